@@ -1,0 +1,103 @@
+"""What each mirrored function is. Data only: nothing here imports JAX."""
+
+from . import (
+    _contraction,
+    _conversion,
+    _creation,
+    _elementwise,
+    _fft,
+    _file,
+    _indexing,
+    _linalg,
+    _nn,
+    _ordering,
+    _polynomial,
+    _query,
+    _random,
+    _rearrangement,
+    _reduction,
+    _scan,
+    _signal,
+    _special,
+    _statistics,
+    _traits,
+    _utility,
+)
+from ._model import (
+    AXIS_PARAMETERS,
+    Entry,
+    Family,
+    Operand,
+    Output,
+    Role,
+    Trait,
+    entries,
+    parse_operands,
+)
+
+__all__ = [
+    "AXIS_PARAMETERS",
+    "CATALOG",
+    "Entry",
+    "Family",
+    "Operand",
+    "Output",
+    "Role",
+    "Trait",
+    "parse_operands",
+    "ufunc_method_entry",
+]
+
+TABLES = [
+    module.ENTRIES
+    for module in (
+        _contraction,
+        _conversion,
+        _creation,
+        _elementwise,
+        _fft,
+        _file,
+        _indexing,
+        _linalg,
+        _nn,
+        _ordering,
+        _polynomial,
+        _query,
+        _random,
+        _rearrangement,
+        _reduction,
+        _scan,
+        _signal,
+        _special,
+        _statistics,
+        _utility,
+    )
+]
+
+_UFUNC_METHODS = {
+    **entries(Family.REDUCTION, "data initial:data where:mask", "reduce"),
+    **entries(Family.REDUCTION, "data index", "reduceat"),
+    **entries(Family.SCAN, "data", "accumulate"),
+    **entries(Family.CONTRACTION, "data data", "outer"),
+    **entries(Family.INDEXING, "data index data", "at"),
+}
+
+
+def ufunc_method_entry(ufunc: str, method: str) -> Entry:
+    traits = frozenset({Trait.FLATTENING} if method == "reduce" else ())
+    return _UFUNC_METHODS[method]._replace(name=f"{ufunc}.{method}", traits=traits)
+
+
+def _with_traits() -> dict[str, Entry]:
+    traits: dict[str, set[Trait]] = {}
+    for trait, names in _traits.MEMBERS.items():
+        for name in names.split():
+            traits.setdefault(name, set()).add(trait)
+    return {
+        alias: entry._replace(traits=frozenset(traits.get(entry.name, ())))
+        for table in TABLES
+        for alias, entry in table.items()
+    }
+
+
+CATALOG = _with_traits()

@@ -1,0 +1,1 @@
+"""What container authors would otherwise each write: defaults, derivations and parsers."""

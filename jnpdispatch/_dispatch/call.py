@@ -1,0 +1,169 @@
+"""The object that a rule receives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+import jax
+
+from .._catalog import Family, Role, Trait
+from .._errors import DispatchError
+from . import densify, table
+from .parameters import Slot, read, substitute
+
+if TYPE_CHECKING:
+    from .function import Function
+
+
+class Call:
+    """One call of a mirrored function, as a rule sees it.
+
+    Attributes:
+      args: the positional arguments, as given.
+      kwargs: the keyword arguments, as given.
+    """
+
+    __module__ = "jnpdispatch.extend"
+    __slots__ = ("_function", "_owner", "_slots", "args", "kwargs")
+
+    def __init__(
+        self,
+        function: Function,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        slots: tuple[Slot, ...],
+        owner: Any = (),
+    ) -> None:
+        self._function = function
+        self.args = args
+        self.kwargs = kwargs
+        self._slots = slots
+        self._owner = owner
+
+    @property
+    def func(self) -> Callable[..., Any]:
+        """The mirrored function. Calling it dispatches again."""
+        return self._function.public
+
+    @property
+    def original(self) -> Callable[..., Any]:
+        """The function that is mirrored, such as ``jax.numpy.sin``."""
+        return self._function.original
+
+    @property
+    def name(self) -> str:
+        """The catalog's name for the function, such as ``"linalg.norm"``. Aliases share one."""
+        return self._function.entry.name
+
+    @property
+    def family(self) -> Family:
+        """The function's family."""
+        return self._function.entry.family
+
+    @property
+    def traits(self) -> frozenset[Trait]:
+        """The function's traits."""
+        return self._function.entry.traits
+
+    @property
+    def operands(self) -> tuple[Any, ...]:
+        """The array arguments, plain ones too, in parameter order and taken out of any lists."""
+        args, kwargs = self.args, self.kwargs
+        return tuple([read(slot, args, kwargs) for slot in self._slots])
+
+    @property
+    def roles(self) -> tuple[Role | None, ...]:
+        """The role of each operand."""
+        return tuple(slot.role for slot in self._slots)
+
+    @property
+    def operand_names(self) -> tuple[str, ...]:
+        """The name of the parameter that each operand was passed in."""
+        return tuple(slot.parameter for slot in self._slots)
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """The arguments that were given, by parameter name."""
+        return self._function.parameters.by_name(self.args, self.kwargs)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """An argument by name: as given, else the function's default, else ``default``."""
+        return self.arguments.get(name, self._function.parameters.defaults.get(name, default))
+
+    def uses_only(self, *names: str) -> bool:
+        """Whether every optional argument but these is at its default.
+
+        A rule that checks this cannot silently ignore a keyword, even one from a newer JAX.
+        """
+        parameters = self._function.parameters
+        for name, value in self.arguments.items():
+            required = name in parameters.order and name not in parameters.defaults
+            if not (required or name in names or name in parameters.primary):
+                default = parameters.defaults.get(name, NotImplemented)
+                if not (type(value) is type(default) and value == default):
+                    return False
+        return True
+
+    def map(self, f: Callable[[Any], Any]) -> Any:
+        """Replace each operand of the rule's own type by ``f(operand)``, and dispatch again."""
+        return self.apply([f(x) if isinstance(x, self._owner) else x for x in self.operands])
+
+    def apply(self, operands: Iterable[Any] | None = None, /, **changes: Any) -> Any:
+        """Dispatch again, with other operands, other arguments by name, or both."""
+        call = self if operands is None else self.with_operands(operands)
+        call = call.with_arguments(**changes) if changes else call
+        return self._function.public(*call.args, **call.kwargs)
+
+    def with_operands(self, operands: Iterable[Any]) -> Call:
+        """A copy of this call with every operand replaced."""
+        grouped: dict[int | str, dict[tuple[int, ...], Any]] = {}
+        for slot, operand in zip(self._slots, operands, strict=True):
+            grouped.setdefault(slot.key, {})[slot.path] = operand
+        args, kwargs = list(self.args), dict(self.kwargs)
+        for key, replacements in grouped.items():
+            holder: Any = kwargs if isinstance(key, str) else args
+            holder[key] = substitute(holder[key], replacements)
+        return Call(self._function, tuple(args), kwargs, self._slots, self._owner)
+
+    def with_arguments(self, **changes: Any) -> Call:
+        """A copy of this call with arguments set by parameter name."""
+        parameters = self._function.parameters
+        passed = parameters.positional[: len(self.args)]
+        args, kwargs = list(self.args), dict(self.kwargs)
+        for name, value in changes.items():
+            if name in passed:
+                args[passed.index(name)] = value
+            else:
+                kwargs[name] = value
+        slots = parameters.slots(tuple(args), kwargs)
+        return Call(self._function, tuple(args), kwargs, slots, self._owner)
+
+    def abstract(self) -> Any:
+        """The shape and dtype of what JAX returns on the dense equivalents, without computing it.
+
+        Bad arguments raise what they would raise in JAX.
+        """
+        operands = self.operands
+        stand_ins = {
+            i: densify.describe(x) for i, x in enumerate(operands) if table.is_container(x)
+        }
+
+        def evaluate(traced: dict[int, Any]) -> Any:
+            call = self.with_operands(traced.get(i, x) for i, x in enumerate(operands))
+            return self.original(*call.args, **call.kwargs)
+
+        return jax.eval_shape(evaluate, stand_ins)
+
+    def check_dense(self, shape: tuple[int, ...], dtype: Any) -> None:
+        """Raise ``DensifyError`` if a dense array like this would pass the densify limit."""
+        densify.check_limit(self, jax.ShapeDtypeStruct(shape, dtype))
+
+    def error(self, reason: str, kind: type[Exception] = DispatchError) -> Exception:
+        """An exception to raise, whose message names the function and the operands' types."""
+        return kind(f"{self}: {reason}")
+
+    def __repr__(self) -> str:
+        names = [type(x).__name__ if table.is_container(x) else "Dense" for x in self.operands]
+        shown = names if len(names) <= 6 else [*dict.fromkeys(names), "..."]
+        return f"{self._function.label}({', '.join(shown)})"

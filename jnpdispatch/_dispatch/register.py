@@ -1,0 +1,340 @@
+"""Checking registrations and writing them to the table."""
+
+import inspect
+import itertools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar, overload
+
+import jax
+import numpy
+
+from .._catalog import CATALOG, Family, Trait
+from .._errors import RegistrationError
+from . import table
+from .call import Call
+from .function import FUNCTIONS, Function, function_behind
+from .resolve import describe_target
+from .table import Dense, Handler, Kind, Rule, Snapshot, Target, TypeRef, find_class, type_name
+
+F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T", bound=type)
+
+_PLAIN = (jax.Array, numpy.ndarray, numpy.float64, bool, float, complex, list, tuple, str, Dense)
+
+
+class _AnyFunction:
+    def __repr__(self) -> str:
+        return "extend.ANY"
+
+
+ANY = _AnyFunction()
+
+
+def _check_ref(ref: Any) -> None:
+    if isinstance(ref, str):
+        if "." not in ref or not all(part.isidentifier() for part in ref.split(".")):
+            raise RegistrationError(f"{ref!r} is not a dotted name like 'package.module.Class'.")
+    elif not isinstance(ref, type):
+        raise RegistrationError(f"Expected a class or its dotted name, but {ref!r} is not a class.")
+    cls = find_class(ref)
+    if cls and (
+        any(issubclass(plain, cls) for plain in (*_PLAIN, type(None)))
+        or issubclass(cls, jax.Array | jax.core.Tracer | numpy.generic)
+    ):
+        raise RegistrationError(
+            f"{cls.__name__} cannot be a container: plain values always go to JAX. "
+            "In a signature, write extend.Dense."
+        )
+
+
+def _check_callable(**values: Any) -> None:
+    for name, value in values.items():
+        if value is not None and not callable(value):
+            raise RegistrationError(f"{name} must be callable, not {value!r}.")
+
+
+def _key(snapshot: Snapshot, ref: TypeRef) -> TypeRef | None:
+    """The reference under which a type is declared, which may be its class or its name."""
+    if ref in snapshot.kinds:
+        return ref
+    return next((known for known in snapshot.kinds if table.same_type(known, ref)), None)
+
+
+def declared(draft: Snapshot, ref: TypeRef) -> TypeRef:
+    """The key of a type's declaration. A subclass with none gets a copy of its parent's."""
+    _check_ref(ref)
+    if (key := _key(draft, ref)) is not None:
+        return key
+    if not (cls := find_class(ref)) or not (lineage := draft.lineage(cls)):
+        name = type_name(ref)
+        raise RegistrationError(f"{name} is not a container. Call extend.container on it first.")
+    draft.kinds[ref] = lineage[0]._replace(ref=ref)
+    return ref
+
+
+@overload
+def container(cls: T, /, **declaration: Any) -> T: ...
+@overload
+def container(cls: str, /, **declaration: Any) -> str: ...
+@overload
+def container(**declaration: Any) -> Callable[[T], T]: ...
+def container(  # type: ignore[misc]
+    cls: TypeRef | None = None,
+    /,
+    *,
+    layer: str = "storage",
+    materialize: Handler | None = None,
+    to_dense: Handler | None = None,
+    to_coo: Handler | None = None,
+    from_coo: Handler | None = None,
+    outranks: Iterable[TypeRef] = (),
+    remedy: str = "",
+    replace: bool = False,
+) -> Any:
+    """Declare a container type. With no ``cls``, return a class decorator.
+
+    Args:
+      cls: the class, or its dotted name. A name imports nothing, and takes effect once its
+        module has been imported.
+      layer: ``"collection"``, ``"wrapper"``, ``"lazy"`` or ``"storage"``, outermost first.
+        The outermost operand owns a call.
+      materialize: returns an instance without this layer, normally as a dense array. Calls
+        with no rule use it, under the densify policy; without it they are refused.
+      to_dense: what ``np.to_dense`` uses, for a type that must never be converted implicitly.
+      to_coo: returns ``(values, coords, shape)``, or ``NotImplemented``.
+      from_coo: builds an instance from those three.
+      outranks: types of the same layer whose calls this type owns when both appear.
+      remedy: the advice in the error for a refused call.
+      replace: allow replacing an earlier declaration. Its rules stay.
+    """
+    if layer not in table.LAYERS:
+        raise RegistrationError(f"layer must be one of {table.LAYERS[::-1]}, not {layer!r}.")
+    _check_callable(materialize=materialize, to_dense=to_dense, to_coo=to_coo, from_coo=from_coo)
+    outranked = tuple(outranks)
+    for ref in outranked:
+        _check_ref(ref)
+
+    def declare(ref: Any) -> Any:
+        _check_ref(ref)
+        with table.editing(ref, (None,)) as draft:
+            key = _key(draft, ref)
+            if key is not None and not replace:
+                raise RegistrationError(
+                    f"{type_name(ref)} is already a container. Pass replace=True to replace it."
+                )
+            key = key or ref
+            dense = to_dense or materialize
+            draft.kinds[key] = Kind(
+                key, layer, materialize, dense, to_coo, from_coo, outranked, remedy
+            )
+        return ref
+
+    return declare if cls is None else declare(cls)
+
+
+def as_targets(targets: Iterable[Any]) -> tuple[Target, ...]:
+    found: list[Target] = []
+    for target in targets:
+        if target is ANY:
+            found.append(None)
+        elif isinstance(target, Trait | Family):
+            found.append(target)
+        elif function := function_behind(target):
+            found.append(function.entry.name)
+        elif isinstance(target, str) and target in CATALOG:
+            found.append(CATALOG[target].name)
+        elif isinstance(target, str) and target in FUNCTIONS:
+            found.append(FUNCTIONS[target].entry.name)
+        else:
+            raise RegistrationError(
+                f"{target!r} is not a function of jnpdispatch (such as np.sin, not jnp.sin), "
+                "the name of one, a trait or a family."
+            )
+    if not found:
+        raise RegistrationError("Name at least one function, trait or family.")
+    return tuple(dict.fromkeys(found))
+
+
+def _check_overlap(draft: Snapshot, key: TypeRef, trait: Trait) -> None:
+    for other in Trait:
+        if other is not trait and (key, other) in draft.rules:
+            shared = {e.name for e in CATALOG.values() if e.traits >= {trait, other}}
+            if contested := sorted(name for name in shared if (key, name) not in draft.rules):
+                raise RegistrationError(
+                    f"The traits {trait.name} and {other.name} overlap for {type_name(key)}, in "
+                    f"{', '.join(contested)}. Register a rule for those functions first."
+                )
+
+
+def _check_accepts(handler: Any, count: int, what: str) -> None:
+    if not callable(handler):
+        raise RegistrationError(f"A handler must be callable, not {handler!r}.")
+    try:
+        signature = inspect.signature(handler)
+    except (TypeError, ValueError):
+        return
+    try:
+        signature.bind_partial(*range(count))
+    except TypeError:
+        raise RegistrationError(f"The handler's arity is wrong: it must take {what}.") from None
+
+
+def add_rule(cls: TypeRef, targets: Iterable[Any], new: Rule, replace: bool = False) -> None:
+    names = as_targets(targets)
+    with table.editing(cls, names) as draft:
+        key = declared(draft, cls)
+        for target in names:
+            if (key, target) in draft.rules and not replace:
+                raise RegistrationError(
+                    f"{type_name(key)} already has a rule for {describe_target(target)}. "
+                    "Pass replace=True to replace it."
+                )
+            draft.rules[key, target] = new
+        for target in names:
+            if isinstance(target, Trait):
+                _check_overlap(draft, key, target)
+
+
+def rule(
+    cls: TypeRef,
+    /,
+    *targets: Any,
+    note: str = "",
+    parameters: Mapping[str, str] | None = None,
+    replace: bool = False,
+) -> Callable[[F], F]:
+    """Return a decorator that registers ``handler(call)`` for the calls that ``cls`` owns.
+
+    The handler gets a :class:`Call`, and may return ``NotImplemented`` to pass it on.
+
+    Args:
+      cls: a container type, or its dotted name.
+      targets: functions (``np.sum`` or ``"sum"``), traits, families, or ``ANY``.
+      note: a sentence for the docstrings of those functions.
+      parameters: descriptions, by name, of extra keywords that the handler takes.
+      replace: allow replacing an earlier rule.
+    """
+    declared(Snapshot(table.current), cls)
+    as_targets(targets)
+
+    def decorate(handler: F) -> F:
+        _check_accepts(handler, 1, "one Call")
+        add_rule(cls, targets, Rule(handler, note, dict(parameters or {})), replace)
+        return handler
+
+    return decorate
+
+
+def refuse(cls: TypeRef, /, *targets: Any, remedy: str, replace: bool = False) -> None:
+    """Make functions, traits or families raise ``DispatchError`` for a type, with this advice."""
+
+    def refusal(call: Call) -> Any:
+        raise call.error(f"{type_name(cls)} does not support this function. {remedy}")
+
+    add_rule(cls, targets, Rule(refusal, remedy, support="refuses"), replace)
+
+
+def default(*targets: Any, note: str, support: str = "keeps structure") -> Callable[[F], F]:
+    """Register what every container does when its own rules pass a call on."""
+
+    def decorate(handler: F) -> F:
+        with table.editing() as draft:
+            draft.defaults.update(
+                dict.fromkeys(as_targets(targets), Rule(handler, note, {}, support))
+            )
+        return handler
+
+    return decorate
+
+
+def claim(*targets: Any, parameter: str, when: Callable[[Any], bool]) -> Callable[[F], F]:
+    """Return a decorator that gives ``handler(call)`` the calls whose argument passes a test.
+
+    This is how ``np.zeros`` takes a nested shape. A claim is tried first, with or without a
+    container in the call, so claim only arguments that JAX refuses.
+    """
+    names = as_targets(targets)
+    _check_callable(when=when)
+
+    def decorate(handler: F) -> F:
+        _check_accepts(handler, 1, "one Call")
+        with table.editing(None, names) as draft:
+            draft.claims += tuple(table.Claim(name, parameter, when, handler) for name in names)
+        return handler
+
+    return decorate
+
+
+def _check_arity(function: Function, count: int, repeats_last: bool) -> None:
+    parameters = function.parameters
+    most = len(parameters.primary)
+    least = sum(name not in parameters.defaults for name in parameters.primary)
+    if any(parameters.operands[name].is_sequence for name in parameters.primary):
+        possible = count >= 1
+    else:
+        possible = 1 <= count <= most and (repeats_last or count >= least)
+    if not possible:
+        expected = f"{most}" if least == most else f"{max(least, 1)} to {most}"
+        raise RegistrationError(
+            f"Impossible arity: {function.label} takes {expected} array operand(s), but the "
+            f"signature has {count}."
+        )
+
+
+def signature_registrar(function: Function) -> Callable[..., Any]:
+    """The ``register`` attribute of a mirrored function."""
+
+    def register(
+        *types: Any,
+        note: str = "",
+        parameters: Mapping[str, str] | None = None,
+        replace: bool = False,
+    ) -> Callable[[F], F]:
+        """Return a decorator that registers a handler for operands of exactly these types.
+
+        Each type is a container type, a dotted name, ``extend.Dense``, ``object``, or a tuple of
+        those. The last may be written ``[T]``, for one or more. The handler gets the operands by
+        position and all later arguments by keyword.
+        """
+        repeats_last = bool(types) and isinstance(types[-1], list) and len(types[-1]) == 1
+        types = (*types[:-1], types[-1][0]) if repeats_last else types
+        _check_arity(function, len(types), repeats_last)
+        choices = [ref if isinstance(ref, tuple) else (ref,) for ref in types]
+        refs = [ref for ref in itertools.chain(*choices) if ref is not Dense and ref is not object]
+        for ref in refs:
+            declared(Snapshot(table.current), ref)
+        if not refs:
+            raise RegistrationError("A signature needs a container: plain calls always go to JAX.")
+        name = function.entry.name
+
+        def decorate(handler: F) -> F:
+            if len(types) <= len(function.parameters.primary):
+                _check_accepts(handler, len(types), f"{len(types)} operand(s) by position")
+            with table.editing(None, (name,)) as draft:
+                known = draft.signatures[name] = dict(draft.signatures.get(name, {}))
+                for choice in itertools.product(*choices):
+                    keys = tuple(_key(draft, ref) or ref for ref in choice)
+                    signature = table.Signature(keys, repeats_last)
+                    if signature in known and not replace:
+                        raise RegistrationError(
+                            f"{function.label} already has a handler for "
+                            f"({', '.join(map(type_name, keys))}). Pass replace=True to replace it."
+                        )
+                    known[signature] = Rule(handler, note, dict(parameters or {}))
+            return handler
+
+        return decorate
+
+    return register
+
+
+def _refresh_claims(ref: TypeRef | None, targets: tuple[Target, ...]) -> None:
+    global _claims_in_force
+    if table.current.claims is not _claims_in_force:
+        _claims_in_force = table.current.claims
+        for function in FUNCTIONS.values():
+            function.refresh_claims()
+
+
+_claims_in_force = table.current.claims
+table.listeners.append(_refresh_claims)

@@ -1,0 +1,223 @@
+"""Steps 2 to 6 of dispatch: the handlers that a call tries, in order, given its operands' types."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from multipledispatch import Dispatcher
+from multipledispatch.conflict import supercedes
+
+from .._catalog import Entry, Family, Trait
+from . import densify
+from .call import Call
+from .parameters import Parameters, Slot
+from .table import LAYERS, Dense, Handler, Kind, Rule, Snapshot, Target, find_class, type_name
+
+if TYPE_CHECKING:
+    from .function import Function
+
+
+class Step(NamedTuple):
+    handler: Handler  # takes a Call, and returns NotImplemented to pass it on
+    owner: Any
+    reason: str
+
+
+def targets_of(entry: Entry) -> list[Target]:
+    """What a rule may be registered for to cover a function, most specific first."""
+    if entry.family is Family.UNCLASSIFIED:
+        return [entry.name, None]
+    return [entry.name, *sorted(entry.traits, key=lambda trait: trait.name), entry.family, None]
+
+
+def describe_target(target: Target) -> str:
+    if isinstance(target, Trait | Family):
+        return f"the {type(target).__name__.lower()} {target.name}"
+    return f"the function {target}" if target else "any function"
+
+
+def handler_name(handler: Handler) -> str:
+    return getattr(handler, "__name__", type(handler).__name__)
+
+
+def steps(
+    snapshot: Snapshot, function: Function, slots: tuple[Slot, ...], classes: tuple[type, ...]
+) -> Iterator[Step]:
+    """Yield every step for a call. The last one never passes the call on."""
+    yield from _signature_steps(snapshot, function, slots, classes)
+    lineages = [lineage for cls in dict.fromkeys(classes) if (lineage := snapshot.lineage(cls))]
+    outermost = max(LAYERS.index(lineage[0].layer) for lineage in lineages)
+    rivals = [lineage for lineage in lineages if lineage[0].layer == LAYERS[outermost]]
+    lineage = _owner_among(rivals)
+    if not lineage:
+        yield _ambiguity(function, slots, classes, rivals)
+        return
+    owner, cls = lineage[0], find_class(lineage[0].ref)
+    name = type_name(owner.ref)
+    if all(slot.role is not None for slot in slots):
+        targets = targets_of(function.entry)
+        for kind in lineage:
+            for target in targets:
+                if rule := snapshot.rules.get((kind.ref, target)):
+                    yield Step(
+                        rule.handler,
+                        find_class(kind.ref),
+                        f"{handler_name(rule.handler)}, the rule of {type_name(kind.ref)} for "
+                        f"{describe_target(target)} ({owner.layer} is the outermost layer)",
+                    )
+        for target in targets:
+            if rule := snapshot.defaults.get(target):
+                reason = f"{handler_name(rule.handler)}, the default for every container"
+                yield Step(rule.handler, cls, reason)
+    for other, *_ in lineages:
+        if owner.to_coo and other.from_coo and other is not owner:
+            convert = functools.partial(_convert, owner.to_coo, other.from_coo)
+            yield Step(convert, cls, f"convert {name} to {type_name(other.ref)} through to_coo")
+    if owner.materialize:
+        reason = f"materialize {name}, under the densify policy"
+        yield Step(functools.partial(_materialize, owner), cls, reason)
+    else:
+        yield Step(functools.partial(_refuse, owner), cls, "DispatchError: nothing handles it")
+
+
+def _owner_among(rivals: list[tuple[Kind, ...]]) -> tuple[Kind, ...]:
+    """The lineage that owns a call among those of one layer, or () if they are unrelated."""
+
+    def covers(lineage: tuple[Kind, ...], other: tuple[Kind, ...]) -> bool:
+        outranked = {find_class(ref) for kind in lineage for ref in kind.outranks}
+        return other[0] in lineage or any(find_class(kind.ref) in outranked for kind in other)
+
+    for lineage in rivals:
+        if all(covers(lineage, other) for other in rivals):
+            return lineage
+    return tuple(kind for kind in rivals[0] if all(kind in other for other in rivals))
+
+
+def _raising(reason: str) -> Step:
+    def refuse(call: Call) -> Any:
+        raise call.error(reason)
+
+    return Step(refuse, (), f"DispatchError: {reason}")
+
+
+def _ambiguity(
+    function: Function,
+    slots: tuple[Slot, ...],
+    classes: tuple[type, ...],
+    rivals: list[tuple[Kind, ...]],
+) -> Step:
+    names = " and ".join(dict.fromkeys(type_name(lineage[0].ref) for lineage in rivals))
+    primary = function.parameters.primary
+    signature = [c.__name__ for s, c in zip(slots, classes, strict=True) if s.parameter in primary]
+    return _raising(
+        f"{names} are unrelated types of the {rivals[0][0].layer} layer, so the call is "
+        f"ambiguous. Convert one of them, or add a handler with "
+        f"@{function.label}.register({', '.join(signature)})."
+    )
+
+
+def _convert(to_coo: Handler, from_coo: Handler, call: Call) -> Any:
+    operands = list(call.operands)
+    for i, operand in enumerate(operands):
+        if isinstance(operand, call._owner):
+            entries = to_coo(operand)
+            if entries is NotImplemented:
+                return NotImplemented
+            operands[i] = from_coo(*entries)
+    return call.apply(operands)
+
+
+def _materialize(kind: Kind, call: Call) -> Any:
+    assert kind.materialize is not None
+    for operand in call.operands:
+        if isinstance(operand, call._owner):
+            densify.check_policy(call, operand, kind.layer)
+    return call.map(kind.materialize)
+
+
+def _refuse(kind: Kind, call: Call) -> Any:
+    name = type_name(kind.ref)
+    remedy = kind.remedy or (
+        f"Register a handler with extend.rule({name}, {call._function.label}), or pass "
+        "materialize= to extend.container."
+    )
+    raise call.error(f"{name} does not support this call. {remedy}")
+
+
+def _signature_steps(
+    snapshot: Snapshot, function: Function, slots: tuple[Slot, ...], classes: tuple[type, ...]
+) -> Iterator[Step]:
+    registered = snapshot.signatures.get(function.entry.name, {})
+    if not registered:
+        return
+    parameters = function.parameters
+    for covered in _covered_parameters(parameters, slots):
+        types = tuple(c for s, c in zip(slots, classes, strict=True) if s.parameter in covered)
+        parents = {parent for cls in types for parent in cls.__mro__}
+        # Only signatures that could match go in: multipledispatch orders them in quadratic time.
+        candidates: dict[tuple[Any, ...], Rule] = {}
+        for signature in sorted(registered, key=lambda s: not s.repeats_last):
+            wanted = tuple(map(find_class, signature.types))
+            if signature.repeats_last:
+                wanted += wanted[-1:] * (len(types) - len(wanted))
+            if len(wanted) == len(types) and parents.issuperset(wanted):
+                candidates[wanted] = registered[signature]
+        dispatcher = Dispatcher(function.entry.name)
+        for wanted in candidates:
+            dispatcher.add(wanted, wanted)
+        dispatcher.reorder(on_ambiguity=lambda *_: None)
+        matches = list(dispatcher.dispatch_iter(*types))
+        for i, match in enumerate(matches):
+            if tied := [other for other in matches[i + 1 :] if not supercedes(match, other)]:
+                yield _raising(
+                    f"the signatures {_spell(match)} and {_spell(tied[0])} are ambiguous here. "
+                    f"Add a handler with @{function.label}.register{_spell(types)}."
+                )
+                return
+            handler = candidates[match].handler
+            yield Step(
+                _with_plain_arguments(handler, parameters, covered),
+                (),
+                f"{handler_name(handler)}, registered for the signature {_spell(match)}",
+            )
+
+
+def _spell(types: tuple[Any, ...]) -> str:
+    return f"({', '.join(cls.__name__ for cls in types)})"
+
+
+def _covered_parameters(parameters: Parameters, slots: tuple[Slot, ...]) -> Iterator[list[str]]:
+    """The runs of leading array parameters that a signature may stand for, longest first."""
+    present = {slot.parameter for slot in slots}
+    for count in range(len(parameters.primary), 0, -1):
+        covered, rest = parameters.primary[:count], parameters.primary[count:]
+        optional = parameters.defaults.keys() - parameters.positional_only
+        skipped = any(name in parameters.defaults and name not in present for name in covered)
+        if (
+            covered[-1] in present
+            and not skipped
+            and optional.issuperset(present.intersection(rest))
+        ):
+            yield covered
+
+
+def _with_plain_arguments(handler: Handler, parameters: Parameters, covered: list[str]) -> Handler:
+    """Adapt a handler that takes its operands by position and everything else by keyword."""
+    leading = parameters.positional[: parameters.order[covered[-1]] + 1]
+
+    def run(call: Call) -> Any:
+        if len(call.args) == len(leading):
+            return handler(*call.args, **call.kwargs)
+        given = call.arguments
+        args = [given.pop(name, parameters.defaults.get(name)) for name in leading]
+        return handler(*args, *given.pop(parameters.varargs or "", ()), **given)
+
+    return run
+
+
+def operand_classes(snapshot: Snapshot, operands: tuple[Any, ...]) -> tuple[type, ...]:
+    types = tuple(map(type, operands))
+    containers = {cls for cls in set(types) if snapshot.lineage(cls)}
+    return tuple(cls if cls in containers else Dense for cls in types)

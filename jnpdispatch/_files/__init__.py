@@ -1,0 +1,1 @@
+"""Saving and loading containers. ``docs/files.md`` describes the format."""

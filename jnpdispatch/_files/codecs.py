@@ -1,0 +1,95 @@
+"""Turning a container into a JSON tree and a list of arrays, and back."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy
+
+from .._dispatch import table
+from .._dispatch.register import declared
+from .._errors import DispatchError, FileFormatError, RegistrationError
+
+MOST_DEPTH = 100
+
+
+def serializable(
+    cls: table.TypeRef,
+    /,
+    name: str,
+    *,
+    to_state: Callable[[Any], Any],
+    from_state: Callable[[Any], Any],
+) -> None:
+    """Let ``np.save``, ``np.savez`` and ``np.load`` handle a container type.
+
+    Args:
+      cls: the type, or its dotted name.
+      name: what files call the type. Keep it stable, and start it with your package's name.
+      to_state: returns an instance's state, made of arrays, containers, numbers, strings and
+        ``None``, in lists and in dicts with string keys.
+      from_state: rebuilds an instance. Arrays arrive as NumPy arrays, and tuples as lists.
+        Files are untrusted, so raise ``ValueError`` for a state that makes no sense.
+    """
+    with table.editing(cls, ("save", "savez")) as draft:
+        key = declared(draft, cls)
+        for codec in draft.codecs.values():
+            if codec.name == name or codec.ref == key:
+                raise RegistrationError(
+                    f"{table.type_name(codec.ref)} is already saved under the name {codec.name!r}."
+                )
+        draft.codecs[name] = table.Codec(name, key, to_state, from_state)
+
+
+def _codec_for(value: Any) -> table.Codec:
+    snapshot = table.current
+    for kind in snapshot.lineage(type(value)):
+        for codec in snapshot.codecs.values():
+            if codec.ref == kind.ref:
+                return codec
+    raise DispatchError(
+        f"np.save({type(value).__name__}): this type cannot be saved. Register it with "
+        "extend.serializable, or save np.to_dense(x)."
+    )
+
+
+def encode(value: Any, arrays: list[numpy.ndarray], depth: int = 0) -> Any:
+    if depth > MOST_DEPTH:
+        raise ValueError("np.save: the containers are nested too deeply to be read back.")
+    if table.is_container(value):
+        codec = _codec_for(value)
+        return {"type": codec.name, "state": encode(codec.to_state(value), arrays, depth + 1)}
+    if isinstance(value, jax.Array | numpy.ndarray | numpy.generic):
+        arrays.append(numpy.asarray(value))
+        if arrays[-1].dtype.hasobject:
+            raise ValueError(
+                "np.save: an array of Python objects cannot be saved beside containers."
+            )
+        return {"array": len(arrays) - 1}
+    if isinstance(value, list | tuple):
+        return [encode(item, arrays, depth + 1) for item in value]
+    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+        return {"dict": {key: encode(item, arrays, depth + 1) for key, item in value.items()}}
+    if value is None or isinstance(value, int | float | str):
+        return value
+    raise TypeError(f"np.save: a container's state cannot hold a {type(value).__name__}.")
+
+
+def decode(node: Any, arrays: dict[int, numpy.ndarray], depth: int = 0) -> Any:
+    if depth > MOST_DEPTH:
+        raise FileFormatError(f"it is nested more than {MOST_DEPTH} levels deep")
+    if isinstance(node, list):
+        return [decode(item, arrays, depth + 1) for item in node]
+    if not isinstance(node, dict):
+        return node
+    if "array" in node:
+        return arrays.pop(node["array"])  # once each, so a small file cannot fill the memory
+    if "dict" in node:
+        return {key: decode(item, arrays, depth + 1) for key, item in node["dict"].items()}
+    codec = table.current.codecs.get(node["type"])
+    if codec is None:
+        raise FileFormatError(
+            f"it holds a {node['type']!r}, which is not registered. Import the package that "
+            "defines it, or upgrade jnpdispatch"
+        )
+    return codec.from_state(decode(node["state"], arrays, depth + 1))

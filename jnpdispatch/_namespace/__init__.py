@@ -1,0 +1,1 @@
+"""Building mirror modules. ``mirrored`` is the one for ``jax.numpy``."""

@@ -1,0 +1,116 @@
+"""Making the public, dispatching twin of a function or a ufunc."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+
+from .._catalog import CATALOG, Entry, Family, Operand, Output, Role, Trait, ufunc_method_entry
+from .._dispatch import table
+from .._dispatch.function import FUNCTIONS, Function
+from .._dispatch.register import signature_registrar
+from . import live_docs
+
+PACKAGE = "jnpdispatch"
+UFUNC_METHODS = ("reduce", "accumulate", "outer", "at", "reduceat")
+
+
+def _publish(
+    original: Callable[..., Any], entry: Entry, module: str, name: str, source: str | None
+) -> Function:
+    full_name = f"{module}.{name}"
+    key = full_name.removeprefix(PACKAGE + ".")
+    label = full_name if key == full_name else f"np.{key}"
+    with table.lock:
+        function = FUNCTIONS[key] = Function(original, entry, label)
+        public = function.public
+        public.__module__, public.__qualname__ = module, name
+        public.__name__ = name.rpartition(".")[2]
+        public.__wrapped__ = original
+        public.__annotations__ = getattr(original, "__annotations__", {})
+        public.register = signature_registrar(function)
+        public._dispatcher = function
+        live_docs.track(key, function, module, source)
+    return function
+
+
+def entry_for(module: str, name: str) -> Entry:
+    key = f"{module}.{name}".removeprefix(PACKAGE + ".")
+    return CATALOG.get(key) or Entry(key, Family.UNCLASSIFIED, (), Output.OBJECT)
+
+
+class _MirroredUfunc(jnp.ufunc):
+    """A ``jax.numpy.ufunc`` whose call and methods dispatch."""
+
+    def __reduce__(self) -> str:
+        return self.__name__
+
+    def __repr__(self) -> str:
+        return f"<{self.__module__}.ufunc {self.__name__!r}>"
+
+
+def mirror_function(original: Any, entry: Entry, module: str, name: str, source: str) -> Any:
+    """The twin of ``source.name``, to be known as ``module.name``."""
+    function = _publish(original, entry, module, name, source)
+    if not isinstance(original, jnp.ufunc):
+        for attribute in ("lower", "trace", "eval_shape", "clear_cache"):  # of a jitted function
+            if hasattr(original, attribute):
+                setattr(function.public, attribute, getattr(original, attribute))
+        return function.public
+    # A class each, so that calling the object goes straight to the function.
+    members = {"__call__": staticmethod(function.public), "__module__": module}
+    ufunc: Any = type("ufunc", (_MirroredUfunc,), members)(
+        original, original.nin, original.nout, name=name, identity=original.identity
+    )
+    ufunc.register, ufunc._dispatcher, ufunc.__qualname__ = function.public.register, function, name
+    ufunc.__doc__, ufunc.__wrapped__ = function.public.__doc__, original
+    function.public = ufunc
+    for method in UFUNC_METHODS:
+        method_entry = ufunc_method_entry(entry.name, method)
+        twin = _publish(getattr(original, method), method_entry, module, f"{name}.{method}", source)
+        setattr(ufunc, method, twin.public)
+    return ufunc
+
+
+def dispatchable(
+    func: Callable[..., Any] | None = None,
+    /,
+    *,
+    family: Family | None = None,
+    traits: tuple[Trait, ...] = (),
+    operands: tuple[str, ...] | None = None,
+) -> Any:
+    """Make your own function dispatch as a mirrored one does. Use it bare or with keywords.
+
+    Plain arrays run the function's body. Containers take its signatures and rules, then
+    ``materialize``.
+
+    Args:
+      func: the function.
+      family: its family, so that the rules for that family apply to it.
+      traits: its traits, likewise. They need a family.
+      operands: the names of its array parameters. By default, those without a default value.
+    """
+
+    def decorate(func: Callable[..., Any]) -> Any:
+        entry = entry_for(func.__module__, func.__qualname__)
+        if family is not None or operands is not None:
+            parameters = Function(func, entry, entry.name).parameters
+            names = parameters.primary if operands is None else operands
+            if unknown := set(names) - set(parameters.order):
+                raise TypeError(f"{entry.name} has no parameter {unknown.pop()!r}.")
+            found = tuple(Operand(parameters.order[name], Role.DATA, True) for name in names)
+            entry = Entry(
+                entry.name, family or entry.family, found, Output.OBJECT, frozenset(traits)
+            )
+        return _publish(func, entry, func.__module__, func.__qualname__, None).public
+
+    if traits and family is None:
+        raise TypeError("extend.dispatchable: traits= needs family= too.")
+    return decorate if func is None else decorate(func)
+
+
+def own_function(name: str) -> Callable[[Callable[..., Any]], Any]:
+    """Publish a function that JAX lacks under its name in the catalog."""
+    module, _, short = f"{PACKAGE}.{name}".rpartition(".")
+    return lambda func: _publish(func, CATALOG[name], module, short, None).public

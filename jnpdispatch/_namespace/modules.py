@@ -1,0 +1,80 @@
+"""Filling a module with the twins of another module's public names."""
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy
+
+from .functions import entry_for, mirror_function
+
+
+def _public_names(source: types.ModuleType) -> list[str]:
+    names = getattr(source, "__all__", None) or dir(source)
+    return [name for name in names if not name.startswith("_")]
+
+
+def _numpy_counterpart(source: types.ModuleType) -> Any:
+    if source.__name__ == "jax.random":
+        return numpy.random
+    return {jnp: numpy, jnp.linalg: numpy.linalg}.get(source)
+
+
+def mirror(
+    source: types.ModuleType, into: dict[str, Any] | None = None, *, name: str | None = None
+) -> types.ModuleType:
+    """Mirror a module: every public function gets a twin that dispatches.
+
+    Classes, constants and submodules stay the same objects. Your functions are in no family, so
+    containers take the signatures and rules that you register for them, then ``materialize``.
+
+    Args:
+      source: the module to mirror.
+      into: the ``globals()`` of a module to fill, which lets the twins be imported and pickled.
+      name: the mirror's name, if not that of ``into``.
+
+    Returns:
+      A new module that holds the twins.
+    """
+    name = name or (into["__name__"] if into is not None else f"{source.__name__}_dispatch")
+    module = types.ModuleType(name, f"A dispatching mirror of ``{source.__name__}``.")
+
+    def twin(attribute: str, value: Any) -> Any:
+        if callable(value) and not isinstance(value, type) and type(value).__module__ != "typing":
+            entry = entry_for(name, attribute)
+            return mirror_function(value, entry, name, attribute, source.__name__)
+        return value
+
+    members = {key: twin(key, getattr(source, key)) for key in _public_names(source)}
+    members |= {"__all__": list(members), "__getattr__": _fallback(source, name, twin)}
+    vars(module).update(members)
+    if into is not None:
+        into.update(members)
+    return module
+
+
+def _fallback(
+    source: types.ModuleType, name: str, twin: Callable[[str, Any], Any]
+) -> Callable[[str], Any]:
+    twins: dict[str, Any] = {}
+
+    def __getattr__(attribute: str) -> Any:
+        message = f"module {name!r} has no attribute {attribute!r}"
+        if attribute.startswith("_"):
+            raise AttributeError(message)
+        try:
+            value = getattr(source, attribute)  # a deprecated name warns here, each time
+        except AttributeError as error:
+            if attribute in dir(_numpy_counterpart(source)):
+                message += (
+                    f": only NumPy has it, and {source.__name__} does not. Import numpy for it."
+                )
+            elif "has no attribute" not in str(error):
+                message += f": {error}"
+            raise AttributeError(message) from None
+        if attribute not in twins:
+            twins[attribute] = twin(attribute, value)
+        return twins[attribute]
+
+    return __getattr__

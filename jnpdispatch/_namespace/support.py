@@ -1,0 +1,66 @@
+"""What the table says that each type does with each function."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from .._catalog import Entry
+from .._dispatch import table
+from .._dispatch.function import FUNCTIONS
+from .._dispatch.resolve import targets_of
+from .._dispatch.table import Kind, Rule, Snapshot, Target, find_class, type_name
+
+
+class Support(NamedTuple):
+    level: str  # "keeps structure", "densifies" or "refuses"
+    rules: list[Rule]
+
+
+def lineage_of(snapshot: Snapshot, kind: Kind) -> tuple[Kind, ...]:
+    cls = find_class(kind.ref)
+    return snapshot.lineage(cls) if cls else (kind,)
+
+
+def support(
+    snapshot: Snapshot, lineage: tuple[Kind, ...], entry: Entry, targets: list[Target]
+) -> Support:
+    rules = [
+        rule
+        for signature, rule in snapshot.signatures.get(entry.name, {}).items()
+        if any(kind.ref in signature.types for kind in lineage)
+    ]
+    keys = ((kind.ref, target) for kind in lineage for target in targets)
+    first = next(filter(None, map(snapshot.rules.get, keys)), None)
+    first = first or next(filter(None, map(snapshot.defaults.get, targets)), None)
+    if first:
+        rules.append(first)
+    if rules:
+        return Support(rules[0].support, rules)
+    return Support("densifies" if lineage[0].materialize else "refuses", rules)
+
+
+def support_matrix(types: Iterable[Any] | None = None) -> dict[str, dict[str, str]]:
+    """For each function that takes arrays, what each type does with it.
+
+    Args:
+      types: classes or dotted names. By default, every registered type.
+
+    Returns:
+      ``{function: {type: level}}``. The level is ``"keeps structure"`` where the type has a
+      handler (which may still pass some arguments on), else ``"densifies"`` or ``"refuses"``.
+    """
+    snapshot = table.current
+    wanted = list(snapshot.kinds if types is None else types)
+    lineages = {
+        type_name(ref): lineage_of(snapshot, kind)
+        for ref in wanted
+        for kind in snapshot.kinds.values()
+        if table.same_type(ref, kind.ref)
+    }
+    return {
+        key: {
+            name: support(snapshot, lineage, function.entry, targets_of(function.entry)).level
+            for name, lineage in lineages.items()
+        }
+        for key, function in sorted(FUNCTIONS.items())
+        if function.parameters.operands
+    }

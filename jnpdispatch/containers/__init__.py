@@ -1,0 +1,1 @@
+"""The built-in containers. Each uses only ``jnpdispatch.extend``, and none imports another."""

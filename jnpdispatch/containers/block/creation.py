@@ -1,0 +1,97 @@
+"""Nested shapes: in the creation functions, in ``reshape``, and in ``np.random``."""
+
+import itertools
+import math
+from typing import Any
+
+import jax
+
+from jnpdispatch import extend
+from jnpdispatch.extend import Call
+from jnpdispatch.extend import namespace as np
+
+from .array import BlockArray
+from .mapping import collect, leading, one_each, ravel, rows
+
+_SEQUENCES = frozenset({list, tuple})
+
+
+def is_nested(shape: Any) -> bool:
+    return type(shape) in _SEQUENCES and not _SEQUENCES.isdisjoint(map(type, shape))
+
+
+def _size(shape: Any) -> int:
+    if is_nested(shape):
+        return sum(map(_size, shape))
+    return int(math.prod(shape) if type(shape) in _SEQUENCES else shape)
+
+
+def _split(flat: Any, sizes: list[int]) -> list[Any]:
+    return list(np.split(flat, list(itertools.accumulate(sizes))[:-1]))
+
+
+def split_like(flat: Any, like: BlockArray) -> BlockArray:
+    """A flat vector, cut into the blocks of another BlockArray."""
+    pieces = _split(flat, [np.size(block) for block in like.blocks])
+    return like._like(
+        split_like(piece, block)
+        if isinstance(block, BlockArray)
+        else np.reshape(piece, np.shape(block))
+        for piece, block in zip(pieces, like.blocks, strict=True)
+    )
+
+
+def _per_block(call: Call, count: int) -> list[dict[str, Any]]:
+    """Each block's share of the arguments that are given per block, or split among them."""
+    shares = {}
+    if is_nested(shape := call.get("shape")):
+        shares["shape"] = one_each(call, shape, count, "shape")
+    for name in ("device", "out_sharding"):
+        if isinstance(value := call.get(name), tuple) and not isinstance(value, jax.P):
+            shares[name] = one_each(call, value, count, name)
+    if call.family is extend.RANDOM:
+        shares["key"] = list(jax.random.split(call.get("key"), count))
+    return [{name: share[i] for name, share in shares.items()} for i in range(count)]
+
+
+@extend.rule(BlockArray, extend.RANDOM, note="block by block, with an independent key for each.")
+@extend.claim(
+    "zeros",
+    "ones",
+    "empty",
+    "full",
+    "zeros_like",
+    "ones_like",
+    "empty_like",
+    "full_like",
+    "broadcast_to",
+    extend.RANDOM,
+    parameter="shape",
+    when=is_nested,
+)
+def make_blocks(call: Call) -> Any:
+    if any(isinstance(x, BlockArray) for x in call.operands):
+        like = leading(call)
+    else:
+        like = BlockArray([None] * len(call.get("shape")))
+    shares = zip(rows(call.operands, len(like)), _per_block(call, len(like)), strict=True)
+    return collect(call, like, [call.apply(row, **share) for row, share in shares])
+
+
+@extend.claim("reshape", parameter="shape", when=is_nested)
+def reshape_to_blocks(call: Call) -> Any:
+    (x,), shape, order = call.operands, call.get("shape"), call.get("order")
+    sizes = [_size(item) for item in shape]
+    if isinstance(x, BlockArray) and len(x) == len(shape):
+        olds = [np.size(block) for block in x.blocks]
+        if all(new < 0 or new == old for new, old in zip(sizes, olds, strict=True)):
+            return make_blocks(call)
+    if min(sizes) < 0 or sum(sizes) != np.size(x):
+        raise call.error(
+            f"cannot cut {np.size(x)} elements into the blocks {shape}. Give sizes that add up, "
+            "without -1.",
+            ValueError,
+        )
+    pieces = _split(np.ravel(ravel(x, order), order), sizes)
+    blocks = [call.apply([piece], shape=item) for piece, item in zip(pieces, shape, strict=True)]
+    return x._like(blocks) if isinstance(x, BlockArray) else BlockArray(blocks)

@@ -1,0 +1,149 @@
+"""Running a call block by block, and running a block rule as one compiled call."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from jnpdispatch import extend
+from jnpdispatch.extend import namespace as np
+
+from .array import BlockArray
+
+Rule = Callable[[extend.Call], Any]
+
+# XLA's compile time grows faster than the number of blocks in a program.
+_MOST_IN_ONE_PROGRAM = 256
+_GROUP = 128
+
+
+def leading(call: extend.Call) -> BlockArray:
+    """The operand whose type the result takes, once the block counts are seen to match."""
+    arrays = [x for x in call.operands if isinstance(x, BlockArray)]
+    if len(counts := {len(x) for x in arrays}) > 1:
+        raise call.error(
+            f"the block counts differ ({' and '.join(map(str, sorted(counts)))}). Pass "
+            "BlockArrays with the same blocks, or flatten them with np.ravel.",
+            ValueError,
+        )
+    return functools.reduce(
+        lambda a, b: b if type(b) is not type(a) and isinstance(b, type(a)) else a, arrays
+    )
+
+
+def rows(operands: Sequence[Any], count: int) -> list[tuple[Any, ...]]:
+    """For each block, the operands that meet there. A plain operand meets every block."""
+    columns = [x.blocks if isinstance(x, BlockArray) else (x,) * count for x in operands]
+    return list(zip(*columns, strict=True))
+
+
+def collect(call: extend.Call, like: BlockArray, results: list[Any]) -> Any:
+    """The blocks' results as a BlockArray, or as a tuple of them if there are several each."""
+    first = results[0]
+    if not isinstance(first, list | tuple):
+        return None if first is None else like._like(results)
+    if len({len(result) for result in results}) > 1:
+        raise call.error(
+            "the blocks give different numbers of results. Loop over x.blocks, or use np.ravel(x).",
+            ValueError,
+        )
+    outputs = [collect(call, like, list(column)) for column in zip(*results, strict=True)]
+    return type(first)(*outputs) if hasattr(first, "_fields") else type(first)(outputs)
+
+
+def block_by_block(call: extend.Call) -> Any:
+    like = leading(call)
+    changes: list[dict[str, Any]] = [{}] * len(like)
+    if isinstance(devices := call.get("device"), tuple):
+        changes = [{"device": device} for device in one_each(call, devices, len(like), "device")]
+    operands = rows(call.operands, len(like))
+    return collect(
+        call, like, [call.apply(row, **c) for row, c in zip(operands, changes, strict=True)]
+    )
+
+
+def one_each(call: extend.Call, items: Sequence[Any], count: int, name: str) -> Sequence[Any]:
+    if len(items) != count:
+        raise call.error(f"{name} has {len(items)} items for {count} blocks.", ValueError)
+    return items
+
+
+def _placements(values: Any) -> list[Any]:
+    return [
+        leaf.sharding
+        for leaf in jax.tree.leaves(values)
+        if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.committed
+    ]
+
+
+def released(value: Any) -> Any:
+    """A whole-vector scalar that can meet blocks on any device."""
+    if _placements(value) and isinstance(value, jax.Array) and value.is_fully_addressable:
+        return jax.numpy.asarray(jax.device_get(value))
+    return value
+
+
+def on_one_device(values: Sequence[Any]) -> Sequence[Any]:
+    """Values from different blocks, moved together if the blocks live on different devices."""
+    placed = _placements(values)
+    if len({frozenset(sharding.device_set) for sharding in placed}) <= 1:
+        return values
+    moved: Sequence[Any] = jax.device_put(list(values), next(iter(placed[0].addressable_devices)))
+    return moved
+
+
+def ravel(x: Any, order: str = "C") -> Any:
+    if not isinstance(x, BlockArray):
+        return x
+    return np.concatenate(on_one_device([np.ravel(block, order) for block in x.blocks]))
+
+
+def _all_dense(call: extend.Call) -> bool:
+    """Whether to compile. Other blocks look at Python scalars, and have their own caches."""
+    return all(
+        len(x) <= _MOST_IN_ONE_PROGRAM and not any(map(extend.is_container, x.blocks))
+        if isinstance(x, BlockArray)
+        else not extend.is_container(x)
+        for x in call.operands
+    )
+
+
+class _Groups(BlockArray):
+    """A long BlockArray as a few nested ones, each small enough to compile."""
+
+    __slots__ = ()
+
+
+def _grouped(x: Any) -> Any:
+    if not isinstance(x, BlockArray):
+        return x
+    return _Groups._unflatten(None, (x[i : i + _GROUP] for i in range(0, len(x), _GROUP)))
+
+
+def _ungrouped(x: Any) -> Any:
+    if not isinstance(x, _Groups):
+        return x
+    return x.blocks[0]._like(itertools.chain.from_iterable(x.blocks))
+
+
+def fused(rule: Rule) -> Rule:
+    """Run a rule as one compiled call, or as one for each group when the blocks are many."""
+
+    @functools.wraps(rule)
+    def in_groups(call: extend.Call) -> Any:
+        counts = {len(x) for x in call.operands if isinstance(x, BlockArray)}
+        if len(counts) > 1 or max(counts) <= _MOST_IN_ONE_PROGRAM:
+            return rule(call)
+        result = rule(call.with_operands(map(_grouped, call.operands)))
+        return jax.tree.map(_ungrouped, result, is_leaf=extend.is_container)
+
+    compiled = extend.compiled(in_groups, trace_scalars=True, when=_all_dense)
+
+    @functools.wraps(rule)
+    def run(call: extend.Call) -> Any:
+        # A compiled call puts all its results on one device.
+        return rule(call) if "device" in call.kwargs else compiled(call)
+
+    return run

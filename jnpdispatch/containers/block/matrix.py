@@ -1,0 +1,267 @@
+"""The ``BlockMatrix`` type."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+
+from jnpdispatch import extend
+from jnpdispatch.extend import namespace as np
+
+from .array import BlockArray, abbreviate, as_block, register_pytree, summarize
+
+Sizes = tuple[int, ...]
+
+
+def spans(sizes: Sizes) -> list[slice]:
+    return [slice(*ends) for ends in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
+
+
+def _cut(length: int, size: Any, what: str) -> Sizes:
+    """Block sizes from one size, of which the last block may fall short, or from all of them."""
+    if isinstance(size, Iterable):
+        sizes = tuple(map(operator.index, size))
+        if sum(sizes) != length or min(sizes, default=-1) < 0:
+            raise ValueError(
+                f"BlockMatrix.partition: the {what} sizes {sizes} do not add up to {length}."
+            )
+        return sizes
+    if operator.index(size) < 1:
+        raise ValueError(f"BlockMatrix.partition: the block size must be positive, not {size}.")
+    return tuple(min(size, length - start) for start in range(0, length, size)) or (0,)
+
+
+def assemble(matrix: BlockMatrix) -> Any:
+    """One matrix, which is sparse if any block is."""
+    grid = [list(row) for row in matrix.blocks]
+    like = next((block for row in grid for block in row if block is not None), None)
+    if like is None:
+        return jnp.zeros(matrix.shape, matrix.dtype)
+    # np.block needs a block in every row and column, to know their sizes.
+    heights, widths, batch = matrix.row_sizes, matrix.column_sizes, matrix.shape[:-2]
+    like = next((b for row in grid for b in row if extend.is_container(b)), like)
+    for i, j in itertools.product(range(len(heights)), range(len(widths))):
+        if all(b is None for b in grid[i]) or all(row[j] is None for row in grid):
+            grid[i][j] = np.zeros_like(like, shape=(*batch, heights[i], widths[j]))
+    return np.block(grid)
+
+
+def _to_dense(matrix: BlockMatrix) -> Any:
+    return assemble(matrix.map(np.to_dense))
+
+
+@extend.container(
+    layer="collection", materialize=assemble, to_dense=_to_dense, outranks=[BlockArray]
+)
+class BlockMatrix(extend.Operators):
+    """A matrix held as a grid of blocks.
+
+    Args:
+      blocks: rows of matrices of any container type. ``None`` is a zero block. Leading axes,
+        which must be the same in every block, are batch axes.
+
+    Examples:
+      >>> M = np.BlockMatrix([[np.eye(2), np.ones((2, 1))], [np.ones((1, 2)), None]])
+      >>> M.shape, M.grid_shape
+      ((3, 3), (2, 2))
+      >>> print(M @ np.ones(3))
+      [2. 2. 2.]
+    """
+
+    __module__ = "jnpdispatch"
+    __slots__ = ("_grid", "_sizes")
+    _grid: tuple[tuple[Any, ...], ...]
+    _sizes: tuple[Sizes, Sizes]
+
+    def __init__(self, blocks: Iterable[Iterable[Any]]) -> None:
+        self._grid = tuple(tuple(map(as_block, row)) for row in blocks)
+        present = self._present()
+        if any(isinstance(block, BlockArray) for block in present):
+            raise TypeError(
+                "A BlockMatrix's blocks must be matrices, and a BlockArray is a vector."
+            )
+        shapes = [[None if b is None else np.shape(b) for b in row] for row in self._grid]
+        self._sizes = extend.grid_sizes(shapes, "BlockMatrix")
+        if len(batches := {np.shape(block)[:-2] for block in present}) > 1:
+            raise ValueError(f"BlockMatrix: the blocks' batch axes differ: {sorted(batches)}.")
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        _register(cls)
+
+    @classmethod
+    def _from_grid(cls, grid: Iterable[Iterable[Any]], heights: Sizes, widths: Sizes) -> Self:
+        new = object.__new__(cls)
+        new._grid, new._sizes = tuple(map(tuple, grid)), (tuple(heights), tuple(widths))
+        return new
+
+    def _present(self) -> list[Any]:
+        return [block for row in self._grid for block in row if block is not None]
+
+    def _flatten(self) -> tuple[list[Any], Any]:
+        return [block for row in self._grid for block in row], self._sizes
+
+    def _flatten_with_keys(self) -> tuple[list[Any], Any]:
+        blocks, layout = self._flatten()
+        return [(jax.tree_util.SequenceKey(i), b) for i, b in enumerate(blocks)], layout
+
+    @classmethod
+    def _unflatten(cls, sizes: Any, blocks: Sequence[Any]) -> Self:
+        width = len(sizes[1])
+        return cls._from_grid((blocks[i : i + width] for i in range(0, len(blocks), width)), *sizes)
+
+    @classmethod
+    def partition(cls, matrix: Any, block_size: Any) -> Self:
+        """Cut a matrix of any type, or another ``BlockMatrix``, into blocks.
+
+        Args:
+          matrix: the matrix. Leading axes are batch axes.
+          block_size: one size, or a pair for rows and columns. Each of the pair may list every
+            block's size. With a single size the last block may be smaller.
+        """
+        matrix = np.asarray(matrix)
+        shape = np.shape(matrix)
+        if len(shape) < 2 or isinstance(matrix, BlockArray):
+            raise ValueError(f"BlockMatrix.partition takes a matrix, not the shape {shape}.")
+        pair = tuple(block_size) if isinstance(block_size, Iterable) else (block_size,) * 2
+        if len(pair) != 2:
+            raise ValueError(f"BlockMatrix.partition takes one block size or two, not {pair}.")
+        heights, widths = _cut(shape[-2], pair[0], "row"), _cut(shape[-1], pair[1], "column")
+        piece = (
+            matrix._region if isinstance(matrix, BlockMatrix) else lambda r, c: matrix[..., r, c]
+        )
+        grid = [[piece(r, c) for c in spans(widths)] for r in spans(heights)]
+        return cls._from_grid(grid, heights, widths)
+
+    def _region(self, rows: slice, columns: slice) -> Any:
+        """The elements in a range as one block, or None if they are all in zero blocks."""
+
+        def overlaps(wanted: slice, sizes: Sizes) -> dict[int, slice]:
+            cuts = {
+                i: slice(max(wanted.start, s.start) - s.start, min(wanted.stop, s.stop) - s.start)
+                for i, s in enumerate(spans(sizes))
+            }
+            return {i: cut for i, cut in cuts.items() if cut.stop > cut.start}
+
+        across, down = overlaps(rows, self.row_sizes), overlaps(columns, self.column_sizes)
+        grid = [
+            [
+                None if self._grid[i][j] is None else self._grid[i][j][..., r, c]
+                for j, c in down.items()
+            ]
+            for i, r in across.items()
+        ]
+        pieces = [block for row in grid for block in row]
+        if all(piece is None for piece in pieces):
+            return None
+        heights, widths = (
+            tuple(s.stop - s.start for s in cuts.values()) for cuts in (across, down)
+        )
+        return pieces[0] if len(pieces) == 1 else assemble(self._from_grid(grid, heights, widths))
+
+    @property
+    def blocks(self) -> tuple[tuple[Any, ...], ...]:
+        """The grid, row by row, with ``None`` for zero blocks."""
+        return self._grid
+
+    @property
+    def grid_shape(self) -> tuple[int, int]:
+        """The numbers of block rows and block columns."""
+        return len(self._grid), len(self._grid[0])
+
+    @property
+    def row_sizes(self) -> Sizes:
+        """The height of each block row."""
+        self._check_blocks()
+        return self._sizes[0]
+
+    @property
+    def column_sizes(self) -> Sizes:
+        """The width of each block column."""
+        self._check_blocks()
+        return self._sizes[1]
+
+    def _check_blocks(self) -> None:
+        for row, height in zip(self._grid, self._sizes[0], strict=True):
+            for block, width in zip(row, self._sizes[1], strict=True):
+                if block is not None and _shape(block)[-2:] != (height, width):
+                    raise ValueError(
+                        f"A transform has turned a {height} by {width} block of this BlockMatrix "
+                        f"into the shape {_shape(block)}. Only leading batch axes can be mapped: "
+                        "otherwise use np.to_dense(M)."
+                    )
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the whole matrix, in elements."""
+        batch = jnp.broadcast_shapes(*(_shape(block)[:-2] for block in self._present()))
+        return (*batch, sum(self.row_sizes), sum(self.column_sizes))
+
+    @property
+    def dtype(self) -> Any:
+        """The dtype of the whole matrix."""
+        return np.result_type(*self._present() or [float])
+
+    def map(self, f: Callable[[Any], Any]) -> Self:
+        """Apply a function that keeps a block's shape to each block that is not ``None``."""
+        grid = [[None if block is None else f(block) for block in row] for row in self._grid]
+        return self._from_grid(grid, *self._sizes)
+
+    def __len__(self) -> int:
+        return len(self._grid)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[i] for i in range(len(self)))
+
+    def __reduce__(self) -> Any:
+        return self._from_grid, (self._grid, *self._sizes)
+
+    def __repr__(self) -> str:
+        rows = abbreviate(self._grid, lambda row: f"[{abbreviate(row, summarize)}]")
+        return f"{type(self).__name__}([{rows}])"
+
+
+def _shape(block: Any) -> tuple[int, ...]:
+    shape: tuple[int, ...] = block.shape if hasattr(block, "shape") else np.shape(block)
+    return shape
+
+
+def _register(cls: type) -> None:
+    register_pytree(
+        cls,
+        f"{cls.__module__}.{cls.__qualname__}",
+        lambda sizes: json.dumps(sizes).encode(),
+        lambda data: tuple(map(tuple, json.loads(data))),
+    )
+
+
+def _from_state(state: dict[str, Any]) -> BlockMatrix:
+    heights, widths = (
+        tuple(map(operator.index, state[key])) for key in ("row_sizes", "column_sizes")
+    )
+    if min(heights) < 0 or min(widths) < 0:
+        raise ValueError("a block size is negative")
+    matrix = BlockMatrix._from_grid(
+        [map(as_block, row) for row in state["blocks"]], heights, widths
+    )
+    matrix._check_blocks()
+    return matrix
+
+
+_register(BlockMatrix)
+extend.serializable(
+    BlockMatrix,
+    "BlockMatrix",
+    to_state=lambda m: {
+        "blocks": m.blocks,
+        "row_sizes": m.row_sizes,
+        "column_sizes": m.column_sizes,
+    },
+    from_state=_from_state,
+)

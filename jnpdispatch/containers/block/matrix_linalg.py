@@ -1,0 +1,96 @@
+"""Blocked Cholesky factorisation and solves."""
+
+from typing import Any
+
+import jax.numpy as jnp
+
+from jnpdispatch.extend import Call
+from jnpdispatch.extend import namespace as np
+
+from .array import BlockArray
+from .matrix import BlockMatrix, assemble
+from .matrix_rules import add_up, as_blocks, check_sizes, like_operand, rule
+
+
+def _adjoint(block: Any) -> Any:
+    return None if block is None else np.conj(np.matrix_transpose(block))
+
+
+def _minus_products(start: Any, lefts: Any, rights: Any) -> Any:
+    pairs = zip(lefts, rights, strict=True)
+    total = add_up(np.matmul(a, b) for a, b in pairs if a is not None and b is not None)
+    return add_up([start, None if total is None else np.negative(total)])
+
+
+def _dense_diagonal(matrix: BlockMatrix, block: Any, i: int) -> Any:
+    size = matrix.row_sizes[i]
+    return jnp.zeros((*matrix.shape[:-2], size, size), matrix.dtype) if block is None else block
+
+
+@rule("linalg.cholesky", note="blocked; the other triangle and unfilled blocks are ``None``.")
+def cholesky(call: Call) -> Any:
+    (matrix,) = call.operands
+    if not call.uses_only("upper", "symmetrize_input"):
+        return NotImplemented
+    matrix = matrix.astype(call.abstract().dtype)
+    check_sizes(call, matrix.row_sizes, matrix.column_sizes, "row and column")
+    if call.get("symmetrize_input"):
+        matrix = (matrix + _adjoint(matrix)) / 2
+    elif call.get("upper"):
+        return NotImplemented
+    count = len(matrix.row_sizes)
+    factor: list[list[Any]] = [[None] * count for _ in range(count)]
+    for j in range(count):
+        known = [_adjoint(block) for block in factor[j][:j]]
+        for i in range(j, count):
+            rest = _minus_products(matrix.blocks[i][j], factor[i][:j], known)
+            if i == j:
+                rest = _dense_diagonal(matrix, rest, j)
+                factor[j][j] = np.linalg.cholesky(rest, symmetrize_input=False)
+            elif rest is not None:
+                solved = np.linalg.solve_triangular(factor[j][j], _adjoint(rest), lower=True)
+                factor[i][j] = _adjoint(solved)
+    lower = matrix._from_grid(factor, matrix.row_sizes, matrix.column_sizes)
+    return _adjoint(lower) if call.get("upper") else lower
+
+
+def _check_right_side(call: Call) -> bool:
+    """Whether the call has the matrix first, and a right-hand side that can be cut by rows."""
+    matrix, b = call.operands
+    if not isinstance(b, BlockArray):
+        call.abstract()
+    return isinstance(matrix, BlockMatrix)
+
+
+@rule("linalg.solve_triangular", note="by block substitution, skipping zero blocks.")
+def solve_triangular(call: Call) -> Any:
+    (matrix, b), lower, trans = call.operands, call.get("lower"), call.get("trans")
+    if not _check_right_side(call):
+        return NotImplemented
+    if not isinstance(b, BlockArray) and np.ndim(b) == matrix.ndim - 1 > 1:  # a batch of vectors
+        return call.apply([matrix, b[..., None]])[..., 0]
+    check_sizes(call, matrix.row_sizes, matrix.column_sizes, "row and column")
+    if trans not in (0, "N"):
+        matrix, lower = matrix.mT if trans in (1, "T") else _adjoint(matrix), not lower
+    b = assemble(b) if isinstance(b, BlockMatrix) else b
+    pieces = as_blocks(call, b, matrix.row_sizes, "row")
+    solved: list[Any] = [None] * len(pieces)
+    for i in range(len(pieces))[:: 1 if lower else -1]:
+        rest = _minus_products(pieces[i], matrix.blocks[i], solved)
+        diagonal = _dense_diagonal(matrix, matrix.blocks[i][i], i)
+        solved[i] = np.linalg.solve_triangular(
+            diagonal, rest, lower=lower, unit_diagonal=call.get("unit_diagonal")
+        )
+    return like_operand(solved, b)
+
+
+@rule("linalg.solve", note="assembled first, into a sparse matrix if any block is sparse.")
+def solve(call: Call) -> Any:
+    matrix, b = call.operands
+    if not _check_right_side(call) or not isinstance(b, BlockArray):
+        return call.map(assemble)
+    pieces = as_blocks(call, b, matrix.row_sizes, "row")
+    stacked = like_operand(pieces, pieces[0])
+    return b._like(
+        as_blocks(call, np.linalg.solve(assemble(matrix), stacked), matrix.column_sizes, "column")
+    )

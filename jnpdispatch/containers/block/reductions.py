@@ -1,0 +1,237 @@
+"""Whole-vector reductions, which combine one partial result per block and never concatenate."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jnpdispatch import extend
+from jnpdispatch.extend import Call
+from jnpdispatch.extend import namespace as np
+
+from .array import BlockArray
+from .array_rules import aligned, is_flat_call
+from .mapping import Rule, block_by_block, fused, leading, on_one_device, released, rows
+
+_COMMON = ("axis", "keepdims", "where")
+
+
+def whole_vector(*names: str, options: tuple[str, ...] = ()) -> Callable[[Rule], Rule]:
+    """Register a rule that gives a scalar, for calls with no axis."""
+
+    def register(rule: Rule) -> Rule:
+        @functools.wraps(rule)
+        def reduce(call: Call) -> Any:
+            if not is_flat_call(call):
+                return block_by_block(call)
+            if not call.uses_only(*_COMMON, *options):
+                return NotImplemented
+            if not isinstance(call.operands[0], BlockArray) and "where" in call.operand_names:
+                call = aligned(call, (call.operand_names[0], "where"))
+            leading(call)
+            result = rule(call)
+            if result is NotImplemented or not call.get("keepdims"):
+                return result
+            return jax.tree.map(lambda x: np.reshape(x, (1,)), result, is_leaf=extend.is_container)
+
+        note = "with no axis, over the whole vector; else block by block."
+        extend.rule(BlockArray, *names, note=note)(fused(reduce))
+        return rule
+
+    return register
+
+
+def _stack(partials: list[Any]) -> Any:
+    return np.stack(on_one_device(partials))
+
+
+def _flat_result(call: Call, **changes: Any) -> Any:
+    """The dtype that the call gives on the flat vector. It raises what that would raise."""
+    x = call.operands[0]
+    flat = jax.ShapeDtypeStruct((x.size,), x.dtype)
+    unmasked = {"where": True} if call.get("where") is not None else {}
+    unmasked |= {name: 0 for name in ("initial", "mean") if call.get(name) is not None}
+    return jax.eval_shape(
+        lambda v: call.with_arguments(**unmasked, **changes, **{call.operand_names[0]: v}).apply(),
+        flat,
+    ).dtype
+
+
+def _wide(dtype: Any) -> Any:
+    """The dtype in which jnp accumulates."""
+    return jnp.float32 if dtype in (jnp.float16, jnp.bfloat16) else dtype
+
+
+def _parts(call: Call) -> list[tuple[Any, Any]]:
+    """Each block, in the flat vector's dtype, with its mask."""
+    x = call.operands[0]
+    dtype = x.dtype
+    return [
+        (block if np.result_type(block) == dtype else np.astype(block, dtype), mask)
+        for block, mask in rows([x, call.get("where")], len(x))
+    ]
+
+
+def _masked(mask: Any) -> dict[str, Any]:
+    return {} if mask is None else {"where": mask}
+
+
+@whole_vector("sum", "prod", "nansum", "nanprod", options=("dtype", "initial", "promote_integers"))
+def accumulate(call: Call) -> Any:
+    dtype = _flat_result(call)
+    wide = _wide(dtype) if call.get("dtype") is None else dtype
+    partials = [call.func(block, dtype=wide, **_masked(mask)) for block, mask in _parts(call)]
+    combine = np.sum if call.name.endswith("sum") else np.prod  # a partial's NaN is a real one
+    return np.astype(combine(_stack(partials), dtype=wide, initial=call.get("initial")), dtype)
+
+
+@whole_vector("max", "min", "nanmax", "nanmin", options=("initial",))
+def extreme(call: Call) -> Any:
+    _flat_result(call)
+    initial = {} if call.get("initial") is None else {"initial": call.get("initial")}
+    parts = [part for part in _parts(call) if initial or np.size(part[0])]
+    return call.func(
+        _stack([call.func(block, **initial, **_masked(mask)) for block, mask in parts])
+    )
+
+
+@whole_vector("all", "any", "count_nonzero")
+def count_truth(call: Call) -> Any:
+    partials = [call.func(block, **_masked(mask)) for block, mask in _parts(call)]
+    return (np.sum if call.name == "count_nonzero" else call.func)(_stack(partials))
+
+
+@whole_vector("argmax", "argmin", "nanargmax", "nanargmin")
+def locate(call: Call) -> Any:
+    dtype = _flat_result(call)
+    blocks = [block for block, _ in _parts(call) if np.size(block)]
+    starts = list(itertools.accumulate(map(np.size, blocks), initial=0))
+    if starts.pop() - 1 > jnp.iinfo(dtype).max:
+        raise call.error(
+            f"the position may not fit in {dtype}. Enable jax_enable_x64.", OverflowError
+        )
+    best = getattr(np, call.name.replace("arg", ""))
+    winner = call.func(_stack([best(block) for block in blocks]))
+    within = _stack([call.func(block) for block in blocks]) + jnp.asarray(starts, dtype)
+    return jnp.where(winner < 0, winner, within[winner])
+
+
+def _count(block: Any, mask: Any, skip_nan: bool, dtype: Any) -> Any:
+    """How many of a block's elements a reduction sees. An int, unless the values decide."""
+    if isinstance(block, BlockArray):
+        if mask is None and not skip_nan:
+            return block.size
+        inner = rows([block, mask], len(block))
+        return np.sum(_stack([jnp.asarray(_count(*row, skip_nan, dtype), dtype) for row in inner]))
+    if mask is None and not skip_nan:
+        return np.size(block)
+    mask = None if mask is None else np.broadcast_to(mask, np.shape(block))
+    count = (
+        jnp.asarray(float(np.size(block)), dtype)
+        if mask is None
+        else np.count_nonzero(mask).astype(dtype)
+    )
+    if skip_nan:
+        nans = np.isnan(block) if mask is None else np.logical_and(np.isnan(block), mask)
+        count = count - np.count_nonzero(nans).astype(dtype)
+    return count
+
+
+def _total_count(call: Call, dtype: Any) -> Any:
+    count = _count(call.operands[0], call.get("where"), call.name.startswith("nan"), dtype)
+    return jnp.asarray(float(count), dtype) if isinstance(count, int) else count
+
+
+@whole_vector("mean", "nanmean", options=("dtype",))
+def mean(call: Call) -> Any:
+    dtype = _flat_result(call)
+    if not jnp.issubdtype(dtype, jnp.inexact):
+        return NotImplemented
+    add, wide = np.nansum if call.name == "nanmean" else np.sum, _wide(dtype)
+    total = add(call.operands[0], dtype=wide, **_masked(call.get("where")))
+    return np.astype(total / _total_count(call, wide), dtype)
+
+
+@whole_vector("var", "std", "nanvar", "nanstd", options=("dtype", "ddof", "correction", "mean"))
+def spread(call: Call) -> Any:
+    dtype, x, centre = _flat_result(call), call.operands[0], call.get("mean")
+    if not jnp.issubdtype(dtype, jnp.floating) or isinstance(centre, BlockArray):
+        return NotImplemented
+    skip_nan, wide = call.name.startswith("nan"), _wide(dtype)
+    average, variance = (np.nanmean, np.nanvar) if skip_nan else (np.mean, np.var)
+    if centre is None:
+        centre_dtype = x.dtype if np.iscomplexobj(x) else wide
+        centre = released(average(x, dtype=centre_dtype, **_masked(call.get("where"))))
+    # Two passes, as in jnp: every block measures from the mean of the whole.
+    centre = np.reshape(centre, ())
+    squares = [jnp.zeros((), wide)] * (x.size == 0)
+    for block, mask in _parts(call):
+        if np.size(block):
+            count = _count(block, mask, skip_nan, wide)
+            count = float(count) if isinstance(count, int) else count
+            block = block if np.iscomplexobj(block) else np.astype(block, wide)
+            part = variance(block, mean=centre, **_masked(mask))
+            squares.append(
+                part * count if isinstance(count, float) else np.where(count > 0, part, 0) * count
+            )
+    ddof = call.get("ddof") if call.get("correction") is None else call.get("correction")
+    freedom = _total_count(call, wide) - jnp.asarray(0 if ddof is None else ddof, wide)
+    result = np.sum(_stack(squares)) / jnp.where(freedom > 0, freedom, jnp.nan)
+    return np.astype(np.sqrt(result) if call.name.endswith("std") else result, dtype)
+
+
+@whole_vector("average", options=("weights", "returned"))
+def average(call: Call) -> Any:
+    x, weights = aligned(call, ("a", "weights")).operands[0], call.get("weights")
+    if weights is None:
+        result = np.mean(x)
+        total = jnp.full((), float(x.size), np.result_type(result))
+    else:
+        x, weights = np.broadcast_arrays(x, weights)
+        dtype = jax.eval_shape(
+            jnp.mean, jax.ShapeDtypeStruct((1,), np.result_type(x, weights))
+        ).dtype
+        x, weights = np.astype(x, dtype), np.astype(weights, dtype)
+        total = np.sum(weights)
+        result = np.sum(x * weights) / total
+    return (result, total) if call.get("returned") else result
+
+
+@whole_vector("ptp", "linalg.vector_norm", "linalg.norm", options=("ord",))
+def norm(call: Call) -> Any:
+    if call.name == "linalg.norm":
+        return np.linalg.vector_norm(call.operands[0], ord=call.get("ord"))
+    return extend.derived(call.with_arguments(keepdims=False))
+
+
+@whole_vector("allclose", options=("rtol", "atol", "equal_nan"))
+def all_close(call: Call) -> Any:
+    return jnp.all(_stack(list(block_by_block(call).blocks)))
+
+
+@whole_vector("vdot", options=("precision", "preferred_element_type"))
+def inner_product(call: Call) -> Any:
+    dtype = call.get("preferred_element_type") or np.result_type(*call.operands)
+    partials = []
+    for a, b in rows(call.operands, len(leading(call))):
+        nested = isinstance(a, BlockArray) or isinstance(b, BlockArray)
+        plain = not all(isinstance(x, BlockArray) for x in call.operands)
+        if plain and not nested:
+            a, b = np.broadcast_arrays(a, b)
+        partials.append(call.apply([a, b], preferred_element_type=_wide(dtype)))
+    return np.astype(np.sum(_stack(partials), dtype=_wide(dtype)), dtype)
+
+
+extend.rule(
+    BlockArray,
+    "add.reduce",
+    "multiply.reduce",
+    "maximum.reduce",
+    "minimum.reduce",
+    "logical_and.reduce",
+    "logical_or.reduce",
+    note="with ``axis=None``, over the whole vector; else block by block.",
+)(extend.derived)

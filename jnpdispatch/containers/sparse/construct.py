@@ -1,0 +1,168 @@
+"""Making sparse arrays."""
+
+import operator
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy
+
+from jnpdispatch import extend
+from jnpdispatch.extend import namespace as np
+
+from .array import SparseArray, checked_shape, concrete, from_coo
+from .coordinates import every_position
+from .device import pick, take
+from .pattern import Pattern
+
+_ELEMENTS_AT_ONCE = 2**20
+
+
+def _is_instance(x: Any, module: str, *names: str) -> bool:
+    return any(isinstance(x, getattr(sys.modules.get(module), name, ())) for name in names)
+
+
+def _host_dtype(dtype: Any) -> Any:
+    return jnp.result_type(float if dtype is None else dtype)
+
+
+def asarray(x: Any, dtype: Any = None) -> SparseArray:
+    """Convert a dense array, any ``scipy.sparse`` matrix, a ``BCOO``, a ``BCSR`` or a container.
+
+    A dense array must be concrete, and its zeros are dropped. Stored zeros are kept.
+    """
+    if _is_instance(x, "scipy.sparse", "sparray", "spmatrix"):
+        x = x.tocoo()
+        x = from_coo(x.data if dtype is None else x.data.astype(dtype), x.coords, x.shape)
+    elif _is_instance(x, "jax.experimental.sparse", "BCOO", "BCSR"):
+        x = _from_bcoo(x.to_bcoo() if hasattr(x, "to_bcoo") else x)
+    elif extend.is_container(x) and not isinstance(x, SparseArray):
+        x = extend.convert(x, SparseArray)
+    if not isinstance(x, SparseArray):
+        dense = concrete(x, "np.sparse.asarray", "a dense array (see np.sparse.extract)")
+        dense = dense.astype(
+            _host_dtype(dense.dtype.newbyteorder("=") if dtype is None else dtype), copy=False
+        )
+        kept = dense != 0
+        x = from_coo(dense[kept], numpy.nonzero(kept) if dense.ndim else (), dense.shape)
+    converted: SparseArray = x if dtype is None or x.dtype == dtype else x.astype(dtype)
+    return converted
+
+
+def _from_bcoo(x: Any) -> SparseArray:
+    indices = concrete(x.indices, "np.sparse.asarray", "the indices of a BCOO")
+    batch, sparse = x.shape[: x.n_batch], x.shape[x.n_batch : x.n_batch + x.n_sparse]
+    dense = x.shape[x.n_batch + x.n_sparse :]
+    full = (*batch, x.nse, *dense)
+    positions = every_position(full)
+    indices = numpy.broadcast_to(indices, (*batch, x.nse, x.n_sparse))[
+        tuple(positions[: x.n_batch + 1])
+    ]
+    indices = numpy.where(indices < 0, indices + numpy.array(sparse, int), indices)
+    real = numpy.flatnonzero(((indices >= 0) & (indices < sparse)).all(1))  # the rest is padding
+    coords = [*positions[: x.n_batch], *indices.T, *positions[x.n_batch + 1 :]]
+    values = take(jnp.broadcast_to(x.data, full).ravel(), real)
+    return from_coo(values, [c[real] for c in coords], x.shape)
+
+
+def zeros(shape: Any, dtype: Any = None) -> SparseArray:
+    """A sparse array with no entries."""
+    shape = checked_shape(shape, "np.sparse.zeros")
+    return from_coo(numpy.zeros(0, _host_dtype(dtype)), [numpy.zeros(0, int)] * len(shape), shape)
+
+
+def diagonal_rows(shape: Sequence[int], offset: int) -> Any:
+    return numpy.arange(max(0, -offset), max(min(shape[0], shape[1] - offset), 0, -offset))
+
+
+def eye(n: int, m: int | None = None, k: int = 0, dtype: Any = None) -> SparseArray:
+    """An ``n`` by ``m`` matrix with ones on diagonal ``k``."""
+    shape = checked_shape((n, n if m is None else m), "np.sparse.eye")
+    rows = diagonal_rows(shape, operator.index(k))
+    return from_coo(numpy.ones(len(rows), _host_dtype(dtype)), (rows, rows + k), shape)
+
+
+def diags(diagonals: Any, offsets: Any = 0, shape: Any = None, dtype: Any = None) -> SparseArray:
+    """A matrix from its diagonals, as ``scipy.sparse.diags_array`` makes it.
+
+    Args:
+      diagonals: an array or a scalar for each offset, or just one if ``offsets`` is an integer.
+        They may be traced.
+      offsets: 0 for the main diagonal, and positive above it.
+      shape: by default, the square that the first diagonal fits.
+      dtype: by default, that of the diagonals.
+    """
+    who = "np.sparse.diags"
+    offsets = concrete(offsets, who, "the offsets")
+    diagonals = [np.to_dense(d) for d in (diagonals if offsets.ndim else [diagonals])]
+    offsets = list(map(operator.index, offsets.ravel()))
+    if len(diagonals) != len(offsets) or len(set(offsets)) != len(offsets) or not offsets:
+        raise ValueError(
+            f"{who}: {len(diagonals)} diagonals need as many distinct offsets, not {offsets}."
+        )
+    if shape is None and not diagonals[0].ndim:
+        raise ValueError(f"{who}: with scalar diagonals, pass shape=.")
+    shape = checked_shape(
+        (len(diagonals[0]) + abs(offsets[0]),) * 2 if shape is None else shape, who
+    )
+    if len(shape) != 2:
+        raise ValueError(f"{who} makes a matrix, not the shape {shape}.")
+    rows = [diagonal_rows(shape, offset) for offset in offsets]
+    for diagonal, offset, along in zip(diagonals, offsets, rows, strict=True):
+        if diagonal.shape not in ((), (1,), along.shape):
+            raise ValueError(
+                f"{who}: diagonal {offset} of the shape {shape} has {len(along)} elements, "
+                f"but its values have shape {diagonal.shape}."
+            )
+    values = jnp.concatenate(
+        [jnp.broadcast_to(d, r.shape) for d, r in zip(diagonals, rows, strict=True)], dtype=dtype
+    )
+    columns = numpy.concatenate(list(map(operator.add, rows, offsets)))
+    return from_coo(values, (numpy.concatenate(rows), columns), shape)
+
+
+def sample_dense(dense: Any, coords: Any, count: int) -> Any:
+    """The elements of a dense array at positions of a shape that it broadcasts to."""
+    dense = jnp.asarray(dense)
+    mine = [
+        c for c, n in zip(coords[len(coords) - dense.ndim :], dense.shape, strict=True) if n != 1
+    ]
+    return pick(dense.squeeze(), mine) if mine else jnp.broadcast_to(dense.squeeze(), (count,))
+
+
+def _extract(pattern: Pattern, dense: Any) -> Any:
+    if dense.ndim > len(pattern.shape):
+        return jax.vmap(lambda item: _extract(pattern, item))(dense)
+    return pattern.pack(sample_dense(dense, pattern.coords, pattern.nnz).astype(dense.dtype))
+
+
+def extract(dense: Any, pattern: Any) -> SparseArray:
+    """The elements of ``dense`` on the pattern of a sparse array. ``dense`` may be traced."""
+    where, dense = asarray(pattern)._pattern, np.to_dense(dense)
+    if any(n not in (1, m) for n, m in zip(dense.shape[::-1], where.shape[::-1], strict=False)):
+        raise ValueError(
+            f"np.sparse.extract: the shape {dense.shape} does not fit the pattern's, {where.shape}."
+        )
+    return SparseArray._new((where, where.run(_extract, dense)))
+
+
+def _sampled_matmul(pattern: Pattern, a: Any, b: Any) -> Any:
+    at_once = max(_ELEMENTS_AT_ONCE // max(a.shape[1], 1), 1)
+    if pattern.nnz <= at_once:
+        rows, columns = pattern.coords
+        return pattern.pack(jnp.einsum("ij,ij->i", take(a, rows), take(b.T, columns)))
+    dot = jax.checkpoint(lambda at: a[at[0]] @ b.T[at[1]])
+    return pattern.pack(jax.lax.map(dot, pattern.coords, batch_size=at_once))
+
+
+def sampled_matmul(a: Any, b: Any, pattern: Any) -> SparseArray:
+    """``a @ b`` for dense matrices, evaluated only on the pattern of a sparse one."""
+    where, a, b = asarray(pattern)._pattern, np.to_dense(a), np.to_dense(b)
+    if (a.ndim, b.ndim) != (2, 2) or a.shape[1] != len(b) or (len(a), b.shape[1]) != where.shape:
+        raise ValueError(
+            f"np.sparse.sampled_matmul: the shapes {a.shape} and {b.shape} do not multiply to "
+            f"the pattern's, {where.shape}."
+        )
+    return SparseArray._new((where, where.run(_sampled_matmul, a, b)))

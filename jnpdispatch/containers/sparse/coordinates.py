@@ -1,0 +1,75 @@
+"""Work on coordinates, done on the host by NumPy."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy
+
+Indices = numpy.ndarray[Any, Any]
+Coords = Sequence[Indices]
+Shape = tuple[int, ...]
+
+
+def index_dtype(length: int) -> type:
+    return numpy.int32 if length < 2**31 else numpy.int64
+
+
+def linearize(coords: Coords, shape: Sequence[int], count: int) -> Indices:
+    """Row-major positions. Past 2**63 elements they are Python integers, which never overflow."""
+    keys = numpy.zeros(count, numpy.int64 if math.prod(shape) < 2**63 else object)
+    for axis, length in zip(coords, shape, strict=True):
+        keys *= length
+        keys += axis.astype(keys.dtype, copy=False)
+    return keys
+
+
+def delinearize(keys: Indices, shape: Sequence[int]) -> list[Indices]:
+    coords = []
+    for length in shape[:0:-1]:
+        coords.append((keys % max(length, 1)).astype(numpy.int64))
+        keys = keys // max(length, 1)
+    return [keys.astype(numpy.int64), *coords[::-1]] if shape else []
+
+
+def ranges(starts: Indices, lengths: Indices) -> tuple[Indices, Indices]:
+    """Many ranges end to end: which range each item is from, and the item."""
+    owners = numpy.repeat(numpy.arange(len(lengths)), lengths)
+    shifts = starts - (numpy.cumsum(lengths) - lengths)
+    return owners, numpy.arange(len(owners)) + shifts[owners]
+
+
+def sort_order(keys: Indices) -> Indices:
+    if (keys[1:] >= keys[:-1]).all():
+        return numpy.arange(len(keys))
+    return numpy.argsort(keys, kind="stable")
+
+
+def join(left: Indices, right: Indices) -> tuple[Indices, Indices]:
+    """The positions of every pair of equal keys, in the order of ``left``."""
+    order = sort_order(right)
+    ordered = right[order]
+    starts = numpy.searchsorted(ordered, left)
+    owners, matches = ranges(starts, numpy.searchsorted(ordered, left, "right") - starts)
+    return owners, order[matches]
+
+
+def locate(keys: Indices, ordered: Indices) -> Indices:
+    """Where each key is among sorted, distinct keys, or -1."""
+    if not len(ordered):
+        return numpy.full(len(keys), -1)
+    found = numpy.searchsorted(ordered, keys).clip(max=len(ordered) - 1)
+    return numpy.where(ordered[found] == keys, found, -1)
+
+
+def group(keys: Indices) -> tuple[Indices, Indices]:
+    """The order that sorts keys, and the places in it where a new key starts."""
+    order = sort_order(keys)
+    ordered = keys[order]
+    is_first = numpy.ones(len(keys), bool)
+    is_first[1:] = ordered[1:] != ordered[:-1]
+    return order, numpy.flatnonzero(is_first)
+
+
+def every_position(shape: Shape) -> list[Indices]:
+    return delinearize(numpy.arange(math.prod(shape)), shape)

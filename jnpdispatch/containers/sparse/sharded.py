@@ -1,0 +1,235 @@
+"""A sparse matrix split by rows over a mesh.
+
+A ``SparseArray``'s indices are constants of the compiled program, which every device would hold
+whole. Here they are leaves, so that each device holds only its share.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy
+from jax.sharding import AxisType, Mesh, NamedSharding
+
+from jnpdispatch import extend
+from jnpdispatch.extend import Call
+from jnpdispatch.extend import namespace as np
+
+from .array import SparseArray, concrete, from_coo
+from .construct import asarray
+from .coordinates import index_dtype, ranges
+from .device import accumulator
+
+_WIDEST_CHUNK = 8
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class ShardedMatrix(extend.Operators):
+    """A sparse matrix whose rows are split over the devices of a mesh. See :func:`shard`."""
+
+    __module__ = "jnpdispatch.sparse"
+    __slots__ = ("_leaves", "_static")
+
+    # Leaves: values and columns by (device, position in chunk, chunk), with the column -1 for
+    # padding, and each chunk's row within its device.
+    def __init__(self, leaves: tuple[Any, Any, Any], static: _Static) -> None:
+        self._leaves, self._static = leaves, static
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The shape of the whole matrix."""
+        values, columns, _ = self._leaves
+        if any(
+            extend.is_placeholder(x) or x.shape != self._static.stored for x in (values, columns)
+        ):
+            raise ValueError(
+                "A ShardedMatrix cannot be mapped over. Use a SparseArray, or np.to_dense."
+            )
+        return self._static.shape
+
+    @property
+    def dtype(self) -> Any:
+        """The dtype of the values."""
+        return self._leaves[0].dtype
+
+    @property
+    def nnz(self) -> int:
+        """The number of entries."""
+        return self._static.nnz
+
+    @property
+    def sharding(self) -> NamedSharding:
+        """The sharding of the rows, which suits the vectors that this multiplies too."""
+        return NamedSharding(self._static.mesh, jax.P(self._static.axis))
+
+    def tree_flatten_with_keys(self) -> Any:
+        keys = map(jax.tree_util.GetAttrKey, ("values", "columns", "rows"))
+        return list(zip(keys, self._leaves, strict=True)), self._static
+
+    @classmethod
+    def tree_unflatten(cls, static: _Static, leaves: Any) -> ShardedMatrix:
+        return cls(tuple(leaves), static)
+
+    def __reduce__(self) -> Any:
+        return asarray, (_gather(self),)  # a mesh does not outlive its process
+
+    def __deepcopy__(self, memo: Any) -> ShardedMatrix:
+        copied: ShardedMatrix = jax.tree.map(jnp.copy, self)
+        return copied
+
+    def __repr__(self) -> str:
+        (m, n), dtype = self._static.shape, getattr(self._leaves[0], "dtype", "")
+        return f"ShardedMatrix({dtype}[{m},{n}], nnz={self.nnz}, over {self._static.stored[0]} devices)"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Static:
+    shape: tuple[int, int]
+    nnz: int
+    stored: tuple[int, int, int]
+    mesh: Any
+    axis: str
+
+    @property
+    def rows_each(self) -> int:
+        return -(-self.shape[0] // self.stored[0])
+
+
+def shard(matrix: Any, mesh: Mesh, axis_name: str | None = None) -> ShardedMatrix:
+    """Split a sparse matrix into equal runs of rows, one for each device along an axis of a mesh.
+
+    The result multiplies dense operands from either side, and scales, without leaving its
+    devices. In a program of several processes, each passes the whole matrix.
+
+    Args:
+      matrix: anything that :func:`asarray` takes, with concrete values.
+      mesh: the mesh.
+      axis_name: the axis of the mesh. It may be left out if there is only one.
+    """
+    matrix = asarray(matrix)
+    axis = mesh.axis_names[0] if axis_name is None and len(mesh.axis_names) == 1 else axis_name
+    if matrix.ndim != 2 or matrix._batch or not matrix.size:
+        raise ValueError(
+            f"np.sparse.shard takes one matrix with rows and columns, not the shape {matrix.shape}."
+        )
+    if axis is None or axis not in mesh.axis_names:
+        raise ValueError(
+            f"np.sparse.shard: axis_name must be one of {mesh.axis_names}, not {axis!r}."
+        )
+    (rows, columns), values = matrix.coords, concrete(matrix.values, "np.sparse.shard")
+    height, devices = matrix.shape[0], mesh.shape[axis]
+    rows_each = -(-height // devices)
+    lengths = numpy.bincount(rows, minlength=height)
+    # The width that stores the least: two arrays by entry, and one by chunk.
+    width = min(range(1, _WIDEST_CHUNK + 1), key=lambda w: (2 * w + 1) * (-(-lengths // w)).sum())
+    chunk_counts = -(-lengths // width)
+    chunk_rows, _ = ranges(numpy.zeros(height, int), chunk_counts)
+    per_device = numpy.bincount(chunk_rows // rows_each, minlength=devices)
+    owners, places = ranges(numpy.zeros(devices, int), per_device)
+    _, ranks = ranges(numpy.zeros(height, int), lengths)
+    chunks = (numpy.cumsum(chunk_counts) - chunk_counts)[rows] + ranks // width
+    stored = (devices, width, max(int(per_device.max()), 1))
+    stored_values = numpy.zeros(stored, values.dtype)
+    stored_columns = numpy.full(stored, -1, index_dtype(matrix.shape[1]))
+    stored_rows = numpy.full(stored[::2], rows_each - 1, index_dtype(height))
+    at = owners[chunks], ranks % width, places[chunks]
+    stored_values[at], stored_columns[at] = values, columns
+    stored_rows[owners, places] = chunk_rows % rows_each
+    sharding = NamedSharding(mesh, jax.P(axis))
+    leaves = tuple(
+        jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
+        for x in (stored_values, stored_columns, stored_rows)
+    )
+    return ShardedMatrix.tree_unflatten(
+        _Static(matrix.shape, matrix.nnz, stored, mesh, axis), leaves
+    )
+
+
+def _gather(x: ShardedMatrix) -> Any:
+    """The same matrix as a ``SparseArray``, or as a dense one if its indices are traced."""
+    values, columns, rows = x._leaves
+    shape, starts = x.shape, numpy.arange(len(rows))[:, None, None] * x._static.rows_each
+    if isinstance(columns, jax.core.Tracer):
+        return _multiply(x, jnp.eye(shape[1], dtype=x.dtype), transposed=False)
+    columns = numpy.asarray(columns)
+    real = columns >= 0
+    rows = numpy.broadcast_to(numpy.asarray(rows)[:, None] + starts, columns.shape)
+    return from_coo(numpy.asarray(values)[real], (rows[real], columns[real]), shape)
+
+
+def _placed(x: Any, static: _Static, spec: Any) -> Any:
+    is_explicit = AxisType.Explicit in static.mesh.axis_types
+    return jax.reshard(x, NamedSharding(static.mesh, spec)) if is_explicit else x
+
+
+@functools.partial(jax.jit, static_argnames="transposed")
+def _multiply(matrix: ShardedMatrix, x: Any, transposed: bool) -> Any:
+    """``matrix @ x`` or ``matrix.T @ x``, for a matrix ``x``."""
+    static, (height, width) = matrix._static, matrix.shape
+    by_rows, whole, devices = jax.P(static.axis), jax.P(), static.stored[0]
+    dtype = jnp.result_type(matrix.dtype, x)
+    wide = jnp.int32 if dtype == bool else accumulator(dtype)
+    x = x.astype(wide)
+
+    def terms(values: Any, columns: Any, factor: Any) -> Any:
+        real = (columns >= 0)[:, None]
+        return jnp.where(real, values.astype(wide)[:, None], 0) * jnp.where(real, factor, 0)
+
+    def forward(values: Any, columns: Any, rows: Any, x: Any) -> Any:
+        partial = sum(terms(v, c, x[c]) for v, c in zip(values[0], columns[0], strict=True))
+        return jax.ops.segment_sum(partial, rows[0], static.rows_each, indices_are_sorted=True)
+
+    def backward(values: Any, columns: Any, rows: Any, y: Any) -> Any:
+        products = jnp.concatenate(
+            [terms(v, c, y[rows[0]]) for v, c in zip(values[0], columns[0], strict=True)]
+        )
+        return jax.lax.psum(jax.ops.segment_sum(products, columns.ravel(), width), static.axis)
+
+    spare = static.rows_each * devices - height
+    if transposed:
+        x = jnp.pad(_placed(x, static, whole), [(0, spare), (0, 0)]) if spare else x
+    kernel, given, made = (backward, by_rows, whole) if transposed else (forward, whole, by_rows)
+    result = jax.shard_map(
+        kernel, mesh=static.mesh, in_specs=(by_rows,) * 3 + (given,), out_specs=made
+    )(*matrix._leaves, _placed(x, static, given))
+    if transposed and not width % devices:
+        result = _placed(result, static, by_rows)
+    elif spare and not transposed:
+        result = _placed(result, static, whole)[:height]
+    return result.astype(dtype)
+
+
+extend.container(ShardedMatrix, materialize=_gather, outranks=[SparseArray])
+extend.serializable(ShardedMatrix, "ShardedMatrix", to_state=_gather, from_state=asarray)
+
+
+@extend.rule(ShardedMatrix, "matmul", "dot", note="times a dense vector or matrix, on its devices.")
+def product(call: Call) -> Any:
+    a, b = call.operands
+    matrix, x, transposed = (a, b, False) if isinstance(a, ShardedMatrix) else (b, a, True)
+    if extend.is_container(x) or np.ndim(x) not in (1, 2) or not call.uses_only():
+        return NotImplemented
+    if np.shape(a)[-1] != np.shape(b)[0]:
+        raise call.error(f"the shapes {np.shape(a)} and {np.shape(b)} do not multiply.", TypeError)
+    if x.ndim == 1:
+        return _multiply(matrix, x[:, None], transposed)[:, 0]
+    return _multiply(matrix, x.T, True).T if transposed else _multiply(matrix, x, False)
+
+
+@extend.rule(
+    ShardedMatrix,
+    extend.ZERO_PRESERVING_UNARY,
+    "multiply",
+    "divide",
+    note="on its devices, with scalars.",
+)
+def map_values(call: Call) -> Any:
+    matrices = [x for x in call.operands if np.ndim(x)]
+    if len(matrices) > 1 or (call.name == "divide" and matrices[0] is not call.operands[0]):
+        return NotImplemented
+    values = call.map(lambda x: x._leaves[0])
+    return ShardedMatrix((values, *matrices[0]._leaves[1:]), matrices[0]._static)

@@ -1,0 +1,91 @@
+"""``A.at[index]``: the pattern grows by the entries that an update can make nonzero."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy
+
+from jnpdispatch import extend
+from jnpdispatch.extend import Call
+
+from .array import SparseArray, concrete, entries, planned
+from .construct import sample_dense, zeros
+from .coordinates import locate
+from .elementwise import is_host_zero, is_sparse, rule, union
+from .entries import Entries
+from .indexing import Selection, host_index, read_items
+
+
+def _update(call: Call, is_zero: bool = False) -> Any:
+    x, method, given, items = (
+        call.get("array"),
+        call.get("method"),
+        call.get("values"),
+        read_items(call),
+    )
+    if items is None or method == "apply":
+        return NotImplemented
+    for item in items:
+        if isinstance(item, jax.core.Tracer):
+            concrete(item, str(call), "an index that is written to")
+    selection = Selection(items, x.shape, clamp=False)
+    given = given if is_sparse(given) else jnp.asarray(given)
+    extra = max(given.ndim - len(selection.shape), 0)
+    fits = all(
+        n in (1, m)
+        for n, m in zip(given.shape[::-1], selection.shape[::-1] + (1,) * extra, strict=False)
+    )
+    if not fits:
+        raise call.error(
+            f"cannot broadcast values of shape {given.shape} to {selection.shape}.", ValueError
+        )
+    given = given.reshape(given.shape[extra:]) if extra else given
+    mine = entries(x)
+    # The stored entries that the index reaches. Their source is their number among the entries.
+    reached = selection.read(mine._replace(source=numpy.arange(mine.nnz)))
+    values = mine.values
+    if method in ("multiply", "divide"):
+        at = reached.coords, reached.nnz
+        factors = entries(given).sample(*at) if is_sparse(given) else sample_dense(given, *at)
+        return x._new(
+            (
+                x._pattern,
+                x._pattern.pack(
+                    _scatter(values, reached.source, method, factors).reshape(*x._batch, x.nnz)
+                ),
+            )
+        )
+    skips_zeros = method in ("set", "add", "subtract")
+    if is_sparse(given) and not skips_zeros:
+        return NotImplemented
+    if is_zero and skips_zeros:
+        given = zeros(selection.shape, x.dtype)
+    elif not is_sparse(given):
+        call.check_dense(selection.shape, x.dtype)
+    written = selection.write(entries(given).broadcast_to(selection.shape))
+    if method == "set":
+        values = _scatter(values, numpy.unique(reached.source), "set", jnp.zeros((), x.dtype))
+    pattern = union([mine, written], x.shape)
+    values = Entries.of(values, mine.coords, mine.shape).sample(pattern.coords, pattern.nnz)
+    values = _scatter(values, locate(written.keys(), pattern.keys), method, written.values)
+    return SparseArray._new((pattern, pattern.pack(values)))
+
+
+def _scatter(values: Any, at: Any, method: str, updates: Any) -> Any:
+    if not len(at):
+        return values
+    is_unique = len(numpy.unique(at)) == len(at)  # multiplying has a derivative only then
+    return getattr(values.at[at], method)(updates, unique_indices=is_unique)
+
+
+def _update_with_zero(call: Call) -> Any:
+    return _update(call, is_zero=True)
+
+
+_PLANNED = {False: planned(_update, trace_scalars=True), True: planned(_update_with_zero)}
+
+
+@rule(extend.update_at, note="stays sparse, and gains the entries that are written.")
+def update(call: Call) -> Any:
+    return _PLANNED[is_host_zero(call.get("values"))](host_index(call))

@@ -1,0 +1,91 @@
+"""The constructors of ``np.lazy``."""
+
+import math
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy
+
+from .formulas import Formula
+from .index_map import IndexMap, Shape, checked_shape
+from .lazy import LazyArray
+
+
+def _unit(formula: Formula, index_map: IndexMap, dtype: Any) -> LazyArray:
+    return LazyArray._of(jnp.ones((), dtype), formula, index_map)
+
+
+def constant(shape: Shape, value: Any) -> LazyArray:
+    return LazyArray._of(value, Formula("full"), IndexMap(shape, ((),) * len(shape), ()))
+
+
+def full(shape: Any, fill_value: Any, dtype: Any = None) -> LazyArray:
+    """An array with one value everywhere. The value is a scalar, and may be traced."""
+    value = jnp.asarray(fill_value, dtype)
+    if value.ndim:
+        raise ValueError(
+            f"np.lazy.full takes a scalar, not the shape {value.shape}. Broadcast an np.ArrayView instead."
+        )
+    return constant(checked_shape(shape, "np.lazy.full"), value)
+
+
+def ones(shape: Any, dtype: Any = None) -> LazyArray:
+    """An array of ones."""
+    return full(shape, jnp.ones((), dtype))
+
+
+def zeros(shape: Any, dtype: Any = None) -> LazyArray:
+    """An array of zeros. Beside a sparse array, it has no entries."""
+    shape = checked_shape(shape, "np.lazy.zeros")
+    return _unit(Formula("delta"), IndexMap(shape, ((0,),) * len(shape), (1,)), dtype)
+
+
+def _band(kind: str, n: int, m: int | None, k: int, dtype: Any) -> LazyArray:
+    shape = checked_shape(
+        (n, n if m is None else m), "np.lazy.eye" if kind == "delta" else "np.lazy.tri"
+    )
+    return _unit(Formula(kind), IndexMap(shape, ((1,), (-1,)), (operator.index(k),)), dtype)
+
+
+def eye(N: int, M: int | None = None, k: int = 0, dtype: Any = None) -> LazyArray:
+    """An ``N`` by ``M`` matrix with ones on diagonal ``k``. Multiplying by it is a shift."""
+    return _band("delta", N, M, k, dtype)
+
+
+def tri(N: int, M: int | None = None, k: int = 0, dtype: Any = None) -> LazyArray:
+    """A matrix with ones on and below diagonal ``k``. Multiplying by it is a cumulative sum."""
+    return _band("tri", N, M, k, dtype)
+
+
+def delta(shape: Any, dtype: Any = None) -> LazyArray:
+    """The Kronecker delta of any rank: one where all the indices are equal, and else zero."""
+    shape = checked_shape(shape, "np.lazy.delta")
+    others = range(1, len(shape))
+    strides = tuple(
+        tuple((axis == 0) - (axis == other) for other in others) for axis in range(len(shape))
+    )
+    return _unit(Formula("delta"), IndexMap(shape, strides, (0,) * len(others)), dtype)
+
+
+def arange(start: Any, stop: Any = None, step: Any = None, dtype: Any = None) -> LazyArray:
+    """Evenly spaced values, as ``numpy.arange`` gives them. The arguments must be concrete."""
+    given = (0, start, step) if stop is None else (start, stop, step)
+    start, stop, step = (1 if x is None else numpy.asarray(x).item() for x in given)
+    if not step:
+        raise ValueError("np.lazy.arange: the step cannot be zero.")
+    is_whole = all(isinstance(x, int) for x in (start, stop, step))
+    length = max(-((start - stop) // step) if is_whole else math.ceil((stop - start) / step), 0)
+    result = jax.dtypes.canonicalize_dtype((int if is_whole else float) if dtype is None else dtype)
+    # NumPy rounds the first two values to the dtype, and steps by their difference.
+    if jnp.issubdtype(result, jnp.integer):
+        start, step = int(start), int(start + step) - int(start)
+        ends, limits = (start, start + step * (length - 1)), jnp.iinfo(result)
+        if length and not limits.min <= min(ends) <= max(ends) <= limits.max:
+            raise OverflowError(f"np.lazy.arange: {ends[0]} to {ends[1]} does not fit in {result}.")
+    else:
+        first, second = numpy.array([start, start + step], float if dtype is None else result).real
+        start, step = float(first), float(second - first)
+    formula = Formula("arange", start, step, length, result.name)
+    return _unit(formula, IndexMap((length,), ((1,),), (0,)), result)

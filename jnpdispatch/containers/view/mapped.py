@@ -1,0 +1,126 @@
+"""What views and lazy constants have in common."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+
+from jnpdispatch import extend
+from jnpdispatch.extend import namespace as np
+
+from .index_map import IndexMap, Shape
+
+
+class Mapped(extend.Operators):
+    """A source, read through an index map. Leaves may have leading batch axes."""
+
+    __slots__ = ("_leaves", "_map", "_source")
+    _leaves: tuple[Any, ...]
+    _map: IndexMap
+    _source: Any  # static data that describes the source
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        jax.tree_util.register_pytree_node(
+            cls,
+            lambda x: (x._leaves, (x._source, x._map)),
+            lambda static, leaves: cls._new(leaves, *static),
+        )
+        with contextlib.suppress(ValueError):  # a class defined twice under one name
+            jax.export.register_pytree_node_serialization(
+                cls,
+                serialized_name=f"{cls.__module__}.{cls.__qualname__}",
+                serialize_auxdata=lambda static: json.dumps(static).encode(),
+                deserialize_auxdata=lambda data: cls._static_from_json(*json.loads(data)),
+            )
+
+    @classmethod
+    def _new(cls, leaves: Sequence[Any], source: Any, index_map: IndexMap) -> Self:
+        new = object.__new__(cls)
+        new._leaves, new._source, new._map = tuple(leaves), source, index_map
+        return new
+
+    @classmethod
+    def _static_from_json(cls, source: Any, index_map: Any) -> tuple[Any, IndexMap]:
+        raise NotImplementedError
+
+    @property
+    def _batch(self) -> Shape:
+        raise NotImplementedError
+
+    def _unbatched(self) -> Self | None:
+        """The same array with its batch axes in the map, if that can be done."""
+        return None if self._batch else self
+
+    def _shifted(self, index_map: IndexMap, shifts: Sequence[Any]) -> Any:
+        """The array at a map whose offset is moved by traced amounts, one for each source axis."""
+        raise NotImplementedError
+
+    def _at(self, indices: Sequence[Any]) -> jax.Array:
+        """The values at in-range index arrays, one for each axis, that broadcast together."""
+        raise NotImplementedError
+
+    def _with_map(self, index_map: IndexMap) -> Self:
+        return self._new(self._leaves, self._source, index_map)
+
+    @property
+    def shape(self) -> Shape:
+        """The batch axes, if any, and then the array's own."""
+        return self._batch + self._map.shape
+
+    @property
+    def dtype(self) -> Any:
+        """The dtype of the elements."""
+        return self._leaves[0].dtype
+
+    @property
+    def sharding(self) -> Any:
+        """The sharding of the leaf."""
+        return self._leaves[0].sharding
+
+    def collapse(self, start: int, stop: int | None = None) -> Any:
+        """Merge the axes ``start:stop`` into one. It is a view whenever ``reshape`` gives one."""
+        axes = range(self.ndim)[start:stop]
+        if axes.stop < axes.start:
+            raise ValueError(
+                f"collapse({start}, {stop}) names no range of the axes of {self.shape}."
+            )
+        before, after = self.shape[: axes.start], self.shape[axes.stop :]
+        return np.reshape(self, (*before, math.prod(self.shape[axes.start : axes.stop]), *after))
+
+    def __reduce__(self) -> Any:
+        return self._new, (self._leaves, self._source, self._map)
+
+    def _summary(self) -> str:
+        try:
+            return f"{self.dtype}[{','.join(map(str, self.shape))}]"
+        except (AttributeError, TypeError, ValueError):
+            return f"shape={self._map.shape}, leaf={type(self._leaves[0]).__name__}"
+
+
+def axis_indices(shape: Shape) -> list[jax.Array]:
+    """An open grid: each axis's indices, shaped to broadcast against the others'."""
+    return [
+        jax.lax.broadcasted_iota(int, [n if i == axis else 1 for i, n in enumerate(shape)], axis)
+        for axis in range(len(shape))
+    ]
+
+
+def position(index_map: IndexMap, indices: Sequence[Any], source_axis: int = 0) -> Any:
+    """The source positions of index arrays, along one axis of the source."""
+    if max(map(abs, index_map.reach(source_axis))) > jnp.iinfo(jnp.result_type(int)).max:
+        raise OverflowError(
+            "This needs positions beyond 2**31 on the device. Enable jax_enable_x64, or take "
+            "slices with Python integers first."
+        )
+    total = jnp.asarray(index_map.offset[source_axis], int)
+    for axis in index_map.moving_axes():
+        if stride := index_map.strides[axis][source_axis]:
+            total = total + indices[axis] * stride
+    return total

@@ -1,0 +1,168 @@
+"""The registration API. The built-in containers use nothing else.
+
+Besides the classes and functions here, each member of :class:`Family`, :class:`Trait` and
+:class:`Role` is a constant of this module, such as ``extend.ELEMENTWISE``. ``namespace`` is the
+mirror of ``jax.numpy``, for code that runs while ``jnpdispatch`` is still being imported.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ._catalog import Family, Output, Role, Trait
+from ._derived import defaults as _defaults  # noqa: F401  (registers on import)
+from ._derived.derivations import derive, derived
+from ._derived.einsum import PRODUCTS, Einsum, as_einsum
+from ._derived.grids import grid_sizes
+from ._derived.indices import DynamicSlice, expand_index
+from ._derived.leaves import batch_shape, is_placeholder
+from ._derived.protocols import forward_to_numpy
+from ._dispatch.call import Call
+from ._dispatch.compiled import compiled
+from ._dispatch.densify import convert
+from ._dispatch.function import function_behind
+from ._dispatch.register import ANY, claim, container, refuse, rule
+from ._dispatch.table import Dense, is_container, scope
+from ._errors import DensifyError, DispatchError, FileFormatError, RegistrationError
+from ._files import functions as _file_functions  # noqa: F401  (registers on import)
+from ._files.archive import open_for_saving
+from ._files.codecs import serializable
+from ._namespace.functions import dispatchable
+from ._namespace.mirrored import getitem, update_at
+from ._namespace.mirrored import np as namespace
+from ._namespace.modules import mirror
+from ._namespace.support import support_matrix
+from ._operators import Operators
+
+ELEMENTWISE = Family.ELEMENTWISE
+REDUCTION = Family.REDUCTION
+SCAN = Family.SCAN
+CONTRACTION = Family.CONTRACTION
+REARRANGEMENT = Family.REARRANGEMENT
+INDEXING = Family.INDEXING
+CREATION = Family.CREATION
+CONVERSION = Family.CONVERSION
+QUERY = Family.QUERY
+ORDERING = Family.ORDERING
+STATISTICS = Family.STATISTICS
+SIGNAL = Family.SIGNAL
+POLYNOMIAL = Family.POLYNOMIAL
+LINALG = Family.LINALG
+FFT = Family.FFT
+RANDOM = Family.RANDOM
+FILE = Family.FILE
+UTILITY = Family.UTILITY
+
+ZERO_PRESERVING_UNARY = Trait.ZERO_PRESERVING_UNARY
+ZERO_PRESERVING_BINARY = Trait.ZERO_PRESERVING_BINARY
+ZERO_ABSORBING = Trait.ZERO_ABSORBING
+HOMOGENEOUS = Trait.HOMOGENEOUS
+SCALE_INVARIANT = Trait.SCALE_INVARIANT
+MULTILINEAR = Trait.MULTILINEAR
+PREDICATE = Trait.PREDICATE
+FLATTENING = Trait.FLATTENING
+METADATA = Trait.METADATA
+
+DATA = Role.DATA
+MASK = Role.MASK
+INDEX = Role.INDEX
+EXPONENT = Role.EXPONENT
+AXIS = Role.AXIS
+
+
+class FunctionInfo(NamedTuple):
+    """What the catalog says of a function. ``roles`` is by parameter name."""
+
+    name: str
+    family: Family
+    traits: frozenset[Trait]
+    roles: dict[str, Role]
+    output: Output
+
+
+def info(func: Callable[..., Any]) -> FunctionInfo:
+    """Look a mirrored function up in the catalog."""
+    function = function_behind(func)
+    if function is None:
+        raise TypeError(
+            f"extend.info takes a function of jnpdispatch, such as np.sum, not {func!r}."
+        )
+    entry, parameters = function.entry, function.parameters
+    roles = {name: role for name in parameters.order if (role := parameters.role(name))}
+    return FunctionInfo(entry.name, entry.family, entry.traits, roles, entry.output)
+
+
+__all__ = [
+    "ANY",
+    "AXIS",
+    "CONTRACTION",
+    "CONVERSION",
+    "CREATION",
+    "DATA",
+    "ELEMENTWISE",
+    "EXPONENT",
+    "FFT",
+    "FILE",
+    "FLATTENING",
+    "HOMOGENEOUS",
+    "INDEX",
+    "INDEXING",
+    "LINALG",
+    "MASK",
+    "METADATA",
+    "MULTILINEAR",
+    "ORDERING",
+    "POLYNOMIAL",
+    "PREDICATE",
+    "PRODUCTS",
+    "QUERY",
+    "RANDOM",
+    "REARRANGEMENT",
+    "REDUCTION",
+    "SCALE_INVARIANT",
+    "SCAN",
+    "SIGNAL",
+    "STATISTICS",
+    "UTILITY",
+    "ZERO_ABSORBING",
+    "ZERO_PRESERVING_BINARY",
+    "ZERO_PRESERVING_UNARY",
+    "Call",
+    "Dense",
+    "DensifyError",
+    "DispatchError",
+    "DynamicSlice",
+    "Einsum",
+    "Family",
+    "FileFormatError",
+    "FunctionInfo",
+    "Operators",
+    "Output",
+    "RegistrationError",
+    "Role",
+    "Trait",
+    "as_einsum",
+    "batch_shape",
+    "claim",
+    "compiled",
+    "container",
+    "convert",
+    "derive",
+    "derived",
+    "dispatchable",
+    "expand_index",
+    "forward_to_numpy",
+    "getitem",
+    "grid_sizes",
+    "info",
+    "is_container",
+    "is_placeholder",
+    "mirror",
+    "namespace",
+    "open_for_saving",
+    "refuse",
+    "rule",
+    "scope",
+    "serializable",
+    "support_matrix",
+    "update_at",
+]

@@ -1,0 +1,5 @@
+"""Mirrors of ``jax.scipy``."""
+
+from . import special
+
+__all__ = ["special"]
