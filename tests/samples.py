@@ -79,7 +79,7 @@ def scipy_matrix(values):
 
 
 # A one-block vector has the values of its block, but the shape of a flat vector.
-BLOCK_SHAPES = ("shape", "ndim", "array_equal")
+BLOCK_SHAPES = ("shape", "ndim", "array_equal", "unique_all", "unique_inverse")
 
 # name: (factory, oracle, functions that mean something else, least share that must answer)
 BUILT_INS = {

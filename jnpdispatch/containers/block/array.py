@@ -117,7 +117,7 @@ class BlockArray(extend.Operators):
         return self._blocks
 
     @property
-    def shape(self) -> tuple[Any, ...]:
+    def shape(self) -> tuple[tuple[Any, ...], ...]:
         """Each block's shape."""
         return tuple(b.shape if hasattr(b, "shape") else np.shape(b) for b in self._blocks)
 

@@ -4,6 +4,7 @@ import bz2
 import gzip
 import io
 import os
+import re
 import zipfile
 import zlib
 from typing import Any
@@ -45,24 +46,28 @@ def _parse(data: bytes) -> Any:
     data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n").strip() + b"\n"
     if b"\0" in data:
         raise ValueError("it is not text")
-    _, _, declared, _, field, _ = scipy.io.mminfo(io.BytesIO(data))
+    _, _, declared, layout, field, _ = scipy.io.mminfo(io.BytesIO(data))
     if declared > 2 * len(data):
         raise ValueError(f"it declares {declared} entries, but has only {len(data)} bytes")
-    _check_numbers(data, field)
-    return scipy.io.mmread(io.BytesIO(data))
+    return scipy.io.mmread(io.BytesIO(_checked_entries(data, layout, field)), spmatrix=False)
 
 
-def _check_numbers(data: bytes, field: str) -> None:
-    """SciPy stops reading a number at the first odd character, so that ``1,5`` would be 1."""
-    start = 0
-    while data[start : start + 1] in b"%\n \t" and start < len(data):
-        start = data.index(b"\n", start) + 1
-    allowed = b"0123456789+- \t\n" + (b"" if field == "integer" else b".eEinfatyINFATY")
-    if odd := data[start:].translate(None, allowed):
-        line = data.count(b"\n", 0, data.index(odd[:1], start)) + 1
-        raise ValueError(
-            f"line {line} has {odd[:1].decode('latin-1')!r}, which is not part of a {field} number"
-        )
+def _checked_entries(data: bytes, layout: str, field: str) -> bytes:
+    """The text, with Fortran's exponents respelt, once every entry is seen to be well formed.
+
+    SciPy stops reading a line at the first odd character, so that ``1,5`` would be 1.
+    """
+    header = re.match(rb"(?:[ \t]*(?:%[^\n]*)?\n)*[^\n]*\n", data)
+    assert header is not None
+    is_whole = field.endswith("integer")
+    value = rb"[-+]?\d++" if is_whole else rb"[-+]?(?:(?:\d++\.?\d*+|\.\d++)(?:[ed][-+]?\d++)?|inf(?:inity)?|nan)"
+    fields = [rb"\d++"] * 2 * (layout == "coordinate") + [value] * {"pattern": 0, "complex": 2}.get(field, 1)
+    lines = re.compile(rb"(?:[ \t]*+(?:%s[ \t]*+)?\n)*+" % rb"[ \t]++".join(fields), re.IGNORECASE)
+    good = lines.match(data, header.end())
+    if good and good.end() < len(data):
+        number, line = data.count(b"\n", 0, good.end()) + 1, data[good.end() : good.end() + 60].split(b"\n")[0]
+        raise ValueError(f"line {number} is not an entry of a {field} matrix: {line.decode('latin-1')!r}")
+    return data[: header.end()] + data[header.end() :].translate(bytes.maketrans(b"dD", b"ee"))
 
 
 def load(file: Any) -> SparseArray:

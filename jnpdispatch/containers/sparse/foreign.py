@@ -113,19 +113,18 @@ def _native(call: Call) -> Any:
     matrices = [x if call.name in _LINEAR else _canonical(x) for x in call.operands if _is_bcoo(x)]
     try:
         answer = sparse.sparsify(run)(matrices)
-    except (NotImplementedError, OverflowError, sparse.SparseEfficiencyError):
-        return NotImplemented
+    except (AttributeError, NotImplementedError, OverflowError, TypeError, ValueError):
+        return NotImplemented  # the arguments are valid, so it lacks this case, and says so variously
     return answer if answer.shape else jnp.asarray(_todense(answer) if _is_bcoo(answer) else answer)
 
 
+def leaves_as_it_is(call: Call) -> bool:
+    """Whether the default for every container answers, with no conversion."""
+    return extend.METADATA in call.traits or call.name in ("array", "asarray", "copy", "array_repr", "array_str", "iterable")
+
+
 def on_bcoo(call: Call) -> Any:
-    if extend.METADATA in call.traits or call.name in (
-        "array",
-        "asarray",
-        "copy",
-        "array_repr",
-        "array_str",
-    ):
+    if leaves_as_it_is(call):
         return NotImplemented
     is_traced = any(_is_bcoo(x) and isinstance(x.indices, jax.core.Tracer) for x in call.operands)
     if not any(map(is_sparse, call.operands)):
@@ -137,9 +136,7 @@ def on_bcoo(call: Call) -> Any:
 
 
 def on_bcsr(call: Call) -> Any:
-    if extend.METADATA in call.traits or call.name in ("array", "asarray", "copy"):
-        return NotImplemented
-    return call.map(lambda x: x.to_bcoo())
+    return NotImplemented if leaves_as_it_is(call) else call.map(lambda x: x.to_bcoo())
 
 
 def on_scipy(call: Call) -> Any:

@@ -23,6 +23,7 @@ from .array import SparseArray, concrete, from_coo
 from .construct import asarray
 from .coordinates import index_dtype, ranges
 from .device import accumulator
+from .foreign import leaves_as_it_is
 
 _WIDEST_CHUNK = 8
 
@@ -40,7 +41,7 @@ class ShardedMatrix(extend.Operators):
         self._leaves, self._static = leaves, static
 
     @property
-    def shape(self) -> tuple[int, int]:
+    def shape(self) -> tuple[int, ...]:
         """The shape of the whole matrix."""
         values, columns, _ = self._leaves
         if any(
@@ -49,7 +50,7 @@ class ShardedMatrix(extend.Operators):
             raise ValueError(
                 "A ShardedMatrix cannot be mapped over. Use a SparseArray, or np.to_dense."
             )
-        return self._static.shape
+        return self._static.shape[:: -1 if self._static.transposed else 1]
 
     @property
     def dtype(self) -> Any:
@@ -82,7 +83,7 @@ class ShardedMatrix(extend.Operators):
         return copied
 
     def __repr__(self) -> str:
-        (m, n), dtype = self._static.shape, getattr(self._leaves[0], "dtype", "")
+        (m, n), dtype = self._static.shape[:: -1 if self._static.transposed else 1], getattr(self._leaves[0], "dtype", "")
         return f"ShardedMatrix({dtype}[{m},{n}], nnz={self.nnz}, over {self._static.stored[0]} devices)"
 
 
@@ -93,6 +94,7 @@ class _Static:
     stored: tuple[int, int, int]
     mesh: Any
     axis: str
+    transposed: bool = False  # the other fields describe the matrix that was split
 
     @property
     def rows_each(self) -> int:
@@ -149,16 +151,21 @@ def shard(matrix: Any, mesh: Mesh, axis_name: str | None = None) -> ShardedMatri
     )
 
 
-def _gather(x: ShardedMatrix) -> Any:
-    """The same matrix as a ``SparseArray``, or as a dense one if its indices are traced."""
+def _gather(x: ShardedMatrix) -> SparseArray:
     values, columns, rows = x._leaves
-    shape, starts = x.shape, numpy.arange(len(rows))[:, None, None] * x._static.rows_each
-    if isinstance(columns, jax.core.Tracer):
-        return _multiply(x, jnp.eye(shape[1], dtype=x.dtype), transposed=False)
-    columns = numpy.asarray(columns)
+    columns, starts = numpy.asarray(columns), numpy.arange(len(rows)) * x._static.rows_each
+    rows = numpy.broadcast_to((numpy.asarray(rows) + starts[:, None])[:, None], columns.shape)
     real = columns >= 0
-    rows = numpy.broadcast_to(numpy.asarray(rows)[:, None] + starts, columns.shape)
-    return from_coo(numpy.asarray(values)[real], (rows[real], columns[real]), shape)
+    coords = (rows[real], columns[real])[:: -1 if x._static.transposed else 1]
+    return from_coo(numpy.asarray(values)[real], coords, x.shape)
+
+
+def _is_traced(x: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(x))
+
+
+def _to_dense(x: ShardedMatrix) -> Any:
+    return x @ jnp.eye(x.shape[1], dtype=x.dtype) if _is_traced(x) else _gather(x)
 
 
 def _placed(x: Any, static: _Static, spec: Any) -> Any:
@@ -169,7 +176,8 @@ def _placed(x: Any, static: _Static, spec: Any) -> Any:
 @functools.partial(jax.jit, static_argnames="transposed")
 def _multiply(matrix: ShardedMatrix, x: Any, transposed: bool) -> Any:
     """``matrix @ x`` or ``matrix.T @ x``, for a matrix ``x``."""
-    static, (height, width) = matrix._static, matrix.shape
+    static, (height, width) = matrix._static, matrix._static.shape
+    transposed ^= static.transposed
     by_rows, whole, devices = jax.P(static.axis), jax.P(), static.stored[0]
     dtype = jnp.result_type(matrix.dtype, x)
     wide = jnp.int32 if dtype == bool else accumulator(dtype)
@@ -203,7 +211,7 @@ def _multiply(matrix: ShardedMatrix, x: Any, transposed: bool) -> Any:
     return result.astype(dtype)
 
 
-extend.container(ShardedMatrix, materialize=_gather, outranks=[SparseArray])
+extend.container(ShardedMatrix, materialize=_to_dense, outranks=[SparseArray])
 extend.serializable(ShardedMatrix, "ShardedMatrix", to_state=_gather, from_state=asarray)
 
 
@@ -233,3 +241,21 @@ def map_values(call: Call) -> Any:
         return NotImplemented
     values = call.map(lambda x: x._leaves[0])
     return ShardedMatrix((values, *matrices[0]._leaves[1:]), matrices[0]._static)
+
+
+@extend.rule(ShardedMatrix, "transpose", note="moves nothing.")
+def transpose(call: Call) -> Any:
+    (x,), axes = call.operands, call.get("axes")
+    if axes is not None and tuple(axes) not in ((1, 0), (-1, -2)):
+        return NotImplemented
+    return ShardedMatrix(x._leaves, dataclasses.replace(x._static, transposed=not x._static.transposed))
+
+
+@extend.rule(ShardedMatrix, extend.ANY, note="is gathered into a SparseArray; if traced, made dense.")
+def gather(call: Call) -> Any:
+    if leaves_as_it_is(call) or any(isinstance(x, ShardedMatrix) and _is_traced(x) for x in call.operands):
+        return NotImplemented
+    return call.map(_gather)
+
+
+extend.derive(ShardedMatrix, "transpose")

@@ -1,0 +1,1 @@
+"""Run ``python -m benchmarks --help`` from the root of the repository."""

@@ -1,0 +1,47 @@
+"""Race jnpdispatch against its peers. A ratio is our time over theirs, so lower is better."""
+
+import argparse
+import platform
+
+import jax
+
+from . import blocks, dispatch, race, sparse, views
+
+SUITES = {
+    "dispatch": dispatch.run,
+    "denoise": blocks.run_denoising,
+    "blocks": blocks.run,
+    "sparse": sparse.run,
+    "sparse-large": sparse.run_large,
+    "patterns": sparse.run_dropped_patterns,
+    "views": views.run,
+}
+
+
+def plot(path):
+    from matplotlib.figure import Figure
+
+    labels, (ratios, targets) = list(race.RESULTS), zip(*race.RESULTS.values(), strict=True)
+    figure = Figure(figsize=(9, 0.9 + 0.27 * len(labels)), layout="constrained")
+    axes = figure.subplots()
+    colours = ["tab:blue" if ratio <= 1 else "tab:orange" for ratio in ratios]
+    axes.barh(labels, [ratio - 1 for ratio in ratios], left=1, color=colours)
+    axes.scatter([target or float("nan") for target in targets], labels, marker="|", color="black", s=120, label="target")
+    axes.axvline(1, color="grey", linewidth=0.8)
+    axes.set(xscale="log", xlabel="our time over the peer's (lower is better)", ylim=(len(labels) - 0.4, -0.6))
+    axes.legend(loc="upper left")
+    figure.savefig(path, dpi=90)
+
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"by default all: {', '.join(SUITES)}")
+parser.add_argument("--plot", metavar="PNG", help="also draw the summary ratios")
+args = parser.parse_args()
+if unknown := set(args.suites) - set(SUITES):
+    parser.error(f"there is no suite {unknown.pop()}")
+print(f"JAX {jax.__version__}, Python {platform.python_version()}, {jax.devices()[0].device_kind}")
+for name in args.suites or SUITES:
+    print(f"\n== {name}")
+    SUITES[name]()
+if args.plot:
+    plot(args.plot)

@@ -1,0 +1,42 @@
+"""Set up .venv with nothing but Python, and run something in it.
+
+python run.py example [IMAGE] [OPTIONS]   denoise a picture
+python run.py tests [PYTEST OPTIONS]      run the tests
+
+Set VENV to use another folder.
+"""
+
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+COMMANDS = {
+    "example": ("examples", [str(ROOT / "docs" / "examples" / "tv_denoise.py")], None),
+    "tests": ("tests", ["-m", "pytest"], ROOT),
+}
+
+
+def main() -> int:
+    if sys.version_info < (3, 11):  # noqa: UP036  (this runs before anything has checked)
+        sys.exit("jnpdispatch needs Python 3.11 or later.")
+    if len(sys.argv) < 2 or sys.argv[1] not in COMMANDS:
+        sys.exit(__doc__)
+    extra, arguments, directory = COMMANDS[sys.argv[1]]
+    folder = Path(os.environ.get("VENV", ROOT / ".venv")).resolve()
+    python = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+    if not python.exists():
+        venv.create(folder, with_pip=True, symlinks=os.name != "nt")
+    stamp, wanted = folder / f"installed-{extra}", f"{ROOT}\n{(ROOT / 'pyproject.toml').read_text()}"
+    if not stamp.exists() or stamp.read_text() != wanted:
+        print(f"Installing into {folder}. This takes a minute or two, once.", flush=True)
+        if subprocess.call([python, "-m", "pip", "install", "--quiet", "-e", f"{ROOT}[{extra}]"]):
+            return 1
+        stamp.write_text(wanted)
+    return subprocess.call([python, *arguments, *sys.argv[2:]], cwd=directory)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,52 @@
+"""Comparing with an oracle, eagerly and under jit."""
+
+import jax
+import jax.numpy as jnp
+import numpy
+
+import jnpdispatch as np
+from jnpdispatch import extend
+
+
+def dense(tree):
+    return jax.tree.map(np.to_dense, tree, is_leaf=extend.is_container)
+
+
+def assert_same(actual, expected, tolerance=1e-5):
+    """The same structure, shapes, dtypes and values."""
+    found, wanted = jax.tree.leaves(dense(actual)), jax.tree.leaves(dense(expected))
+    assert len(found) == len(wanted)
+    for a, b in zip(found, wanted, strict=True):
+        assert (a.shape, a.dtype) == (b.shape, b.dtype)
+        if jnp.issubdtype(a.dtype, jnp.inexact):
+            a, b = (numpy.asarray(x).astype(complex) for x in (a, b))
+            numpy.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance)
+        else:
+            numpy.testing.assert_array_equal(a, b)
+
+
+def check(f, *args, kind=None, tolerance=1e-5):
+    """Check that ``f`` on containers is ``f`` on their dense forms, where ``np`` is ``jnp``."""
+    expected = jax.jit(f)(*dense(args))
+    for run in f, jax.jit(f):
+        result = run(*args)
+        assert_same(result, expected, tolerance)
+        if kind is not None:
+            leaves = jax.tree.leaves(result, is_leaf=extend.is_container)
+            assert all(isinstance(leaf, kind) for leaf in leaves)
+    return result
+
+
+def holey(rng, shape, density=0.4, dtype="float32"):
+    values = rng.integers(1, 9, shape) * rng.choice([-0.5, 0.5], shape)
+    if jnp.issubdtype(dtype, jnp.complexfloating):
+        values = values + 1j * rng.integers(-2, 3, shape)
+    return numpy.asarray(values * (rng.random(shape) < density)).astype(dtype)
+
+
+def temporaries(f, *args):
+    return jax.jit(f).lower(*args).compile().memory_analysis().temp_size_in_bytes
+
+
+def primitives(f, *args):
+    return str(jax.make_jaxpr(f)(*args))

@@ -1,0 +1,131 @@
+"""The built-in containers against jax.numpy, over the whole catalog, and the kit that does it."""
+
+import dataclasses
+
+import jax
+import numpy
+import pytest
+
+import jnpdispatch as np
+from jnpdispatch import extend
+from jnpdispatch.testing import CHECKS, assert_allclose, assert_array_equal, check_container
+from jnpdispatch.testing._cases import CASES
+from tests.samples import BUILT_INS
+
+NAMES = list(dict.fromkeys(case.name for case in CASES))
+PARTS = 8
+QUICK = ("sparse", "view", "block")
+
+
+def sweep(name, part, checks):
+    make, oracle, skip, _ = BUILT_INS[name]
+    report = check_container(make, oracle, checks=checks, functions=NAMES[part::PARTS], skip=skip)
+    report.assert_ok()
+    # The refusals are few and deliberate, which keeps the share that answers above its target.
+    matrix = extend.support_matrix([np.BlockArray])
+    allowed = {n for n in NAMES if name == "block" and matrix.get(n, {}).get("BlockArray") == "refuses"}
+    assert set(report.refused) <= allowed
+    assert len(allowed) < 0.05 * len(NAMES)
+
+
+@pytest.mark.parametrize("part", range(PARTS))
+@pytest.mark.parametrize("name", QUICK)
+def test_values(name, part):
+    sweep(name, part, ["values", "keywords"])
+
+
+@pytest.mark.parametrize("name", [name for name in BUILT_INS if name not in ("bcoo", "bcsr", "scipy")])
+def test_operators_and_placeholders(name):
+    make, oracle, *_ = BUILT_INS[name]
+    report = check_container(make, oracle, checks=["operators", "placeholders"])
+    report.assert_ok()
+    assert not report.refused
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("part", range(PARTS))
+@pytest.mark.parametrize("name", BUILT_INS)
+def test_under_transforms(name, part):
+    transforms = ["jit", "vmap", "grad"] if name in (*QUICK, "windows", "lazy_tri", "block_matrix") else ["jit"]
+    sweep(name, part, ["values"] + transforms * (name != "scipy"))
+
+
+@pytest.fixture
+def Box(scope):
+    @extend.container(layer="wrapper", materialize=lambda box: box.data)
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass(eq=False)
+    class Box(extend.Operators):
+        data: jax.Array
+
+    return Box
+
+
+def run(Box, *functions, checks=CHECKS):
+    return check_container(lambda x: Box(np.asarray(x)), functions=functions, checks=checks)
+
+
+def test_a_sound_type_passes_and_refusals_are_apart(Box):
+    extend.refuse(Box, np.cos, remedy="Do without.")
+    report = run(Box, "sin", "cos", "operator.sub")
+    assert (report.right, list(report.refused), report.wrong) == (["sin", "operator.sub", "placeholders"], ["cos"], {})
+
+
+def inner(call):
+    return call.operands[0].data
+
+
+@pytest.mark.parametrize(
+    ("check", "handler"),
+    [
+        ("values", lambda call: inner(call)),
+        ("values", lambda call: np.sin(inner(call)).astype("complex64")),
+        ("values", lambda call: np.sin(inner(call))[None]),
+        ("jit", lambda call: np.sin(numpy.asarray(inner(call)))),
+        ("grad", lambda call: jax.lax.stop_gradient(np.sin(inner(call)))),
+        ("vmap", lambda call: jax.pure_callback(numpy.sin, inner(call), inner(call))),
+    ],
+)
+def test_broken_rules_are_caught(Box, check, handler):
+    extend.rule(Box, np.sin)(handler)
+    report = run(Box, "sin")
+    assert report.wrong["sin"].startswith(check)
+    with pytest.raises(AssertionError, match="1 wrong"):
+        report.assert_ok()
+
+
+def test_positional_only_rule_is_caught(Box):
+    extend.rule(Box, np.ravel)(lambda call: call.args[0].data.ravel())
+    assert run(Box, "ravel").wrong["ravel"].startswith("keywords")
+
+
+def test_wrong_reflected_operator_is_caught(Box):
+    Box.__rsub__ = Box.__sub__
+    assert list(run(Box, "operator.sub", "operator.add").wrong) == ["operator.sub"]
+
+
+def test_converting_in_unflatten_is_caught(Box):
+    Box.__init__ = lambda self, data: setattr(self, "data", np.asarray(data))
+    assert list(run(Box, checks=["placeholders"]).wrong) == ["placeholders"]
+
+
+def test_a_factory_with_no_samples_fails():
+    with pytest.raises(AssertionError, match="0 right"):
+        check_container(lambda x: None).assert_ok()
+
+
+def test_assertions_check_structure():
+    x = np.blockarray([[[1.0, 2.0], [3.0, 4.0]], [5.0, 6.0, 7.0]])
+    big = np.sparse.eye(10**6)
+    assert_allclose(x, x + 1e-9)
+    assert_array_equal(0 * x, 0)
+    assert_array_equal(np.sparse.eye(2), np.lazy.eye(2))
+    assert_array_equal(big, big + 0 * np.sparse.eye(10**6, k=1))
+    unequal = [
+        (x[:1], x), (x, np.ravel(x)), (x, x + 1), (x, x.reshape(-1)), (big, big + np.sparse.eye(10**6, k=1)),
+        (np.blockarray([1.0]), np.blockarray([[1.0, 1.0]])),
+        (np.BlockMatrix.partition(np.eye(3), 1), np.BlockMatrix.partition(np.eye(3), 2)),
+    ]
+    for pair in unequal:
+        with pytest.raises(AssertionError):
+            assert_allclose(*pair)

@@ -1,0 +1,92 @@
+"""Containers on four virtual CPU devices, and across two processes."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy
+import pytest
+import scipy.sparse
+from jax.sharding import AxisType, NamedSharding
+
+import jnpdispatch as np
+from tests.distributed_cg import solve
+from tests.helpers import assert_same, holey
+
+P = jax.P
+
+
+@pytest.fixture(params=[AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+def mesh(request):
+    mesh = jax.make_mesh((4,), ("x",), axis_types=(request.param,))
+    with jax.set_mesh(mesh):
+        yield mesh
+
+
+def test_a_sharding_per_block(mesh, rng):
+    plain = np.blockarray([holey(rng, (8, 3), 1), holey(rng, (2, 12), 1), holey(rng, 5, 1)])
+    shardings = [NamedSharding(mesh, spec) for spec in (P("x"), P(None, "x"), P())]
+    x = jax.device_put(plain, np.BlockArray(shardings))
+    for result in x, 2 * x + x, np.zeros(x.shape, device=tuple(shardings)):
+        assert all(s.is_equivalent_to(t, n) for s, t, n in zip(result.sharding, shardings, x.ndim, strict=True))
+    for f in np.sum, np.linalg.norm, np.var, np.max, lambda v: np.vdot(v, v):
+        assert_same(f(x), f(numpy.concatenate([numpy.ravel(block) for block in plain])))
+        program = jax.jit(f).lower(x).compile().as_text()
+        assert "all-reduce" in program and "all-gather" not in program
+
+
+def test_shard_map(mesh):
+    x = jax.device_put(np.blockarray([np.arange(8.0), np.ones((4, 2))]), NamedSharding(mesh, P("x")))
+    total = jax.shard_map(lambda v: jax.lax.psum(np.sum(v * 2), "x"), in_specs=P("x"), out_specs=P())
+    assert total(x) == 72
+    A = np.sparse.diags([1.0, 2.0], [0, 1], (3000, 3000))
+    batch = jax.device_put(jax.vmap(lambda t: (t * A, t * np.lazy.tri(3000)))(np.arange(4.0)), NamedSharding(mesh, P("x")))
+    products = jax.shard_map(lambda ms: [(m @ np.ones(3000))[:, 1] for m in ms], in_specs=P("x"), out_specs=P("x"))
+    assert [y.tolist() for y in products(batch)] == [[0, 3, 6, 9], [0, 2, 4, 6]]
+
+
+def test_replicated_containers(mesh):
+    for x in np.sparse.eye(4), np.lazy.tri(4), np.ArrayView(np.eye(4)).T, np.BlockMatrix.partition(np.eye(4), 2):
+        assert_same(jax.device_put(x, NamedSharding(mesh, P())) @ np.arange(4.0), np.to_dense(x) @ np.arange(4.0))
+
+
+def test_blocks_on_different_devices():
+    devices = tuple(jax.devices()[1:3])
+    x = np.full(((2,), (3,)), 2.0, device=devices).at[0].add(1)
+    assert (x + x).device == np.sin(2.0 * x).device == devices
+    flat = np.array([3.0, 3, 2, 2, 2])
+    for f in np.sum, np.var, np.linalg.norm, np.argmin, np.median, lambda v: v @ v, lambda v: v / np.linalg.norm(v):
+        assert_same(f(x), f(flat))
+
+
+@pytest.mark.parametrize("shape", [(400, 400), (203, 50)])
+def test_row_sharded_matrix(mesh, rng, shape):
+    matrix = scipy.sparse.csr_array(holey(rng, shape, 0.1))
+    A = np.sparse.shard(matrix, mesh)
+    x, y = holey(rng, (shape[1], 2), 1), holey(rng, shape[0], 1)
+    assert_same((A @ x, y @ A, A.T @ y, (2 * A) @ x[:, 0], A), (matrix @ x, y @ matrix, matrix.T @ y, 2 * matrix @ x[:, 0], matrix.toarray()))
+    assert_same(jax.grad(lambda v: np.sum((A @ v) ** 2))(x), 2 * matrix.T @ (matrix @ x))
+    for leaf in jax.tree.leaves(A):
+        assert {shard.data.size for shard in leaf.addressable_shards} == {leaf.size // 4}
+    assert A.nbytes < 2 * 8 * matrix.nnz
+    assert len(jax.jit(np.matmul).lower(A, x).as_text()) < 60_000  # no indices in the program
+
+
+def test_conjugate_gradients_across_two_processes(tmp_path):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    root = Path(__file__).parent.parent
+    environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
+    environment["XLA_FLAGS"] = "--xla_force_host_platform_device_count=2"
+    command = [sys.executable, "-m", "tests.distributed_cg", address, str(tmp_path / "x.npy")]
+    workers = [subprocess.Popen([*command, str(i)], cwd=root, env=environment) for i in range(2)]
+    try:
+        assert [worker.wait(timeout=240) for worker in workers] == [0, 0]
+    finally:
+        for worker in workers:
+            worker.kill()
+    assert_same(numpy.load(tmp_path / "x.npy"), solve(), 1e-4)

@@ -1,0 +1,119 @@
+"""The manual's code and the examples."""
+
+import doctest
+import importlib
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import jax
+import numpy
+import pytest
+from PIL import Image
+
+import jnpdispatch as np
+from jnpdispatch import extend
+from jnpdispatch.testing import check_container
+from tests.helpers import assert_same
+
+ROOT = Path(__file__).parent.parent
+EXAMPLES = ROOT / "docs" / "examples"
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if ">>>" in page.read_text()]
+
+
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch, scope):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(EXAMPLES)
+
+
+def run_doctest(text, name, **names):
+    test = doctest.DocTestParser().get_doctest(text, {"__name__": "__main__", **names}, name, None, 0)
+    failed, attempted = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE).run(test)
+    assert attempted and not failed
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_pages(page):
+    run_doctest(page.read_text().replace("```", ""), page.name)
+
+
+def test_own_docstrings():
+    for thing in np.BlockArray, np.BlockMatrix, np.SparseArray, np.ArrayView, np.LazyArray, np.lib.stride_tricks.sliding_window_view:
+        run_doctest(thing.__doc__, thing.__name__, np=np)
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run(example, *arguments):
+        monkeypatch.setattr(sys, "argv", [example, *arguments, "--output", "figure.png"])
+        runpy.run_path(str(EXAMPLES / example), run_name="__main__")
+        assert Image.open("figure.png").width > 1000
+        return [float(db) for db in re.findall(r"([\d.]+) dB", capsys.readouterr().out)]
+
+    return run
+
+
+@pytest.mark.parametrize(("command", "gain"), [("tv_denoise.py", 7), ("patch_filter.py", 4), ("ct_reconstruction.py --size 48 --views 12", 2)])
+def test_examples_improve_the_image(run, command, gain):
+    before, after = run(*command.split())
+    assert after > before + gain
+
+
+def test_kinds_of_image(run):
+    ramp = numpy.linspace(0, 1, 24 * 32).reshape(24, 32)
+    colour = numpy.stack([ramp, ramp[::-1], ramp * 0, ramp * 0 + 0.6], -1)
+    Image.fromarray((ramp * 65535).astype("uint16")).save("deep.png")
+    Image.fromarray((colour * 255).astype("uint8")).save("alpha.png")
+    read_image = importlib.import_module("images").read_image
+    numpy.testing.assert_allclose(read_image("deep.png"), ramp, atol=1e-4)
+    numpy.testing.assert_allclose(read_image("alpha.png"), 0.6 * colour[..., :3] + 0.4, atol=0.01)
+    for example in "tv_denoise.py", "patch_filter.py":
+        before, after = run(example, "alpha.png")
+        assert after > before + 4
+
+
+@pytest.mark.parametrize("content", [None, b"", b"\x89PNG\r\n\x1a\nbroken"])
+def test_unreadable_image(run, content):
+    if content is not None:
+        Path("bad.png").write_bytes(content)
+    with pytest.raises(SystemExit, match=r"^Cannot read bad.png: [^\n]+$"):
+        run("tv_denoise.py", "bad.png")
+
+
+def worked_type(name):
+    path = EXAMPLES / f"{name.lower()}.py"
+    assert len(path.read_text().splitlines()) < 80
+    return runpy.run_path(str(path))[name]
+
+
+def test_diagonal():
+    Diagonal = worked_type("Diagonal")
+
+    def make(values):
+        return Diagonal(np.diag(values)) if values.shape == (4, 4) else None
+
+    names = ["sin", "cos", "add", "multiply", "sum", "trace", "matmul", "linalg.inv", "operator.matmul"]
+    check_container(make, functions=names).assert_ok()
+    x = np.blockarray([Diagonal(np.array([1.0, 2.0])), np.ones(3)])
+    with np.options(densify="raise"):
+        assert isinstance(np.tanh(2 * x + x)[0], Diagonal)
+        assert np.sum(x) == jax.jit(np.sum)(x) == 6
+    np.save("x", x)
+    assert_same(np.load("x.npy"), x)
+
+
+def test_quantity():
+    Quantity = worked_type("Quantity")
+    names = ["add", "divide", "sum", "sqrt", "where", "argmax", "matmul", "linalg.norm", "concatenate"]
+    report = check_container(lambda v: Quantity(np.asarray(v), (0, 0, 0)) if v.dtype != bool else None, lambda q: q.value, functions=names)
+    report.assert_ok()
+    assert not report.refused
+    metres = np.blockarray([Quantity(np.array([3.0]), (1, 0, 0)), Quantity(np.array([[0.0, 4.0]]), (1, 0, 0))])
+    for f, value, unit in (np.sum, 7, 1), (np.mean, 7 / 3, 1), (np.max, 4, 1), (np.linalg.norm, 5, 1), (lambda x: np.vdot(x, x), 25, 2):
+        for result in f(metres), jax.jit(f)(metres):
+            assert (result.value, result.unit) == (pytest.approx(value), (unit, 0, 0))
+    assert (metres / Quantity(2.0, (0, 0, 1)))[1].unit == (1, 0, -1)
+    with pytest.raises(extend.DispatchError, match="units differ"):
+        metres + 1
