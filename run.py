@@ -29,7 +29,10 @@ def main() -> int:
     python = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
     if not python.exists():
         venv.create(folder, with_pip=True, symlinks=os.name != "nt")
-    stamp, wanted = folder / f"installed-{extra}", f"{ROOT}\n{(ROOT / 'pyproject.toml').read_text()}"
+    stamp, wanted = (
+        folder / f"installed-{extra}",
+        f"{ROOT}\n{(ROOT / 'pyproject.toml').read_text()}",
+    )
     if not stamp.exists() or stamp.read_text() != wanted:
         print(f"Installing into {folder}. This takes a minute or two, once.", flush=True)
         if subprocess.call([python, "-m", "pip", "install", "--quiet", "-e", f"{ROOT}[{extra}]"]):

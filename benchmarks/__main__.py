@@ -26,15 +26,28 @@ def plot(path):
     axes = figure.subplots()
     colours = ["tab:blue" if ratio <= 1 else "tab:orange" for ratio in ratios]
     axes.barh(labels, [ratio - 1 for ratio in ratios], left=1, color=colours)
-    axes.scatter([target or float("nan") for target in targets], labels, marker="|", color="black", s=120, label="target")
+    axes.scatter(
+        [target or float("nan") for target in targets],
+        labels,
+        marker="|",
+        color="black",
+        s=120,
+        label="target",
+    )
     axes.axvline(1, color="grey", linewidth=0.8)
-    axes.set(xscale="log", xlabel="our time over the peer's (lower is better)", ylim=(len(labels) - 0.4, -0.6))
+    axes.set(
+        xscale="log",
+        xlabel="our time over the peer's (lower is better)",
+        ylim=(len(labels) - 0.4, -0.6),
+    )
     axes.legend(loc="upper left")
     figure.savefig(path, dpi=90)
 
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"by default all: {', '.join(SUITES)}")
+parser.add_argument(
+    "suites", nargs="*", metavar="SUITE", help=f"by default all: {', '.join(SUITES)}"
+)
 parser.add_argument("--plot", metavar="PNG", help="also draw the summary ratios")
 args = parser.parse_args()
 if unknown := set(args.suites) - set(SUITES):

@@ -21,16 +21,25 @@ def run():
             "ours": (np.blockarray(arrays), np.linalg.norm),
             "tree-math": (tree_math.Vector(arrays), lambda v: jnp.sqrt(v @ v)),
         } | ({"SCICO": (snp.blockarray(arrays), snp.linalg.norm)} if snp else {})
-        operations = {"x + y": lambda x, norm: x + x, "2.0 * x": lambda x, norm: 2.0 * x, "norm": lambda x, norm: norm(x)}
+        operations = {
+            "x + y": lambda x, norm: x + x,
+            "2.0 * x": lambda x, norm: 2.0 * x,
+            "norm": lambda x, norm: norm(x),
+        }
         for name, f in operations.items():
-            times = race({who: lambda f=f, args=args: f(*args) for who, args in vectors.items()}, wait=shape != (16,))
+            times = race(
+                {who: lambda f=f, args=args: f(*args) for who, args in vectors.items()},
+                wait=shape != (16,),
+            )
             ratios.append(report(f"{name}, {count} blocks of {shape}", times))
     for peer in "SCICO", "tree-math":
         summarize("Eager block operation", ratios, peer, 1 / 3)
     for count in 2000, 4000:
         x = np.blockarray(numpy.ones((count, count // 100), "float32"))
         for name, f in {"x + y": lambda x=x: x + x, "norm": lambda x=x: np.linalg.norm(x)}.items():
-            print(f"{name}, {count} blocks: first call {seconds(f):.2f} s, then {spell(race({name: f})[name])}")
+            print(
+                f"{name}, {count} blocks: first call {seconds(f):.2f} s, then {spell(race({name: f})[name])}"
+            )
 
 
 def run_denoising():
@@ -55,6 +64,14 @@ def run_denoising():
 
     x = jax.random.uniform(jax.random.key(0), (512, 512))
     dual = 0 * differences(x)
-    contenders = {"ours": lambda: iterate((x, x, dual), x, 0.1), "tuples": lambda: by_hand((x, x, dual.blocks), x, 0.1)}
+    contenders = {
+        "ours": lambda: iterate((x, x, dual), x, 0.1),
+        "tuples": lambda: by_hand((x, x, dual.blocks), x, 0.1),
+    }
     numpy.testing.assert_allclose(*(f()[0] for f in contenders.values()), atol=1e-5)
-    summarize("Denoising loop", [report("20 steps on 512 x 512", race(contenders, 101, wait=True))], "tuples", 1.05)
+    summarize(
+        "Denoising loop",
+        [report("20 steps on 512 x 512", race(contenders, 101, wait=True))],
+        "tuples",
+        1.05,
+    )

@@ -25,7 +25,10 @@ def plain_calls(label, peers):
         "concatenate": lambda xp: lambda f=xp.concatenate: f([x, x]),
         "dot": lambda xp: lambda f=xp.dot: f(x, x),
     }
-    ratios = [report(name, race({who: call(xp) for who, xp in ({"ours": np} | peers).items()}, 61)) for name, call in calls.items()]
+    ratios = [
+        report(name, race({who: call(xp) for who, xp in ({"ours": np} | peers).items()}, 61))
+        for name, call in calls.items()
+    ]
     summarize(label, ratios, "jnp", 1.15)
     summarize(label, ratios, "SCICO")
 
@@ -40,10 +43,16 @@ def run():
             extend.rule(cls, np.sin, np.sum)(rule := lambda call: None)
         plain_calls("Plain call, 200 types", {"jnp": jnp})
         x, y = cls(), jnp.ones(1)
-        times = race({
-            "signature": lambda: np.add(x, y), "rule": lambda: np.sin(x), "rule, with a keyword": lambda: np.sum(x, axis=0),
-            "rule, with a tuple": lambda: np.sum(x, (0, 1)), "direct": lambda: signature(x, y) or rule(x),
-        }, 31)
+        times = race(
+            {
+                "signature": lambda: np.add(x, y),
+                "rule": lambda: np.sin(x),
+                "rule, with a keyword": lambda: np.sum(x, axis=0),
+                "rule, with a tuple": lambda: np.sum(x, (0, 1)),
+                "direct": lambda: signature(x, y) or rule(x),
+            },
+            31,
+        )
         direct = times.pop("direct") / 2
         for name, time in times.items():
             print(f"Dispatch to a {name}, 200 types: adds {spell(time - direct)} (target 3 µs)")

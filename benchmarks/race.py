@@ -5,7 +5,7 @@ import time
 
 import jax
 
-_LEAST_SECONDS = 0.01  # of one turn
+_LEAST_SECONDS = 0.025  # of one turn
 RESULTS = {}  # summary line: (ratio, target)
 
 
@@ -20,7 +20,9 @@ def seconds(f, calls=1):
 def race(contenders, rounds=15, wait=False):
     """The median seconds of each contender's call. With ``wait``, calls do not overlap."""
     if wait:
-        contenders = {name: lambda f=f: jax.block_until_ready(f()) for name, f in contenders.items()}
+        contenders = {
+            name: lambda f=f: jax.block_until_ready(f()) for name, f in contenders.items()
+        }
     calls = {}
     for name, f in contenders.items():
         seconds(f)  # compile
@@ -51,8 +53,14 @@ def summarize(label, ratios, peer, target=None):
     if found:
         mean = statistics.geometric_mean(found)
         RESULTS[f"{label} / {peer}"] = mean, target
-        verdict = "" if target is None else f", target {target:.3g}: {'met' if mean <= target else 'MISSED'}"
-        print(f"{label}: {mean:.3g}x the time of {peer} (worst {max(found):.3g}){verdict}", flush=True)
+        verdict = (
+            ""
+            if target is None
+            else f", target {target:.3g}: {'met' if mean <= target else 'MISSED'}"
+        )
+        print(
+            f"{label}: {mean:.3g}x the time of {peer} (worst {max(found):.3g}){verdict}", flush=True
+        )
 
 
 def temporaries(f, *args):

@@ -5,6 +5,8 @@ import contextlib
 import gc
 import math
 import re
+import time
+import tracemalloc
 from pathlib import Path
 
 import jax
@@ -13,6 +15,7 @@ import numpy
 from jax.experimental.sparse import BCOO, BCSR
 
 import jnpdispatch as np
+from jnpdispatch import extend
 
 from . import matrices
 from .race import race, report, seconds, summarize, temporaries
@@ -37,21 +40,37 @@ def storage(x, seen):
     return sum(storage(item, seen) for item in gc.get_referents(x))
 
 
+def forget_programs():
+    """So that a pattern seen before is laid out and compiled afresh."""
+    with extend.scope():  # any change to the table empties the library's caches
+        jax.clear_caches()
+    gc.collect()
+
+
 def first_result(matrix, x):
     """Convert and multiply once, and print what that takes."""
-    gc.collect()
-    with contextlib.suppress(OSError):
-        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before, made = resident("VmRSS"), []
-    product = jax.jit(lambda a, v: a @ v)
-    time = seconds(lambda: made.append(np.sparse.asarray(matrix)) or product(made[0], x))
+
+    def convert_and_multiply():
+        A = np.sparse.asarray(matrix)
+        return A, jax.jit(lambda a, v: a @ v)(A, x)
+
+    forget_programs()
+    tracemalloc.start()  # it sees NumPy's arrays. Tracing alone does the host work.
+    traced = jax.jit(lambda a, v: a @ v).trace(np.sparse.asarray(matrix), x)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    del traced
+    forget_programs()
+    start = time.perf_counter()
+    A, y = jax.block_until_ready(convert_and_multiply())
+    elapsed = time.perf_counter() - start
     csr = matrix.data.nbytes + matrix.indices.nbytes + matrix.indptr.nbytes
     print(
-        f"  first result {time:.2f} s, peak memory +{(resident('VmHWM') - before) / _MB:.0f} MB, "
-        f"storage {storage(made[0], set()) / csr:.2f}x CSR's {csr / _MB:.0f} MB"
+        f"  first result {elapsed:.2f} s, host peak {peak / _MB:.0f} MB, "
+        f"storage {storage(A, set()) / csr:.2f}x CSR's {csr / _MB:.0f} MB"
     )
-    numpy.testing.assert_allclose(product(made[0], x), matrix @ numpy.asarray(x), atol=1e-4 * (abs(matrix) @ x).max())
-    return made[0]
+    numpy.testing.assert_allclose(y, matrix @ x, atol=1e-4 * (abs(matrix) @ x).max())
+    return A
 
 
 def jitted(f, *args):
@@ -68,7 +87,11 @@ def measure(matrix, ratios, everything):
     x, y, X = (rng.random(shape, matrix.dtype) for shape in (n, m, (n, 16 * everything)))
     on_device = jnp.asarray(x)
     A = first_result(matrix, x)
-    arrays = {"ours": A, "BCOO": BCOO.from_scipy_sparse(matrix), "BCSR": BCSR.from_scipy_sparse(matrix)}
+    arrays = {
+        "ours": A,
+        "BCOO": BCOO.from_scipy_sparse(matrix),
+        "BCSR": BCSR.from_scipy_sparse(matrix),
+    }
 
     def compare(name, f, operand, peers, scipy=None, rounds=9):
         contenders = {who: jitted(f, arrays[who], operand) for who in ("ours", *peers)}
@@ -77,7 +100,14 @@ def measure(matrix, ratios, everything):
             times["the better of BCOO, BCSR"] = min(times.pop("BCOO"), times.pop("BCSR"))
         ratios[name].append(report(name, times))
 
-    compare("A @ x", lambda a, v: a @ v, on_device, ["BCOO", "BCSR"], lambda: matrix @ x, 21 if everything else 5)
+    compare(
+        "A @ x",
+        lambda a, v: a @ v,
+        on_device,
+        ["BCOO", "BCSR"],
+        lambda: matrix @ x,
+        21 if everything else 5,
+    )
     if not everything:
         return
     compare("A.T @ y", lambda a, v: a.T @ v, jnp.asarray(y), [], lambda: matrix.T @ y)
@@ -86,7 +116,9 @@ def measure(matrix, ratios, everything):
     if matrix.dtype == "float32":
         wide = jax.ShapeDtypeStruct((n, 200), matrix.dtype)
         operands = A.nbytes + (m + n) * 200 * matrix.dtype.itemsize
-        print(f"  200 columns: temporaries {temporaries(np.matmul, A, wide) / operands:.2f}x the operands and result")
+        print(
+            f"  200 columns: temporaries {temporaries(np.matmul, A, wide) / operands:.2f}x the operands and result"
+        )
 
 
 def measure_sparse_product(kind, ratios):

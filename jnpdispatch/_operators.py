@@ -222,7 +222,7 @@ class Operators:
 
     else:
         # Not properties, which would stop a subclass from storing fields of these names.
-        def __getattr__(self, name):
+        def __getattr__(self, name: str) -> Any:
             if name in _DERIVED_ATTRIBUTES:
                 return _DERIVED_ATTRIBUTES[name](self)
             return object.__getattribute__(self, name)

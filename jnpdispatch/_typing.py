@@ -24,7 +24,11 @@ class _Dispatching(Protocol):
     __name__: str
 
     def register(
-        self, *types: Any, note: str = "", parameters: Mapping[str, str] | None = None, replace: bool = False
+        self,
+        *types: Any,
+        note: str = "",
+        parameters: Mapping[str, str] | None = None,
+        replace: bool = False,
     ) -> Callable[[_F], _F]: ...
 
 
@@ -75,6 +79,8 @@ class Creation(_Dispatching, Protocol):
     @overload
     def __call__(self, *args: _Plain, **kwargs: _Plain) -> Array: ...
     @overload
-    def __call__(self, shape: tuple[tuple[Any, ...], ...], *args: Any, **kwargs: Any) -> BlockArray: ...
+    def __call__(
+        self, shape: tuple[tuple[Any, ...], ...], *args: Any, **kwargs: Any
+    ) -> BlockArray: ...
     @overload
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...

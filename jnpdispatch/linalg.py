@@ -1,5 +1,6 @@
 """The mirror of ``jax.numpy.linalg``."""
 
-from ._namespace import mirrored as _mirrored
+from ._namespace.mirrored import np as _np
+from ._namespace.modules import export as _export
 
-_mirrored.export(_mirrored.np.linalg, globals())
+_export(_np.linalg, globals())

@@ -72,7 +72,9 @@ def installed_lines(path: str) -> dict[str, str]:
 
 def written_lines(path: str) -> dict[str, str]:
     text = (ROOT / path).read_text() if (ROOT / path).exists() else ""
-    return {found[1] or found[2]: line for line in text.splitlines() if (found := _NAME.match(line))}
+    return {
+        found[1] or found[2]: line for line in text.splitlines() if (found := _NAME.match(line))
+    }
 
 
 if __name__ == "__main__":

@@ -15,7 +15,9 @@ from tests.helpers import assert_same
 from tests.test_namespace import MODULES, functions
 
 EVERYTHING = {
-    f"{module}.{name}".removeprefix("jnpdispatch."): f for module in MODULES for name, f, _ in functions(module)
+    f"{module}.{name}".removeprefix("jnpdispatch."): f
+    for module in MODULES
+    for name, f, _ in functions(module)
 }
 
 
@@ -30,14 +32,31 @@ def test_every_function_is_classified_once():
 def test_the_conformance_cases_cover_the_array_functions():
     companions = ("nn.", "random.", "scipy.")
     taking_arrays = {
-        info.name for n, f in EVERYTHING.items() if set((info := extend.info(f)).roles.values()) - {extend.AXIS} and not n.startswith(companions)
+        info.name
+        for n, f in EVERYTHING.items()
+        if set((info := extend.info(f)).roles.values()) - {extend.AXIS}
+        and not n.startswith(companions)
     }
-    tested_elsewhere = {"array_repr", "array_str", "can_cast", "einsum_path", "empty_like", "from_dlpack", "save", "savez"}
+    tested_elsewhere = {
+        "array_repr",
+        "array_str",
+        "can_cast",
+        "einsum_path",
+        "empty_like",
+        "from_dlpack",
+        "save",
+        "savez",
+    }
     assert taking_arrays - {case.name for case in CASES} == tested_elsewhere
 
 
 def test_roles():
-    assert extend.info(np.sum).roles == {"a": extend.DATA, "axis": extend.AXIS, "initial": extend.DATA, "where": extend.MASK}
+    assert extend.info(np.sum).roles == {
+        "a": extend.DATA,
+        "axis": extend.AXIS,
+        "initial": extend.DATA,
+        "where": extend.MASK,
+    }
     assert extend.info(np.abs).name == extend.info(np.absolute).name
 
 
@@ -47,7 +66,9 @@ def calls_with(trait, rng):
     for name, args, kwargs in cases:
         func = functools.reduce(lambda m, n: getattr(m, n, None), name.split("."), np)
         if func and (trait is None or trait in extend.info(func).traits):
-            args, kwargs = jax.tree.map(lambda x: jnp.asarray(x.draw(rng)) if isinstance(x, Sample) else x, (args, kwargs))
+            args, kwargs = jax.tree.map(
+                lambda x: jnp.asarray(x.draw(rng)) if isinstance(x, Sample) else x, (args, kwargs)
+            )
             slots = func._dispatcher.parameters.slots(args, kwargs)
             yield extend.Call(func._dispatcher, args, kwargs, slots)
 
@@ -55,7 +76,9 @@ def calls_with(trait, rng):
 def changed(call, change, only=None):
     """The result with the data operands changed."""
     pairs = enumerate(zip(call.operands, call.roles, strict=True))
-    return call.apply([change(x) if role is extend.DATA and only in (None, i) else x for i, (x, role) in pairs])
+    return call.apply(
+        [change(x) if role is extend.DATA and only in (None, i) else x for i, (x, role) in pairs]
+    )
 
 
 def doubled(tree):
@@ -110,7 +133,9 @@ def test_outputs(rng):
     for call in calls_with(None, rng):
         output = extend.info(call.func).output
         if not call.name.startswith(("nn.", "scipy.")) and output.name in ("ARRAY", "ARRAYS"):
-            result = jax.eval_shape(call.apply) if call.family is extend.ELEMENTWISE else call.apply()
+            result = (
+                jax.eval_shape(call.apply) if call.family is extend.ELEMENTWISE else call.apply()
+            )
             assert isinstance(result, list | tuple) == (output.name == "ARRAYS"), call
 
 

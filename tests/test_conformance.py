@@ -23,7 +23,9 @@ def sweep(name, part, checks):
     report.assert_ok()
     # The refusals are few and deliberate, which keeps the share that answers above its target.
     matrix = extend.support_matrix([np.BlockArray])
-    allowed = {n for n in NAMES if name == "block" and matrix.get(n, {}).get("BlockArray") == "refuses"}
+    allowed = {
+        n for n in NAMES if name == "block" and matrix.get(n, {}).get("BlockArray") == "refuses"
+    }
     assert set(report.refused) <= allowed
     assert len(allowed) < 0.05 * len(NAMES)
 
@@ -34,7 +36,9 @@ def test_values(name, part):
     sweep(name, part, ["values", "keywords"])
 
 
-@pytest.mark.parametrize("name", [name for name in BUILT_INS if name not in ("bcoo", "bcsr", "scipy")])
+@pytest.mark.parametrize(
+    "name", [name for name in BUILT_INS if name not in ("bcoo", "bcsr", "scipy")]
+)
 def test_operators_and_placeholders(name):
     make, oracle, *_ = BUILT_INS[name]
     report = check_container(make, oracle, checks=["operators", "placeholders"])
@@ -46,7 +50,11 @@ def test_operators_and_placeholders(name):
 @pytest.mark.parametrize("part", range(PARTS))
 @pytest.mark.parametrize("name", BUILT_INS)
 def test_under_transforms(name, part):
-    transforms = ["jit", "vmap", "grad"] if name in (*QUICK, "windows", "lazy_tri", "block_matrix") else ["jit"]
+    transforms = (
+        ["jit", "vmap", "grad"]
+        if name in (*QUICK, "windows", "lazy_tri", "block_matrix")
+        else ["jit"]
+    )
     sweep(name, part, ["values"] + transforms * (name != "scipy"))
 
 
@@ -68,7 +76,11 @@ def run(Box, *functions, checks=CHECKS):
 def test_a_sound_type_passes_and_refusals_are_apart(Box):
     extend.refuse(Box, np.cos, remedy="Do without.")
     report = run(Box, "sin", "cos", "operator.sub")
-    assert (report.right, list(report.refused), report.wrong) == (["sin", "operator.sub", "placeholders"], ["cos"], {})
+    assert (report.right, list(report.refused), report.wrong) == (
+        ["sin", "operator.sub", "placeholders"],
+        ["cos"],
+        {},
+    )
 
 
 def inner(call):
@@ -122,7 +134,11 @@ def test_assertions_check_structure():
     assert_array_equal(np.sparse.eye(2), np.lazy.eye(2))
     assert_array_equal(big, big + 0 * np.sparse.eye(10**6, k=1))
     unequal = [
-        (x[:1], x), (x, np.ravel(x)), (x, x + 1), (x, x.reshape(-1)), (big, big + np.sparse.eye(10**6, k=1)),
+        (x[:1], x),
+        (x, np.ravel(x)),
+        (x, x + 1),
+        (x, x.reshape(-1)),
+        (big, big + np.sparse.eye(10**6, k=1)),
         (np.blockarray([1.0]), np.blockarray([[1.0, 1.0]])),
         (np.BlockMatrix.partition(np.eye(3), 1), np.BlockMatrix.partition(np.eye(3), 2)),
     ]

@@ -31,7 +31,10 @@ def test_a_sharding_per_block(mesh, rng):
     shardings = [NamedSharding(mesh, spec) for spec in (P("x"), P(None, "x"), P())]
     x = jax.device_put(plain, np.BlockArray(shardings))
     for result in x, 2 * x + x, np.zeros(x.shape, device=tuple(shardings)):
-        assert all(s.is_equivalent_to(t, n) for s, t, n in zip(result.sharding, shardings, x.ndim, strict=True))
+        assert all(
+            s.is_equivalent_to(t, n)
+            for s, t, n in zip(result.sharding, shardings, x.ndim, strict=True)
+        )
     for f in np.sum, np.linalg.norm, np.var, np.max, lambda v: np.vdot(v, v):
         assert_same(f(x), f(numpy.concatenate([numpy.ravel(block) for block in plain])))
         program = jax.jit(f).lower(x).compile().as_text()
@@ -39,18 +42,35 @@ def test_a_sharding_per_block(mesh, rng):
 
 
 def test_shard_map(mesh):
-    x = jax.device_put(np.blockarray([np.arange(8.0), np.ones((4, 2))]), NamedSharding(mesh, P("x")))
-    total = jax.shard_map(lambda v: jax.lax.psum(np.sum(v * 2), "x"), in_specs=P("x"), out_specs=P())
+    x = jax.device_put(
+        np.blockarray([np.arange(8.0), np.ones((4, 2))]), NamedSharding(mesh, P("x"))
+    )
+    total = jax.shard_map(
+        lambda v: jax.lax.psum(np.sum(v * 2), "x"), in_specs=P("x"), out_specs=P()
+    )
     assert total(x) == 72
     A = np.sparse.diags([1.0, 2.0], [0, 1], (3000, 3000))
-    batch = jax.device_put(jax.vmap(lambda t: (t * A, t * np.lazy.tri(3000)))(np.arange(4.0)), NamedSharding(mesh, P("x")))
-    products = jax.shard_map(lambda ms: [(m @ np.ones(3000))[:, 1] for m in ms], in_specs=P("x"), out_specs=P("x"))
+    batch = jax.device_put(
+        jax.vmap(lambda t: (t * A, t * np.lazy.tri(3000)))(np.arange(4.0)),
+        NamedSharding(mesh, P("x")),
+    )
+    products = jax.shard_map(
+        lambda ms: [(m @ np.ones(3000))[:, 1] for m in ms], in_specs=P("x"), out_specs=P("x")
+    )
     assert [y.tolist() for y in products(batch)] == [[0, 3, 6, 9], [0, 2, 4, 6]]
 
 
 def test_replicated_containers(mesh):
-    for x in np.sparse.eye(4), np.lazy.tri(4), np.ArrayView(np.eye(4)).T, np.BlockMatrix.partition(np.eye(4), 2):
-        assert_same(jax.device_put(x, NamedSharding(mesh, P())) @ np.arange(4.0), np.to_dense(x) @ np.arange(4.0))
+    for x in (
+        np.sparse.eye(4),
+        np.lazy.tri(4),
+        np.ArrayView(np.eye(4)).T,
+        np.BlockMatrix.partition(np.eye(4), 2),
+    ):
+        assert_same(
+            jax.device_put(x, NamedSharding(mesh, P())) @ np.arange(4.0),
+            np.to_dense(x) @ np.arange(4.0),
+        )
 
 
 def test_blocks_on_different_devices():
@@ -58,7 +78,15 @@ def test_blocks_on_different_devices():
     x = np.full(((2,), (3,)), 2.0, device=devices).at[0].add(1)
     assert (x + x).device == np.sin(2.0 * x).device == devices
     flat = np.array([3.0, 3, 2, 2, 2])
-    for f in np.sum, np.var, np.linalg.norm, np.argmin, np.median, lambda v: v @ v, lambda v: v / np.linalg.norm(v):
+    for f in (
+        np.sum,
+        np.var,
+        np.linalg.norm,
+        np.argmin,
+        np.median,
+        lambda v: v @ v,
+        lambda v: v / np.linalg.norm(v),
+    ):
         assert_same(f(x), f(flat))
 
 
@@ -67,7 +95,10 @@ def test_row_sharded_matrix(mesh, rng, shape):
     matrix = scipy.sparse.csr_array(holey(rng, shape, 0.1))
     A = np.sparse.shard(matrix, mesh)
     x, y = holey(rng, (shape[1], 2), 1), holey(rng, shape[0], 1)
-    assert_same((A @ x, y @ A, A.T @ y, (2 * A) @ x[:, 0], A), (matrix @ x, y @ matrix, matrix.T @ y, 2 * matrix @ x[:, 0], matrix.toarray()))
+    assert_same(
+        (A @ x, y @ A, A.T @ y, (2 * A) @ x[:, 0], A),
+        (matrix @ x, y @ matrix, matrix.T @ y, 2 * matrix @ x[:, 0], matrix.toarray()),
+    )
     assert_same(jax.grad(lambda v: np.sum((A @ v) ** 2))(x), 2 * matrix.T @ (matrix @ x))
     for leaf in jax.tree.leaves(A):
         assert {shard.data.size for shard in leaf.addressable_shards} == {leaf.size // 4}

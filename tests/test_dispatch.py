@@ -103,12 +103,18 @@ def test_subclass_dispatches_as_nearest_parent():
     Grandchild = type("Grandchild", (Child,), {})
     extend.rule(Box, np.sin, np.cos)(lambda call: "parent")
     extend.rule(Child, np.sin)(lambda call: "child")
-    assert [np.sin(Box(1)), np.sin(Grandchild(1)), np.cos(Grandchild(1))] == ["parent", "child", "parent"]
+    assert [np.sin(Box(1)), np.sin(Grandchild(1)), np.cos(Grandchild(1))] == [
+        "parent",
+        "child",
+        "parent",
+    ]
 
 
 def test_unsupported_function_names_the_remedy():
     Box = new_type()
-    with pytest.raises(np.DispatchError, match=r"np.linalg.det\(Box\).*extend.rule\(Box, np.linalg.det\)"):
+    with pytest.raises(
+        np.DispatchError, match=r"np.linalg.det\(Box\).*extend.rule\(Box, np.linalg.det\)"
+    ):
         np.linalg.det(Box(1))
     with pytest.raises(np.DispatchError, match="materialize="):
         np.to_dense(Box(1))
@@ -183,7 +189,13 @@ class TestDensifyPolicy:
 
     def test_queries_do_not_densify(self, never_densify):
         box = new_type(materialize=lambda b: np.diag(b.data))(np.ones(10**6))
-        assert (box.shape, box.dtype, np.ndim(box), np.size(box), np.iscomplexobj(box)) == ((10**6,) * 2, np.ones(1).dtype, 2, 10**12, False)
+        assert (box.shape, box.dtype, np.ndim(box), np.size(box), np.iscomplexobj(box)) == (
+            (10**6,) * 2,
+            np.ones(1).dtype,
+            2,
+            10**12,
+            False,
+        )
 
 
 @pytest.mark.parametrize(
@@ -203,7 +215,10 @@ class TestDensifyPolicy:
         (lambda Box: [f.register(Box)(abs) for f in (np.abs, np.absolute)], "already has"),
         (lambda Box: [extend.rule(Box, np.sin)(abs) for _ in "ab"], "replace=True"),
         (lambda Box: extend.rule(Box, jnp.sin), "not jnp.sin"),
-        (lambda Box: extend.rule(Box, extend.HOMOGENEOUS, extend.ZERO_PRESERVING_UNARY)(abs), "overlap.*absolute"),
+        (
+            lambda Box: extend.rule(Box, extend.HOMOGENEOUS, extend.ZERO_PRESERVING_UNARY)(abs),
+            "overlap.*absolute",
+        ),
         (lambda Box: extend.derive(Box, np.sin), "Nothing derives"),
     ],
 )
@@ -334,7 +349,9 @@ class TestOperators:
         with pytest.raises(TypeError):
             _ = self.x == [1, 2]
 
-    @pytest.mark.parametrize("convert", [numpy.asarray, jnp.asarray, jnp.array, jnp.sin, lambda x: np.r_[x, x]])
+    @pytest.mark.parametrize(
+        "convert", [numpy.asarray, jnp.asarray, jnp.array, jnp.sin, lambda x: np.r_[x, x]]
+    )
     def test_no_implicit_conversion(self, convert):
         for x in self.x, np.blockarray([[1.0], [2.0]]), np.sparse.eye(2), np.lazy.eye(2):
             with pytest.raises(TypeError), warnings.catch_warnings(action="ignore"):

@@ -19,7 +19,11 @@ from tests.helpers import assert_same
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "docs" / "examples"
-PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if ">>>" in page.read_text()]
+PAGES = [
+    page
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if ">>>" in page.read_text()
+]
 
 
 @pytest.fixture(autouse=True)
@@ -29,8 +33,12 @@ def _in_a_scratch_folder(tmp_path, monkeypatch, scope):
 
 
 def run_doctest(text, name, **names):
-    test = doctest.DocTestParser().get_doctest(text, {"__name__": "__main__", **names}, name, None, 0)
-    failed, attempted = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE).run(test)
+    test = doctest.DocTestParser().get_doctest(
+        text, {"__name__": "__main__", **names}, name, None, 0
+    )
+    failed, attempted = doctest.DocTestRunner(
+        optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+    ).run(test)
     assert attempted and not failed
 
 
@@ -40,7 +48,14 @@ def test_pages(page):
 
 
 def test_own_docstrings():
-    for thing in np.BlockArray, np.BlockMatrix, np.SparseArray, np.ArrayView, np.LazyArray, np.lib.stride_tricks.sliding_window_view:
+    for thing in (
+        np.BlockArray,
+        np.BlockMatrix,
+        np.SparseArray,
+        np.ArrayView,
+        np.LazyArray,
+        np.lib.stride_tricks.sliding_window_view,
+    ):
         run_doctest(thing.__doc__, thing.__name__, np=np)
 
 
@@ -55,7 +70,14 @@ def run(monkeypatch, capsys):
     return run
 
 
-@pytest.mark.parametrize(("command", "gain"), [("tv_denoise.py", 7), ("patch_filter.py", 4), ("ct_reconstruction.py --size 48 --views 12", 2)])
+@pytest.mark.parametrize(
+    ("command", "gain"),
+    [
+        ("tv_denoise.py", 7),
+        ("patch_filter.py", 4),
+        ("ct_reconstruction.py --size 48 --views 12", 2),
+    ],
+)
 def test_examples_improve_the_image(run, command, gain):
     before, after = run(*command.split())
     assert after > before + gain
@@ -94,7 +116,17 @@ def test_diagonal():
     def make(values):
         return Diagonal(np.diag(values)) if values.shape == (4, 4) else None
 
-    names = ["sin", "cos", "add", "multiply", "sum", "trace", "matmul", "linalg.inv", "operator.matmul"]
+    names = [
+        "sin",
+        "cos",
+        "add",
+        "multiply",
+        "sum",
+        "trace",
+        "matmul",
+        "linalg.inv",
+        "operator.matmul",
+    ]
     check_container(make, functions=names).assert_ok()
     x = np.blockarray([Diagonal(np.array([1.0, 2.0])), np.ones(3)])
     with np.options(densify="raise"):
@@ -106,12 +138,34 @@ def test_diagonal():
 
 def test_quantity():
     Quantity = worked_type("Quantity")
-    names = ["add", "divide", "sum", "sqrt", "where", "argmax", "matmul", "linalg.norm", "concatenate"]
-    report = check_container(lambda v: Quantity(np.asarray(v), (0, 0, 0)) if v.dtype != bool else None, lambda q: q.value, functions=names)
+    names = [
+        "add",
+        "divide",
+        "sum",
+        "sqrt",
+        "where",
+        "argmax",
+        "matmul",
+        "linalg.norm",
+        "concatenate",
+    ]
+    report = check_container(
+        lambda v: Quantity(np.asarray(v), (0, 0, 0)) if v.dtype != bool else None,
+        lambda q: q.value,
+        functions=names,
+    )
     report.assert_ok()
     assert not report.refused
-    metres = np.blockarray([Quantity(np.array([3.0]), (1, 0, 0)), Quantity(np.array([[0.0, 4.0]]), (1, 0, 0))])
-    for f, value, unit in (np.sum, 7, 1), (np.mean, 7 / 3, 1), (np.max, 4, 1), (np.linalg.norm, 5, 1), (lambda x: np.vdot(x, x), 25, 2):
+    metres = np.blockarray(
+        [Quantity(np.array([3.0]), (1, 0, 0)), Quantity(np.array([[0.0, 4.0]]), (1, 0, 0))]
+    )
+    for f, value, unit in (
+        (np.sum, 7, 1),
+        (np.mean, 7 / 3, 1),
+        (np.max, 4, 1),
+        (np.linalg.norm, 5, 1),
+        (lambda x: np.vdot(x, x), 25, 2),
+    ):
         for result in f(metres), jax.jit(f)(metres):
             assert (result.value, result.unit) == (pytest.approx(value), (unit, 0, 0))
     assert (metres / Quantity(2.0, (0, 0, 1)))[1].unit == (1, 0, -1)

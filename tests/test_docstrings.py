@@ -42,7 +42,9 @@ def test_odd_docstrings(doc):
 def test_the_section_follows_the_table(scope):
     Tape = extend.container(type("Tape", (), {}))
     assert "``Tape``: is refused." in np.cos.__doc__
-    extend.rule(Tape, extend.ELEMENTWISE, note="is recorded.", parameters={"label": "names it."})(lambda call: call.get("label"))
+    extend.rule(Tape, extend.ELEMENTWISE, note="is recorded.", parameters={"label": "names it."})(
+        lambda call: call.get("label")
+    )
     np.nn.softmax.register(Tape, note="is special.")(lambda x: x)
     assert np.cos(Tape(), label="a") == "a"
     for function in np.cos, np.add, np.nn.relu:
@@ -55,15 +57,25 @@ def test_the_section_follows_the_table(scope):
 
 
 def passes(doc, names):
-    test = doctest.DocTestParser().get_doctest(doc or "", {"jax": jax, "lax": jax.lax, **names}, "", None, 0)
+    test = doctest.DocTestParser().get_doctest(
+        doc or "", {"jax": jax, "lax": jax.lax, **names}, "", None, 0
+    )
     with contextlib.redirect_stdout(io.StringIO()), numpy.printoptions():
-        return not doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE | doctest.ELLIPSIS).run(test, out=len).failed
+        return (
+            not doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE | doctest.ELLIPSIS)
+            .run(test, out=len)
+            .failed
+        )
 
 
 def check_examples(part, parts):
-    for name, ours, theirs in [entry for module in MODULES for entry in functions(module)][part::parts]:
+    for name, ours, theirs in [entry for module in MODULES for entry in functions(module)][
+        part::parts
+    ]:
         # Some fail as JAX ships them.
-        assert passes(ours.__doc__, {"np": np}) or not passes(theirs.__doc__, {"np": numpy, "jnp": jnp}), name
+        assert passes(ours.__doc__, {"np": np}) or not passes(
+            theirs.__doc__, {"np": numpy, "jnp": jnp}
+        ), name
 
 
 def test_some_rewritten_examples_run(tmp_path, monkeypatch):

@@ -30,7 +30,9 @@ def everything():
         "lazy": 2 * np.lazy.tri(3, 4, 1, "float32").T,
         "range": np.lazy.arange(2, 9, 3, "int32"),
         "matrix": np.BlockMatrix([[sparse, None], [np.lazy.eye(3, dtype="float32"), view]]),
-        "blocks": np.blockarray([np.ones((2, 0), bool), np.blockarray([sparse, np.array(1j, "complex64")])]),
+        "blocks": np.blockarray(
+            [np.ones((2, 0), bool), np.blockarray([sparse, np.array(1j, "complex64")])]
+        ),
     }
 
 
@@ -51,7 +53,9 @@ def through_export(x):
     return jax.export.deserialize(exported.serialize()).call(x)
 
 
-@pytest.mark.parametrize("trip", [through_a_file, through_export, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+@pytest.mark.parametrize(
+    "trip", [through_a_file, through_export, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
+)
 def test_round_trips(trip):
     batch = jax.vmap(lambda t: t * np.sparse.eye(2))(np.arange(3.0))
     for x in (*everything().values(), batch, np.sparse.eye(5000, k=1).T):
@@ -60,7 +64,11 @@ def test_round_trips(trip):
 
 def test_views_with_batches_and_traced_offsets():
     view = everything()["view"]
-    for x in jax.jit(lambda i: view[i])(1), jax.vmap(lambda i: view[i])(np.arange(2)), jax.vmap(np.ArrayView)(np.eye(2)):
+    for x in (
+        jax.jit(lambda i: view[i])(1),
+        jax.vmap(lambda i: view[i])(np.arange(2)),
+        jax.vmap(np.ArrayView)(np.eye(2)),
+    ):
         assert_same(through_a_file(x), x)
 
 
@@ -130,14 +138,19 @@ def crafted(root, shape=(1,), version=1, dtype="<f4", compression=zipfile.ZIP_ST
     with zipfile.ZipFile(stream, "w", compression) as archive:
         arrays = json.dumps([{"dtype": dtype, "shape": shape}])
         root = root if isinstance(root, str) else json.dumps(root)
-        archive.writestr("jnpdispatch.json", f'{{"version": {version}, "arrays": {arrays}, "root": {root}}}')
+        archive.writestr(
+            "jnpdispatch.json", f'{{"version": {version}, "arrays": {arrays}, "root": {root}}}'
+        )
         archive.writestr("0.bin", bytes(4))
     stream.seek(0)
     return stream
 
 
 BLOCKS = {"type": "BlockArray", "state": [{"array": 0}]}
-VIEW = {"type": "ArrayView", "state": {"dict": {"base": {"array": 0}, "shape": [9], "element_strides": [1]}}}
+VIEW = {
+    "type": "ArrayView",
+    "state": {"dict": {"base": {"array": 0}, "shape": [9], "element_strides": [1]}},
+}
 
 
 @pytest.mark.parametrize(
@@ -169,12 +182,21 @@ def test_scipy_formats(tmp_path, name, dtype):
         numpy.testing.assert_array_equal(scipy.sparse.load_npz(tmp_path / name).toarray(), values)
 
 
-MARKET = "%%MatrixMarket matrix coordinate real symmetric\n% a comment, é\n2 2 2\n1 1 1.5\n2 1 -2e0\n"
+MARKET = (
+    "%%MatrixMarket matrix coordinate real symmetric\n% a comment, é\n2 2 2\n1 1 1.5\n2 1 -2e0\n"
+)
 
 
 @pytest.mark.parametrize(
     "data",
-    [MARKET.encode(), MARKET.replace("\n", "\r\n").encode("utf-8-sig"), MARKET.encode("utf-16"), MARKET.rstrip().encode("latin-1"), gzip.compress(MARKET.replace("\n", "\r\n").encode()), MARKET.replace("e0", "D0").encode()],
+    [
+        MARKET.encode(),
+        MARKET.replace("\n", "\r\n").encode("utf-8-sig"),
+        MARKET.encode("utf-16"),
+        MARKET.rstrip().encode("latin-1"),
+        gzip.compress(MARKET.replace("\n", "\r\n").encode()),
+        MARKET.replace("e0", "D0").encode(),
+    ],
     ids=["plain", "windows", "utf-16", "unterminated", "gzip", "fortran"],
 )
 def test_matrix_market_as_people_save_it(data):
@@ -183,7 +205,17 @@ def test_matrix_market_as_people_save_it(data):
 
 @pytest.mark.parametrize(
     "text",
-    [MARKET.replace("1.5", "1,5"), MARKET.replace("1.5", "1 500.5"), MARKET.replace("1.5", "1.500.5"), MARKET.replace("2 2 2", "2 2 3"), MARKET.replace("2 2 2", f"2 2 {10**14}"), MARKET.replace("2 1 -", "3 1 -"), MARKET.replace("real", "integer"), "", "hello"],
+    [
+        MARKET.replace("1.5", "1,5"),
+        MARKET.replace("1.5", "1 500.5"),
+        MARKET.replace("1.5", "1.500.5"),
+        MARKET.replace("2 2 2", "2 2 3"),
+        MARKET.replace("2 2 2", f"2 2 {10**14}"),
+        MARKET.replace("2 1 -", "3 1 -"),
+        MARKET.replace("real", "integer"),
+        "",
+        "hello",
+    ],
 )
 def test_bad_matrix_market(text):
     with pytest.raises(np.FileFormatError, match="np.sparse.load cannot read"):

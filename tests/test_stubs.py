@@ -32,7 +32,11 @@ def test_stubs_have_not_drifted(path):
     assert not drifted, "Run python -m scripts.stubs"
 
 
-@pytest.mark.parametrize("checker", [["mypy", "--follow-imports=silent"], ["pyright", "--pythonpath", sys.executable]], ids=lambda c: c[0])
+@pytest.mark.parametrize(
+    "checker",
+    [["mypy", "--follow-imports=silent"], ["pyright", "--pythonpath", sys.executable]],
+    ids=lambda c: c[0],
+)
 def test_user_code(checker, tmp_path):
     (tmp_path / "user.py").write_text(USER_CODE)
     command = [sys.executable, "-m", *checker, tmp_path / "user.py"]

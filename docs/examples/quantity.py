@@ -25,7 +25,9 @@ def data_of(call):
 
 
 def on_values(call):
-    if any(isinstance(x, Quantity) and not any(x is y for y in data_of(call)) for x in call.operands):
+    if any(
+        isinstance(x, Quantity) and not any(x is y for y in data_of(call)) for x in call.operands
+    ):
         raise call.error("a mask, an index or an exponent cannot have a unit.")
     return call.map(lambda q: q.value)
 

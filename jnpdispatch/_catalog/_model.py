@@ -1,10 +1,15 @@
 """The vocabulary of the catalog: families, traits, roles and entries."""
 
 import enum
+import functools
 from typing import NamedTuple
 
 
-class Family(enum.Enum):
+class _Tag(enum.Enum):
+    __hash__ = object.__hash__  # Enum's own is written in Python, and these are dictionary keys
+
+
+class Family(_Tag):
     """What kind of thing a function does. Each function has exactly one family."""
 
     ELEMENTWISE = "elementwise"
@@ -28,7 +33,7 @@ class Family(enum.Enum):
     UNCLASSIFIED = "unclassified"
 
 
-class Trait(enum.Enum):
+class Trait(_Tag):
     """A property of a function that can be tested numerically."""
 
     ZERO_PRESERVING_UNARY = "elementwise, with f(0) = 0"
@@ -42,7 +47,7 @@ class Trait(enum.Enum):
     METADATA = "the result depends on shapes and dtypes alone"
 
 
-class Role(enum.Enum):
+class Role(_Tag):
     """What a function does with a parameter."""
 
     DATA = "data"
@@ -80,6 +85,7 @@ class Entry(NamedTuple):
 AXIS_PARAMETERS = frozenset({"axis", "axes", "axis1", "axis2", "axisa", "axisb", "axisc"})
 
 
+@functools.cache
 def parse_operands(text: str) -> tuple[Operand, ...]:
     """Read ``"_ data[] where:mask"``: skip one, a sequence of data, and a mask by name."""
     operands = []

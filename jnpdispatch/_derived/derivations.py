@@ -194,6 +194,13 @@ def _as_named_reduction(call: Call) -> Any:
     return reduction(given.pop("a"), **(given | {"axis": call.get("axis")}))
 
 
+@_through("sum", "average")
+def _average(call: Call) -> Any:
+    if not call.uses_only("axis", "keepdims"):
+        return NotImplemented
+    return np.mean(call.operands[0], call.get("axis"), keepdims=call.get("keepdims"))
+
+
 @_through("sum", "ptp")
 def _range(call: Call) -> Any:
     return np.subtract(np.max(**call.arguments), np.min(**call.arguments))

@@ -11,7 +11,7 @@ from .._dispatch.densify import to_dense
 from .._dispatch.table import is_container
 from .._namespace.mirrored import np
 
-DynamicSlice = type(jax.ds(0, 1))
+DynamicSlice: Any = type(jax.ds(0, 1))
 
 
 def expand_index(index: Any, shape: tuple[int, ...]) -> list[Any]:
@@ -31,7 +31,8 @@ def expand_index(index: Any, shape: tuple[int, ...]) -> list[Any]:
             f"Too many indices: the array has {len(shape)} axes, but {used} were indexed."
         )
     rest = [slice(None)] * (len(shape) - used)
-    expanded, axis = [], 0
+    expanded: list[Any] = []
+    axis = 0
     for item in items:
         if item is ... and rest:
             expanded += rest

@@ -1,6 +1,5 @@
 """Forwarding calls to a type's own ``__array_function__`` and ``__array_ufunc__``."""
 
-import functools
 from typing import Any
 
 import numpy
@@ -15,7 +14,9 @@ from .._operators import Operators
 def _to_numpy_protocols(call: Call) -> Any:
     owners = [x for x in call.operands if isinstance(x, call._owner)]
     path = call.name.split(".")
-    func = functools.reduce(lambda found, name: getattr(found, name, None), path, numpy)
+    func: Any = numpy
+    for name in path:
+        func = getattr(func, name, None)
     ufunc = getattr(numpy, path[0], None)
     if isinstance(ufunc, numpy.ufunc):
         protocol, method = getattr(owners[0], "__array_ufunc__", None), (*path, "__call__")[1]

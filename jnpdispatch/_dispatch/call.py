@@ -42,7 +42,7 @@ class Call:
         self._owner = owner
 
     @property
-    def func(self) -> Callable[..., Any]:
+    def func(self) -> Any:
         """The mirrored function. Calling it dispatches again."""
         return self._function.public
 
@@ -65,6 +65,14 @@ class Call:
     def traits(self) -> frozenset[Trait]:
         """The function's traits."""
         return self._function.entry.traits
+
+    @property
+    def has_default(self) -> bool:
+        """Whether every container answers this function unconverted, as it does ``np.shape``.
+
+        A rule for ``ANY`` that converts its operands should pass such a call on.
+        """
+        return not table.current.defaults.keys().isdisjoint(self._function.targets)
 
     @property
     def operands(self) -> tuple[Any, ...]:

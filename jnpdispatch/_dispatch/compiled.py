@@ -47,7 +47,7 @@ class _Unhashable(Exception):
     """An argument, such as a function, whose effect may change while it stays equal."""
 
 
-def _freeze(value: Any) -> Hashable:
+def _freeze(value: Any) -> Any:
     if value is _Traced or isinstance(value, _VALUES):
         return type(value), value
     if isinstance(value, float | complex | numpy.generic):
@@ -61,24 +61,12 @@ def _freeze(value: Any) -> Hashable:
     raise _Unhashable
 
 
-@jax.tree_util.register_pytree_node_class
-class _Result:
-    """Carries a rule's result out of ``jit``, with whatever is not an array left as it is."""
+@jax.tree_util.register_static
+class _Constant:
+    """Carries a result that holds no arrays, such as ``NotImplemented``, out of ``jit``."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
-
-    def tree_flatten(self) -> tuple[list[Any], Any]:
-        leaves, structure = jax.tree.flatten(self.value)
-        if all(isinstance(leaf, jax.Array) for leaf in leaves):
-            return [self.value], None
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
-            raise _Unhashable
-        return [], (structure, tuple(leaves))
-
-    @classmethod
-    def tree_unflatten(cls, fixed: Any, children: Any) -> "_Result":
-        return cls(children[0] if fixed is None else jax.tree.unflatten(*fixed))
 
 
 class _Programs:
@@ -111,7 +99,12 @@ def _program(rule: Callable[[Call], Any], template: Call, structure: Any) -> Any
         traced = iter(jax.tree.unflatten(structure, leaves))
         operands = [next(traced) if x is _Traced else x for x in template.operands]
         result = rule(template.with_operands(operands))
-        return result if isinstance(result, jax.Array) else _Result(result)
+        leaves = tuple(jax.tree.leaves(result))
+        if all(isinstance(leaf, jax.Array) for leaf in leaves):
+            return result
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+            raise _Unhashable
+        return _Constant(result)
 
     run.__name__ = template.name.replace(".", "_")
     return jax.jit(run, inline=True)
@@ -183,10 +176,8 @@ def compiled(
             wanted = when is None or when(call)
             program = _program(rule, split(call)[1], structure) if wanted else None
             entry = _programs.add(key, program, sum(map(weight, traced)) if weight else 0)
-        if (
-            entry[0] is None
-            or (not table.plain_types.issuperset(map(type, leaves))
-            and table.holds_container(leaves))
+        if entry[0] is None or (
+            not table.plain_types.issuperset(map(type, leaves)) and table.holds_container(leaves)
         ):
             return rule(call)
         try:
@@ -197,7 +188,7 @@ def compiled(
         except (KeyError, TypeError, ValueError):
             pass  # if the fault is the caller's, running directly raises it with a plain traceback
         else:
-            result = result.value if type(result) is _Result else result
+            result = result.value if type(result) is _Constant else result
             if is_new and weight:
                 entry[1] += weight(result)
             return result

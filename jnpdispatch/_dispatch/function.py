@@ -12,6 +12,8 @@ from .call import Call
 from .parameters import Parameters, Slot
 
 _MOST_PLANS = 4096
+_LONGEST_KEYED = 16
+_SEQUENCES = frozenset({list, tuple})
 
 # Every function made so far, by its name in the catalog. Companion modules join when imported.
 FUNCTIONS: dict[str, Function] = {}
@@ -25,10 +27,14 @@ class Plan(NamedTuple):
 class Function:
     """The dispatching side of a mirrored function. Users only ever see ``public``."""
 
-    def __init__(self, original: Callable[..., Any], entry: Entry, label: str) -> None:
+    def __init__(
+        self, original: Callable[..., Any], entry: Entry, label: str, source: str | None = None
+    ) -> None:
         self.original = original
         self.entry = entry
         self.label = label  # how messages spell it
+        self.source = source  # the module that it mirrors a name of
+        self.targets = resolve.targets_of(entry)
         self.claims: tuple[table.Claim, ...] = ()
         self.public: Any = self._make_public()
         self.refresh_claims()
@@ -47,13 +53,15 @@ class Function:
         def mirrored(*args: Any, **kwargs: Any) -> Any:
             for value in args:
                 if type(value) not in plain and not (
-                    plain and type(value) in (list, tuple) and all_plain(map(type, value))
+                    type(value) in _SEQUENCES and plain and all_plain(map(type, value))
                 ):
                     return dispatch(args, kwargs)
             if not kwargs:
                 return original(*args)
             for value in kwargs.values():
-                if type(value) not in plain:
+                if type(value) not in plain and not (
+                    type(value) in _SEQUENCES and plain and all_plain(map(type, value))
+                ):
                     return dispatch(args, kwargs)
             return original(*args, **kwargs)
 
@@ -65,8 +73,7 @@ class Function:
         return mirrored
 
     def refresh_claims(self) -> None:
-        targets = resolve.targets_of(self.entry)
-        self.claims = tuple(claim for claim in table.current.claims if claim.target in targets)
+        self.claims = tuple([c for c in table.current.claims if c.target in self.targets])
         self._skip_shortcut(bool(self.claims))
 
     def claimant(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> table.Claim | None:
@@ -86,27 +93,41 @@ class Function:
             result = claim.handler(Call(self, args, kwargs, self.parameters.slots(args, kwargs)))
             if result is not NotImplemented:
                 return result
-        snapshot = table.current
+        # Spelt out, since this runs on every call with a container.
+        key: tuple[Any, ...]
         if kwargs:
             key = (self, *map(type, args), *kwargs, *map(type, kwargs.values()))
+        elif len(args) == 1:
+            key = (self, type(args[0]))
+        elif len(args) == 2:
+            key = (self, type(args[0]), type(args[1]))
         else:
             key = (self, *map(type, args))
-        plan = snapshot.plans.get(key)
+        plan = table.current.plans.get(key) or self._plan_by_contents(key, args, kwargs)
         if plan is None:
-            values = (*args, *kwargs.values())
-            if not table.holds_container(values):
-                return self.original(*args, **kwargs)
-            plan = self.plan(snapshot, args, kwargs)
-            if plan is None:  # a registration overtook this call
-                return self.dispatch(args, kwargs)
-            if not any(isinstance(value, list | tuple) for value in values):
-                snapshot.plans[key] = plan  # only then do the types tell where the operands are
-        slots, steps = plan
-        for handler, owner, _ in steps:
-            result = handler(Call(self, args, kwargs, slots, owner))
+            return self.original(*args, **kwargs)
+        for handler, owner, _ in plan[1]:
+            result = handler(Call(self, args, kwargs, plan[0], owner))
             if result is not NotImplemented:
                 break
         return result
+
+    def _plan_by_contents(
+        self, key: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Plan | None:
+        """The plan for types that are new, or that include lists. None for a plain call."""
+        snapshot, values, types = table.current, (*args, *kwargs.values()), key
+        for value in values:
+            if type(value) in _SEQUENCES:
+                key += (len(value), *map(type, value[:_LONGEST_KEYED]))
+        plan: Plan | None = snapshot.plans.get(key)
+        if plan is None and table.holds_container(values):
+            plan = self.plan(snapshot, args, kwargs)
+            if plan is None:  # a registration overtook this call
+                return self._plan_by_contents(types, args, kwargs)
+            if all(map(_is_told_by_key, values)):
+                snapshot.plans[key] = plan
+        return plan
 
     def plan(
         self, snapshot: table.Snapshot, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -128,9 +149,19 @@ class Function:
         return plan
 
 
+def _is_told_by_key(value: Any) -> bool:
+    """Whether a plan's key has the type of everything in an argument."""
+    if type(value) not in _SEQUENCES:
+        return not isinstance(value, list | tuple)
+    return len(value) <= _LONGEST_KEYED and not any(
+        isinstance(item, list | tuple) for item in value
+    )
+
+
 def function_behind(public: Any) -> Function | None:
     found = getattr(public, "_dispatcher", None)
-    return found if isinstance(found, Function) else None
+    # Wrappers such as jax.jit copy the attribute.
+    return found if isinstance(found, Function) and found.public is public else None
 
 
 def explain(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:

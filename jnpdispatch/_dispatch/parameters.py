@@ -81,7 +81,8 @@ class Parameters:
         """The operands of a call, in the order of the function's parameters."""
         keywords = sorted(kwargs.items(), key=lambda item: self.order.get(item[0], len(self.order)))
         found = []
-        for key, value in (*enumerate(args), *keywords):
+        given: list[tuple[int | str, Any]] = [*enumerate(args), *keywords]
+        for key, value in given:
             name = self.name_at(key)
             operand = self.operands.get(name if name in self.order else self.varkw or name)
             operand = self.operands.get(name, operand)

@@ -169,6 +169,9 @@ def _check_overlap(draft: Snapshot, key: TypeRef, trait: Trait) -> None:
 def _check_accepts(handler: Any, count: int, what: str) -> None:
     if not callable(handler):
         raise RegistrationError(f"A handler must be callable, not {handler!r}.")
+    code = getattr(handler, "__code__", None)
+    if code and code.co_argcount > count - 1 + inspect.ismethod(handler):
+        return  # the usual case, and far quicker to tell than by inspect.signature
     try:
         signature = inspect.signature(handler)
     except (TypeError, ValueError):
@@ -281,59 +284,58 @@ def _check_arity(function: Function, count: int, repeats_last: bool) -> None:
         )
 
 
-def signature_registrar(function: Function) -> Callable[..., Any]:
-    """The ``register`` attribute of a mirrored function."""
+def register_signature(
+    function: Function,
+    /,
+    *types: Any,
+    note: str = "",
+    parameters: Mapping[str, str] | None = None,
+    replace: bool = False,
+) -> Callable[[F], F]:
+    """``f.register``: return a decorator that registers a handler for operands of these types.
 
-    def register(
-        *types: Any,
-        note: str = "",
-        parameters: Mapping[str, str] | None = None,
-        replace: bool = False,
-    ) -> Callable[[F], F]:
-        """Return a decorator that registers a handler for operands of exactly these types.
+    Each type is a container type, a dotted name, ``extend.Dense``, ``object``, or a tuple of
+    those. The last may be written ``[T]``, for one or more. The handler gets the operands by
+    position and all later arguments by keyword.
+    """
+    repeats_last = bool(types) and isinstance(types[-1], list) and len(types[-1]) == 1
+    types = (*types[:-1], types[-1][0]) if repeats_last else types
+    _check_arity(function, len(types), repeats_last)
+    choices = [ref if isinstance(ref, tuple) else (ref,) for ref in types]
+    refs = [ref for ref in itertools.chain(*choices) if ref is not Dense and ref is not object]
+    for ref in refs:
+        declared(Snapshot(table.current), ref)
+    if not refs:
+        raise RegistrationError("A signature needs a container: plain calls always go to JAX.")
+    name = function.entry.name
 
-        Each type is a container type, a dotted name, ``extend.Dense``, ``object``, or a tuple of
-        those. The last may be written ``[T]``, for one or more. The handler gets the operands by
-        position and all later arguments by keyword.
-        """
-        repeats_last = bool(types) and isinstance(types[-1], list) and len(types[-1]) == 1
-        types = (*types[:-1], types[-1][0]) if repeats_last else types
-        _check_arity(function, len(types), repeats_last)
-        choices = [ref if isinstance(ref, tuple) else (ref,) for ref in types]
-        refs = [ref for ref in itertools.chain(*choices) if ref is not Dense and ref is not object]
-        for ref in refs:
-            declared(Snapshot(table.current), ref)
-        if not refs:
-            raise RegistrationError("A signature needs a container: plain calls always go to JAX.")
-        name = function.entry.name
+    def decorate(handler: F) -> F:
+        if len(types) <= len(function.parameters.primary):
+            _check_accepts(handler, len(types), f"{len(types)} operand(s) by position")
+        with table.editing(None, (name,)) as draft:
+            known = draft.signatures[name] = dict(draft.signatures.get(name, {}))
+            for choice in itertools.product(*choices):
+                keys = tuple(_key(draft, ref) or ref for ref in choice)
+                signature = table.Signature(keys, repeats_last)
+                if signature in known and not replace:
+                    raise RegistrationError(
+                        f"{function.label} already has a handler for "
+                        f"({', '.join(map(type_name, keys))}). Pass replace=True to replace it."
+                    )
+                known[signature] = Rule(handler, note, dict(parameters or {}))
+        return handler
 
-        def decorate(handler: F) -> F:
-            if len(types) <= len(function.parameters.primary):
-                _check_accepts(handler, len(types), f"{len(types)} operand(s) by position")
-            with table.editing(None, (name,)) as draft:
-                known = draft.signatures[name] = dict(draft.signatures.get(name, {}))
-                for choice in itertools.product(*choices):
-                    keys = tuple(_key(draft, ref) or ref for ref in choice)
-                    signature = table.Signature(keys, repeats_last)
-                    if signature in known and not replace:
-                        raise RegistrationError(
-                            f"{function.label} already has a handler for "
-                            f"({', '.join(map(type_name, keys))}). Pass replace=True to replace it."
-                        )
-                    known[signature] = Rule(handler, note, dict(parameters or {}))
-            return handler
-
-        return decorate
-
-    return register
+    return decorate
 
 
 def _refresh_claims(ref: TypeRef | None, targets: tuple[Target, ...]) -> None:
     global _claims_in_force
     if table.current.claims is not _claims_in_force:
         _claims_in_force = table.current.claims
+        claimed = {claim.target for claim in _claims_in_force}
         for function in FUNCTIONS.values():
-            function.refresh_claims()
+            if function.claims or not claimed.isdisjoint(function.targets):
+                function.refresh_claims()
 
 
 _claims_in_force = table.current.claims

@@ -57,7 +57,7 @@ def steps(
     owner, cls = lineage[0], find_class(lineage[0].ref)
     name = type_name(owner.ref)
     if all(slot.role is not None for slot in slots):
-        targets = targets_of(function.entry)
+        targets = function.targets
         for kind in lineage:
             for target in targets:
                 if rule := snapshot.rules.get((kind.ref, target)):
@@ -209,7 +209,7 @@ def _with_plain_arguments(handler: Handler, parameters: Parameters, covered: lis
 
     def run(call: Call) -> Any:
         if len(call.args) == len(leading):
-            return handler(*call.args, **call.kwargs)
+            return handler(*call.args, **call.kwargs) if call.kwargs else handler(*call.args)
         given = call.arguments
         args = [given.pop(name, parameters.defaults.get(name)) for name in leading]
         return handler(*args, *given.pop(parameters.varargs or "", ()), **given)

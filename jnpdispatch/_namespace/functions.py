@@ -1,5 +1,6 @@
 """Making the public, dispatching twin of a function or a ufunc."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from .._catalog import CATALOG, Entry, Family, Operand, Output, Role, Trait, ufunc_method_entry
 from .._dispatch import table
 from .._dispatch.function import FUNCTIONS, Function
-from .._dispatch.register import signature_registrar
+from .._dispatch.register import register_signature
 from . import live_docs
 
 PACKAGE = "jnpdispatch"
@@ -22,15 +23,15 @@ def _publish(
     key = full_name.removeprefix(PACKAGE + ".")
     label = full_name if key == full_name else f"np.{key}"
     with table.lock:
-        function = FUNCTIONS[key] = Function(original, entry, label)
+        function = FUNCTIONS[key] = Function(original, entry, label, source)
         public = function.public
         public.__module__, public.__qualname__ = module, name
         public.__name__ = name.rpartition(".")[2]
         public.__wrapped__ = original
         public.__annotations__ = getattr(original, "__annotations__", {})
-        public.register = signature_registrar(function)
+        public.register = functools.partial(register_signature, function)
         public._dispatcher = function
-        live_docs.track(key, function, module, source)
+        public.__doc__ = getattr(original, "__doc__", None)  # until live_docs rewrites it
     return function
 
 
@@ -41,6 +42,8 @@ def entry_for(module: str, name: str) -> Entry:
 
 class _MirroredUfunc(jnp.ufunc):
     """A ``jax.numpy.ufunc`` whose call and methods dispatch."""
+
+    __name__: str
 
     def __reduce__(self) -> str:
         return self.__name__
@@ -53,9 +56,6 @@ def mirror_function(original: Any, entry: Entry, module: str, name: str, source:
     """The twin of ``source.name``, to be known as ``module.name``."""
     function = _publish(original, entry, module, name, source)
     if not isinstance(original, jnp.ufunc):
-        for attribute in ("lower", "trace", "eval_shape", "clear_cache"):  # of a jitted function
-            if hasattr(original, attribute):
-                setattr(function.public, attribute, getattr(original, attribute))
         return function.public
     # A class each, so that calling the object goes straight to the function.
     members = {"__call__": staticmethod(function.public), "__module__": module}
@@ -103,7 +103,9 @@ def dispatchable(
             entry = Entry(
                 entry.name, family or entry.family, found, Output.OBJECT, frozenset(traits)
             )
-        return _publish(func, entry, func.__module__, func.__qualname__, None).public
+        function = _publish(func, entry, func.__module__, func.__qualname__, None)
+        live_docs.write(function)
+        return function.public
 
     if traits and family is None:
         raise TypeError("extend.dispatchable: traits= needs family= too.")

@@ -4,8 +4,7 @@ import inspect
 
 from .._catalog import Family
 from .._dispatch import table
-from .._dispatch.function import Function
-from .._dispatch.resolve import targets_of
+from .._dispatch.function import Function, function_behind
 from .._dispatch.table import Kind, Target, TypeRef, type_name
 from .docstrings import rewrite
 from .support import lineage_of, support
@@ -21,7 +20,7 @@ class _Page:
     def __init__(self, function: Function, text: str) -> None:
         self.function = function
         self.text = text
-        self.targets = targets_of(function.entry)
+        self.targets = function.targets
         self.lines: dict[TypeRef, str] = {}
 
     def update(self, lineages: list[tuple[Kind, ...]]) -> None:
@@ -41,7 +40,7 @@ class _Page:
         self.function.public.__doc__ = self.text + (section if self.lines else "")
 
 
-_pages: dict[str, _Page] = {}
+_pages: dict[Function, _Page] = {}
 
 
 def _lineages(ref: TypeRef | None) -> list[tuple[Kind, ...]]:
@@ -55,19 +54,29 @@ def _lineages(ref: TypeRef | None) -> list[tuple[Kind, ...]]:
     ]
 
 
-def track(key: str, function: Function, module: str, source: str | None) -> None:
-    doc = getattr(function.original, "__doc__", None)
-    if source is None:
-        text = inspect.cleandoc(doc) if isinstance(doc, str) else ""
-    else:
-        text = rewrite(doc, source, module, function.public.__qualname__)
-    page = _pages[key] = _Page(function, text)
-    if _refresh in table.listeners:
-        page.update(_lineages(None))
+def write(function: Function) -> None:
+    """Give a function its docstring, and keep that up to date from now on."""
+    with table.lock:
+        if function not in _pages:
+            doc, public = getattr(function.original, "__doc__", None), function.public
+            if function.source is None:
+                text = inspect.cleandoc(doc) if isinstance(doc, str) else ""
+            else:
+                text = rewrite(doc, function.source, public.__module__, public.__qualname__)
+            _pages[function] = _Page(function, text)
+            _pages[function].update(_lineages(None))
+
+
+def document(public: object) -> None:
+    """Write the docstrings of a mirrored function and of its methods. Other values are ignored."""
+    if function := function_behind(public):
+        for found in function, *map(function_behind, vars(public).values()):
+            if found:
+                write(found)
 
 
 def _refresh(ref: TypeRef | None, targets: tuple[Target, ...]) -> None:
-    lineages = _lineages(ref)
+    lineages = _lineages(ref) if _pages else []
     for page in _pages.values():
         if not targets:
             page.lines.clear()
@@ -75,11 +84,4 @@ def _refresh(ref: TypeRef | None, targets: tuple[Target, ...]) -> None:
             page.update(lineages)
 
 
-def start() -> None:
-    """Write every section now, and follow the table from here on.
-
-    The built-in types register first, so that importing writes each docstring once.
-    """
-    with table.lock:
-        table.listeners.append(_refresh)
-        _refresh(None, ())
+table.listeners.append(_refresh)

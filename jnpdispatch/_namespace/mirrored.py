@@ -6,11 +6,11 @@ import jax.numpy as jnp
 
 from .._dispatch.densify import to_dense
 from .functions import PACKAGE, own_function
-from .modules import mirror
+from .modules import undocumented_mirror
 
-np: Any = mirror(jnp, name=PACKAGE)
-np.linalg = mirror(jnp.linalg, name=f"{PACKAGE}.linalg")
-np.fft = mirror(jnp.fft, name=f"{PACKAGE}.fft")
+np: Any = undocumented_mirror(jnp, PACKAGE)
+np.linalg = undocumented_mirror(jnp.linalg, f"{PACKAGE}.linalg")
+np.fft = undocumented_mirror(jnp.fft, f"{PACKAGE}.fft")
 np.to_dense = to_dense
 
 
@@ -51,10 +51,3 @@ def solve_triangular(
 
 np.linalg.solve_triangular = solve_triangular
 np.linalg.__all__.append("solve_triangular")
-
-
-def export(module: Any, into: dict[str, Any]) -> None:
-    """Copy a mirror into a real module's globals, beside that module's own names."""
-    for name in (*module.__all__, "__getattr__"):
-        into.setdefault(name, getattr(module, name))
-    into["__all__"] = sorted({*module.__all__, *into.get("__all__", ())})

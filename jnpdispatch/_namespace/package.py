@@ -5,9 +5,11 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from .._dispatch.function import FUNCTIONS
 from . import live_docs
 from .functions import PACKAGE
-from .mirrored import export, np
+from .mirrored import np
+from .modules import export
 
 # Imported on first use: they are slow to import, or rarely needed.
 _ON_DEMAND = ("nn", "random", "scipy", "testing")
@@ -17,12 +19,13 @@ _ARRAY_API = ("__array_api_version__", "__array_namespace_info__")
 def finish(package: dict[str, Any]) -> None:
     export(np, package)
     package.update({name: getattr(jnp, name) for name in _ARRAY_API})
+    look_up, list_names = package["__getattr__"], package["__dir__"]
 
     def __getattr__(name: str) -> Any:
-        if name in _ON_DEMAND:
-            return importlib.import_module(f"{PACKAGE}.{name}")
-        return np.__getattr__(name)
+        return importlib.import_module(f"{PACKAGE}.{name}") if name in _ON_DEMAND else look_up(name)
 
     package["__getattr__"] = __getattr__
-    package["__dir__"] = lambda: sorted({*package, *_ON_DEMAND})
-    live_docs.start()
+    package["__dir__"] = lambda: sorted({*list_names(), *_ON_DEMAND})
+    for function in FUNCTIONS.values():
+        if function.source is None:
+            live_docs.write(function)

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from .._catalog import Entry
 from .._dispatch import table
 from .._dispatch.function import FUNCTIONS
-from .._dispatch.resolve import targets_of
 from .._dispatch.table import Kind, Rule, Snapshot, Target, find_class, type_name
 
 
@@ -58,7 +57,7 @@ def support_matrix(types: Iterable[Any] | None = None) -> dict[str, dict[str, st
     }
     return {
         key: {
-            name: support(snapshot, lineage, function.entry, targets_of(function.entry)).level
+            name: support(snapshot, lineage, function.entry, function.targets).level
             for name, lineage in lineages.items()
         }
         for key, function in sorted(FUNCTIONS.items())

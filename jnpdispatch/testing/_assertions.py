@@ -46,11 +46,17 @@ def _compare(check: Callable[..., None], actual: Any, desired: Any, where: str) 
             left, right = (x[i] if isinstance(x, BlockArray) else x for x in pair)
             # Only a scalar that stands for the whole is broadcast, not a scalar block.
             if len(counts) == 2:
-                require(_shape(actual[i]) == _shape(desired[i]), f"Block {i} has the shapes {_shape(actual[i])} and {_shape(desired[i])}")
+                require(
+                    _shape(actual[i]) == _shape(desired[i]),
+                    f"Block {i} has the shapes {_shape(actual[i])} and {_shape(desired[i])}",
+                )
             _compare(check, left, right, f"{where} In block {i}.")
         return
     if not any(map(_is_scalar, pair)):
-        require(_shape(actual) == _shape(desired), f"Shapes differ: {_shape(actual)} and {_shape(desired)}")
+        require(
+            _shape(actual) == _shape(desired),
+            f"Shapes differ: {_shape(actual)} and {_shape(desired)}",
+        )
     if all(isinstance(x, BlockMatrix) for x in pair):
         sizes = [(x.row_sizes, x.column_sizes) for x in pair]
         require(sizes[0] == sizes[1], f"Partitions differ: {sizes[0]} and {sizes[1]}")
@@ -61,13 +67,22 @@ def _compare(check: Callable[..., None], actual: Any, desired: Any, where: str) 
     check(*map(on_host, pair), err_msg=where.strip())
 
 
-def assert_allclose(actual: Any, desired: Any, rtol: float = 1e-7, atol: float = 0, equal_nan: bool = True, err_msg: str = "") -> None:
+def assert_allclose(
+    actual: Any,
+    desired: Any,
+    rtol: float = 1e-7,
+    atol: float = 0,
+    equal_nan: bool = True,
+    err_msg: str = "",
+) -> None:
     """Assert that two arrays or containers have one structure, and values that are close.
 
     Blocks and shapes must match, except that a scalar is compared with every element. How the
     values are stored (sparse, lazy, a view) does not count as structure.
     """
-    check = functools.partial(numpy.testing.assert_allclose, rtol=rtol, atol=atol, equal_nan=equal_nan)
+    check = functools.partial(
+        numpy.testing.assert_allclose, rtol=rtol, atol=atol, equal_nan=equal_nan
+    )
     _compare(check, actual, desired, err_msg)
 
 

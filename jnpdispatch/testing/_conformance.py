@@ -68,14 +68,24 @@ def _is_float(leaf: Any) -> bool:
 class _Trial:
     """One case, with some of its samples made into containers."""
 
-    def __init__(self, func: Any, reference: Any, case: Case, inputs: list[Any], oracle: Any, tolerance: float) -> None:
+    def __init__(
+        self,
+        func: Any,
+        reference: Any,
+        case: Case,
+        inputs: list[Any],
+        oracle: Any,
+        tolerance: float,
+    ) -> None:
         self.func, self.reference, self.case = func, reference, case
         self.inputs, self.oracle, self.tolerance = inputs, oracle, tolerance
         self.types = tuple({type(x) for x in inputs if extend.is_container(x)})
 
     def arguments(self, inputs: Iterable[Any]) -> Any:
         rest = iter(inputs)
-        return jax.tree.map(lambda x: next(rest) if isinstance(x, Sample) else x, (self.case.args, self.case.kwargs))
+        return jax.tree.map(
+            lambda x: next(rest) if isinstance(x, Sample) else x, (self.case.args, self.case.kwargs)
+        )
 
     def run(self, inputs: Iterable[Any]) -> Any:
         args, kwargs = self.arguments(inputs)
@@ -110,9 +120,13 @@ class _Trial:
                 continue
             got = jnp.asarray(got)
             if (got.shape, got.dtype) != (want.shape, want.dtype):
-                raise AssertionError(f"{got.dtype}{list(got.shape)}, not {want.dtype}{list(want.shape)}")
+                raise AssertionError(
+                    f"{got.dtype}{list(got.shape)}, not {want.dtype}{list(want.shape)}"
+                )
             tolerance = self.tolerance if _is_float(want) else 0
-            if not numpy.allclose(on_host(got), on_host(want), tolerance, tolerance / 10, equal_nan=True):
+            if not numpy.allclose(
+                on_host(got), on_host(want), tolerance, tolerance / 10, equal_nan=True
+            ):
                 raise AssertionError(f"{on_host(got).ravel()[:8]}, not {on_host(want).ravel()[:8]}")
 
     def check_values(self) -> None:
@@ -135,7 +149,9 @@ class _Trial:
 
     def _traceable_result(self) -> Any:
         expected = self.expect(lambda: self.run_dense(self.inputs))
-        self.expect(lambda: jax.eval_shape(lambda *xs: self.run_dense(xs), *self.dense(self.inputs)))
+        self.expect(
+            lambda: jax.eval_shape(lambda *xs: self.run_dense(xs), *self.dense(self.inputs))
+        )
         if not all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(expected)):
             raise _NoReference
         return expected
@@ -148,21 +164,33 @@ class _Trial:
         first = self._traceable_result()
         others = jax.tree.map(lambda x: x * 0.75 if _is_float(x) else x, self.inputs)
         batch = jax.tree.map(lambda a, b: jnp.stack([a, b]), self.inputs, others)
-        self.expect(lambda: jax.eval_shape(jax.vmap(self.run_dense), jax.tree.map(lambda x: jnp.stack([x, x]), self.dense(self.inputs))))
+        self.expect(
+            lambda: jax.eval_shape(
+                jax.vmap(self.run_dense),
+                jax.tree.map(lambda x: jnp.stack([x, x]), self.dense(self.inputs)),
+            )
+        )
         results = jax.jit(jax.vmap(self.run))(batch)
         for i, expected in enumerate([first, self.run_dense(others)]):
             self.compare(jax.tree.map(operator.itemgetter(i), results), expected)
 
     def check_grad(self) -> None:
         leaves, structure = jax.tree.flatten(self.inputs)
-        if not any(map(_is_float, leaves)) or not any(map(_is_float, jax.tree.leaves(self._traceable_result()))):
+        if not any(map(_is_float, leaves)) or not any(
+            map(_is_float, jax.tree.leaves(self._traceable_result()))
+        ):
             return
 
         def loss(run: Any, floats: list[Any]) -> Any:
             rest = iter(floats)
-            inputs = jax.tree.unflatten(structure, [next(rest) if _is_float(x) else x for x in leaves])
+            inputs = jax.tree.unflatten(
+                structure, [next(rest) if _is_float(x) else x for x in leaves]
+            )
             outputs = filter(_is_float, jax.tree.leaves(self.dense(run(inputs))))
-            return sum(jnp.real(y.ravel() @ jnp.cos(jnp.arange(y.size, dtype="float32")).astype(y.dtype)) for y in outputs)
+            return sum(
+                jnp.real(y.ravel() @ jnp.cos(jnp.arange(y.size, dtype="float32")).astype(y.dtype))
+                for y in outputs
+            )
 
         def gradient(run: Any) -> Any:
             return jax.jit(jax.grad(functools.partial(loss, run)))(list(filter(_is_float, leaves)))
@@ -236,17 +264,24 @@ def check_container(
         func, kinds = getattr(operator, case.name), ["operators"] * ("operators" in checks)
         jobs.setdefault(f"operator.{case.name}", []).append((func, func, case, kinds))
     known = {*CHECKS, *jobs, *(case.name for case in CASES)}
-    if unknown := [name for name in checks if name not in CHECKS] + sorted({*skip, *(wanted or ())} - known):
+    if unknown := [name for name in checks if name not in CHECKS] + sorted(
+        {*skip, *(wanted or ())} - known
+    ):
         raise ValueError(f"check_container has no check or function called {unknown[0]!r}.")
 
     def tests_of(name: str) -> Iterator[tuple[str, Callable[[], None]]]:
         for func, reference, case, kinds in jobs[name]:
             for n, inputs in enumerate(_inputs(case, make, seed)):
                 trial = _Trial(func, reference, case, inputs, oracle, tolerance)
-                types = ", ".join(type(x).__name__ if extend.is_container(x) else "Dense" for x in inputs)
+                types = ", ".join(
+                    type(x).__name__ if extend.is_container(x) else "Dense" for x in inputs
+                )
                 for kind in kinds:
                     if n == 0 or kind not in ("keywords", "vmap"):
-                        yield f"{kind} on ({types}) with {sorted(case.kwargs)}", getattr(trial, f"check_{kind}")
+                        yield (
+                            f"{kind} on ({types}) with {sorted(case.kwargs)}",
+                            getattr(trial, f"check_{kind}"),
+                        )
 
     report = Report()
     with options(densify="allow"):
@@ -255,8 +290,14 @@ def check_container(
                 _record(report, name, tests_of(name))
         if "placeholders" in checks:
             samples = itertools.chain.from_iterable(_inputs(case, make, seed) for case in CASES)
-            containers = itertools.islice(filter(extend.is_container, itertools.chain.from_iterable(samples)), 1)
-            _record(report, "placeholders", [("leaves", functools.partial(_check_placeholders, x)) for x in containers])
+            containers = itertools.islice(
+                filter(extend.is_container, itertools.chain.from_iterable(samples)), 1
+            )
+            _record(
+                report,
+                "placeholders",
+                [("leaves", functools.partial(_check_placeholders, x)) for x in containers],
+            )
     return report
 
 

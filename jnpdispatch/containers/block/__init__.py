@@ -1,6 +1,6 @@
 """Block arrays and block matrices."""
 
-from . import array_rules, creation, matrix_linalg, matrix_rules, reductions  # noqa: F401  (register)
+from . import array_rules, creation, matrix_linalg, matrix_rules, reductions
 from .array import BlockArray, blockarray
 from .matrix import BlockMatrix
 

@@ -36,7 +36,7 @@ def leading(call: extend.Call) -> BlockArray:
 def rows(operands: Sequence[Any], count: int) -> list[tuple[Any, ...]]:
     """For each block, the operands that meet there. A plain operand meets every block."""
     columns = [x.blocks if isinstance(x, BlockArray) else (x,) * count for x in operands]
-    return list(zip(*columns, strict=True))
+    return list(zip(*columns, strict=True)) if columns else [()] * count
 
 
 def collect(call: extend.Call, like: BlockArray, results: list[Any]) -> Any:
@@ -70,27 +70,19 @@ def one_each(call: extend.Call, items: Sequence[Any], count: int, name: str) -> 
     return items
 
 
-def _placements(values: Any) -> list[Any]:
-    return [
-        leaf.sharding
+def on_one_device(values: Sequence[Any]) -> Sequence[Any]:
+    """Values from different blocks, brought together if the blocks live on different devices.
+
+    They are then committed to none, so that what is made of them can meet any block.
+    """
+    placements = {
+        frozenset(leaf.devices())
         for leaf in jax.tree.leaves(values)
         if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.committed
-    ]
-
-
-def released(value: Any) -> Any:
-    """A whole-vector scalar that can meet blocks on any device."""
-    if _placements(value) and isinstance(value, jax.Array) and value.is_fully_addressable:
-        return jax.numpy.asarray(jax.device_get(value))
-    return value
-
-
-def on_one_device(values: Sequence[Any]) -> Sequence[Any]:
-    """Values from different blocks, moved together if the blocks live on different devices."""
-    placed = _placements(values)
-    if len({frozenset(sharding.device_set) for sharding in placed}) <= 1:
-        return values
-    moved: Sequence[Any] = jax.device_put(list(values), next(iter(placed[0].addressable_devices)))
+    }
+    moved: Sequence[Any] = (
+        values if len(placements) <= 1 else jax.device_put(jax.device_get(values))
+    )
     return moved
 
 

@@ -86,7 +86,7 @@ def update_blocks(call: Call) -> Any:
     region = _subgrid(matrix, rows, columns)
     values = np.asarray(values) if isinstance(values, list) else values
     if values is None or method == "apply" or not np.ndim(values) or single:
-        news = [[values] * len(columns)] * len(rows)
+        news: Any = [[values] * len(columns)] * len(rows)
     else:
         news = _partitioned_like(call, values, region).blocks
     grid = [list(row) for row in matrix.blocks]
@@ -186,6 +186,15 @@ def transpose(call: Call) -> Any:
 
 @rule("block", note="assembled into one matrix, which is sparse if any block is.")
 def assemble_grid(call: Call) -> Any:
+    return call.map(assemble)
+
+
+@rule(extend.ANY, note="is assembled first, into a sparse matrix if any block is sparse.")
+def on_assembled(call: Call) -> Any:
+    """With only dense blocks, ``materialize`` does the same under the densify limit."""
+    blocks = [b for x in call.operands if isinstance(x, BlockMatrix) for b in x._present()]
+    if call.has_default or not any(map(extend.is_container, blocks)):
+        return NotImplemented
     return call.map(assemble)
 
 

@@ -14,7 +14,7 @@ from jnpdispatch.extend import namespace as np
 
 from .array import BlockArray
 from .array_rules import aligned, is_flat_call
-from .mapping import Rule, block_by_block, fused, leading, on_one_device, released, rows
+from .mapping import Rule, block_by_block, fused, leading, on_one_device, rows
 
 _COMMON = ("axis", "keepdims", "where")
 
@@ -48,14 +48,14 @@ def _stack(partials: list[Any]) -> Any:
     return np.stack(on_one_device(partials))
 
 
-def _flat_result(call: Call, **changes: Any) -> Any:
+def _flat_result(call: Call) -> Any:
     """The dtype that the call gives on the flat vector. It raises what that would raise."""
     x = call.operands[0]
     flat = jax.ShapeDtypeStruct((x.size,), x.dtype)
-    unmasked = {"where": True} if call.get("where") is not None else {}
+    unmasked: dict[str, Any] = {"where": True} if call.get("where") is not None else {}
     unmasked |= {name: 0 for name in ("initial", "mean") if call.get(name) is not None}
     return jax.eval_shape(
-        lambda v: call.with_arguments(**unmasked, **changes, **{call.operand_names[0]: v}).apply(),
+        lambda v: call.with_arguments(**unmasked, **{call.operand_names[0]: v}).apply(),
         flat,
     ).dtype
 
@@ -125,7 +125,7 @@ def _count(block: Any, mask: Any, skip_nan: bool, dtype: Any) -> Any:
         if mask is None and not skip_nan:
             return block.size
         inner = rows([block, mask], len(block))
-        return np.sum(_stack([jnp.asarray(_count(*row, skip_nan, dtype), dtype) for row in inner]))
+        return np.sum(_stack([jnp.asarray(_count(b, m, skip_nan, dtype), dtype) for b, m in inner]))
     if mask is None and not skip_nan:
         return np.size(block)
     mask = None if mask is None else np.broadcast_to(mask, np.shape(block))
@@ -164,7 +164,7 @@ def spread(call: Call) -> Any:
     average, variance = (np.nanmean, np.nanvar) if skip_nan else (np.mean, np.var)
     if centre is None:
         centre_dtype = x.dtype if np.iscomplexobj(x) else wide
-        centre = released(average(x, dtype=centre_dtype, **_masked(call.get("where"))))
+        centre = average(x, dtype=centre_dtype, **_masked(call.get("where")))
     # Two passes, as in jnp: every block measures from the mean of the whole.
     centre = np.reshape(centre, ())
     squares = [jnp.zeros((), wide)] * (x.size == 0)

@@ -42,9 +42,8 @@ def asarray(x: Any, dtype: Any = None) -> SparseArray:
         x = extend.convert(x, SparseArray)
     if not isinstance(x, SparseArray):
         dense = concrete(x, "np.sparse.asarray", "a dense array (see np.sparse.extract)")
-        dense = dense.astype(
-            _host_dtype(dense.dtype.newbyteorder("=") if dtype is None else dtype), copy=False
-        )
+        native = jax.dtypes.canonicalize_dtype(dense.dtype.newbyteorder("="))
+        dense = dense.astype(native if dtype is None else _host_dtype(dtype), copy=False)
         kept = dense != 0
         x = from_coo(dense[kept], numpy.nonzero(kept) if dense.ndim else (), dense.shape)
     converted: SparseArray = x if dtype is None or x.dtype == dtype else x.astype(dtype)

@@ -12,6 +12,7 @@ from jnpdispatch.extend import Call
 from jnpdispatch.extend import namespace as np
 
 from .array import SparseArray, entries, from_entries, planned
+from .construct import eye
 from .coordinates import every_position, join
 from .device import accumulator, pick, take
 from .elementwise import is_sparse, rule
@@ -226,6 +227,15 @@ def convolve(call: Call) -> Any:
         v.data.astype(wide), v.source[j[inside]]
     )
     return from_entries(Entries.of(products, [position[inside]], result.shape)).astype(result.dtype)
+
+
+@rule("linalg.matrix_power", note="stays sparse, unless the power is negative.")
+@planned
+def matrix_power(call: Call) -> Any:
+    if call.get("n") != 0:
+        return extend.derived(call)
+    result = call.abstract()
+    return np.broadcast_to(eye(result.shape[-1], dtype=result.dtype), result.shape)
 
 
 extend.derive(SparseArray, "einsum", wrap=planned)

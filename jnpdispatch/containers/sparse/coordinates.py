@@ -11,7 +11,7 @@ Coords = Sequence[Indices]
 Shape = tuple[int, ...]
 
 
-def index_dtype(length: int) -> type:
+def index_dtype(length: int) -> Any:
     return numpy.int32 if length < 2**31 else numpy.int64
 
 

@@ -50,7 +50,7 @@ def pick(x: Any, coords: Coords) -> jax.Array:
     return jnp.asarray(x).at[tuple(map(as_index, coords, x.shape))].get(**_UNCHECKED)
 
 
-def add_at(target: jax.Array, coords: Any, values: Any, **hints: bool) -> jax.Array:
+def add_at(target: jax.Array, coords: Any, values: Any, **hints: Any) -> Any:
     """``target.at[coords].add(values)``. For booleans, adding is "or"."""
     if not values.size:
         return target

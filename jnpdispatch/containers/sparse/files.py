@@ -60,13 +60,24 @@ def _checked_entries(data: bytes, layout: str, field: str) -> bytes:
     header = re.match(rb"(?:[ \t]*(?:%[^\n]*)?\n)*[^\n]*\n", data)
     assert header is not None
     is_whole = field.endswith("integer")
-    value = rb"[-+]?\d++" if is_whole else rb"[-+]?(?:(?:\d++\.?\d*+|\.\d++)(?:[ed][-+]?\d++)?|inf(?:inity)?|nan)"
-    fields = [rb"\d++"] * 2 * (layout == "coordinate") + [value] * {"pattern": 0, "complex": 2}.get(field, 1)
+    value = (
+        rb"[-+]?\d++"
+        if is_whole
+        else rb"[-+]?(?:(?:\d++\.?\d*+|\.\d++)(?:[ed][-+]?\d++)?|inf(?:inity)?|nan)"
+    )
+    fields = [rb"\d++"] * 2 * (layout == "coordinate") + [value] * {"pattern": 0, "complex": 2}.get(
+        field, 1
+    )
     lines = re.compile(rb"(?:[ \t]*+(?:%s[ \t]*+)?\n)*+" % rb"[ \t]++".join(fields), re.IGNORECASE)
     good = lines.match(data, header.end())
     if good and good.end() < len(data):
-        number, line = data.count(b"\n", 0, good.end()) + 1, data[good.end() : good.end() + 60].split(b"\n")[0]
-        raise ValueError(f"line {number} is not an entry of a {field} matrix: {line.decode('latin-1')!r}")
+        number, line = (
+            data.count(b"\n", 0, good.end()) + 1,
+            data[good.end() : good.end() + 60].split(b"\n")[0],
+        )
+        raise ValueError(
+            f"line {number} is not an entry of a {field} matrix: {line.decode('latin-1')!r}"
+        )
     return data[: header.end()] + data[header.end() :].translate(bytes.maketrans(b"dD", b"ee"))
 
 

@@ -114,17 +114,14 @@ def _native(call: Call) -> Any:
     try:
         answer = sparse.sparsify(run)(matrices)
     except (AttributeError, NotImplementedError, OverflowError, TypeError, ValueError):
-        return NotImplemented  # the arguments are valid, so it lacks this case, and says so variously
+        return (
+            NotImplemented  # the arguments are valid, so it lacks this case, and says so variously
+        )
     return answer if answer.shape else jnp.asarray(_todense(answer) if _is_bcoo(answer) else answer)
 
 
-def leaves_as_it_is(call: Call) -> bool:
-    """Whether the default for every container answers, with no conversion."""
-    return extend.METADATA in call.traits or call.name in ("array", "asarray", "copy", "array_repr", "array_str", "iterable")
-
-
 def on_bcoo(call: Call) -> Any:
-    if leaves_as_it_is(call):
+    if call.has_default:
         return NotImplemented
     is_traced = any(_is_bcoo(x) and isinstance(x.indices, jax.core.Tracer) for x in call.operands)
     if not any(map(is_sparse, call.operands)):
@@ -136,11 +133,11 @@ def on_bcoo(call: Call) -> Any:
 
 
 def on_bcsr(call: Call) -> Any:
-    return NotImplemented if leaves_as_it_is(call) else call.map(lambda x: x.to_bcoo())
+    return NotImplemented if call.has_default else call.map(lambda x: x.to_bcoo())
 
 
 def on_scipy(call: Call) -> Any:
-    return NotImplemented if extend.METADATA in call.traits else call.map(asarray)
+    return NotImplemented if call.has_default else call.map(asarray)
 
 
 extend.container(BCOO, materialize=_todense, outranks=[SparseArray])
@@ -152,3 +149,5 @@ extend.rule(BCSR, extend.ANY, note="as a BCOO.")(on_bcsr)
 for _name in SCIPY:
     extend.container(_name, materialize=asarray, outranks=[SparseArray, BCOO, BCSR, *SCIPY])
     extend.rule(_name, extend.ANY, note="(SciPy) as a SparseArray.")(on_scipy)
+for _name in (BCOO, BCSR, *SCIPY):
+    extend.serializable(_name, _name.rpartition(".")[2], to_state=asarray, from_state=asarray)

@@ -22,7 +22,7 @@ from .device import add_at, as_index, constant, take, take_or
 # change LAYOUT_VERSION too.
 LAYOUT_VERSION = 1
 TUNED_FROM = 4096  # entries; for fewer, compiling the tuned kernels costs more than it saves
-_CHUNK = 12
+_CHUNK = 12  # XLA no longer fuses the gathers of a wider one
 _MOST_DIAGONALS = 128
 _LEAST_FILL = 0.4
 
@@ -157,7 +157,7 @@ class Diagonals:
 
 
 class Chunks:
-    """Rows cut into short chunks, grouped by length, and stored position by position.
+    """Rows cut into short chunks, which are grouped by length.
 
     Each group is then a few whole-array gathers that XLA fuses into one parallel loop, and a very
     long row is merely many chunks.
@@ -176,42 +176,45 @@ class Chunks:
         self.groups = [(w, n) for w, n in enumerate(numpy.bincount(lengths).tolist()) if n]
         self.rows = rows[starts]
         self.temporaries = 2 * len(starts)
-        by_group = numpy.split(starts, numpy.cumsum([n for _, n in self.groups])[:-1])
-        self.entry_of_slot: Any = numpy.concatenate(
-            [
-                first + j
-                for (w, _), first in zip(self.groups, by_group, strict=True)
-                for j in range(w)
-            ]
-        )
+        self.entry_of_slot = ranges(starts, lengths[order].astype(int))[1]
         self.columns = columns[self.entry_of_slot]
 
     def forward(self, data: Any, x: Any) -> Any:
         columns, start, sums = as_index(self.columns, self.shape[1]), 0, []
         for width, count in self.groups:
-            cuts = [slice(start + j * count, start + (j + 1) * count) for j in range(width)]
-            sums.append(_total(_column(data[cut], x) * take(x, columns[cut]) for cut in cuts))
+            values, at = (
+                a[start : start + width * count].reshape(count, width) for a in (data, columns)
+            )
+            sums.append(_total(_column(values[:, j], x) * take(x, at[:, j]) for j in range(width)))
             start += width * count
         # Without the barriers XLA pulls the gathers into the serial loop of the scatter.
         partial = lax.optimization_barrier(jnp.concatenate(lax.optimization_barrier(sums)))
-        # A row's first chunk is gathered, in parallel. Only the full chunks after it are scattered.
-        full = self.groups[-1][1] if self.groups[-1][0] == _CHUNK else 0
-        short = len(self.rows) - full
+        # One chunk of each row is gathered, in parallel. Only the others are scattered.
         chunk_of_row = numpy.full(self.shape[0], -1)
-        chunk_of_row[self.rows[:short]] = numpy.arange(short)
-        y = take_or(partial[:short], chunk_of_row)
-        return add_at(y, [self.rows[short:]], partial[short:], indices_are_sorted=True)
+        chunk_of_row[self.rows] = numpy.arange(len(self.rows))
+        others = numpy.flatnonzero(chunk_of_row[self.rows] != numpy.arange(len(self.rows)))
+        return add_at(take_or(partial, chunk_of_row), [self.rows[others]], take(partial, others))
 
     def _spread(self, y: Any) -> Any:
         """The element of ``y`` in each slot's row."""
-        by_group = lax.split(take(y, self.rows), [n for _, n in self.groups])
-        by_group = lax.optimization_barrier(by_group)
+        by_group = lax.optimization_barrier(
+            lax.split(take(y, self.rows), [n for _, n in self.groups])
+        )
         return jnp.concatenate(
-            [p for (w, _), p in zip(self.groups, by_group, strict=True) for _ in range(w)]
+            [jnp.repeat(p, w, 0) for (w, _), p in zip(self.groups, by_group, strict=True)]
         )
 
     def backward(self, data: Any, y: Any) -> Any:
-        return add_at(_zeros(self.shape[1], y), [self.columns], _column(data, y) * self._spread(y))
+        # A scatter is serial on the CPU, but XLA runs independent ones side by side.
+        products, middle = _column(data, y) * self._spread(y), self.size // 2
+        halves = zip(
+            numpy.split(self.columns, [middle]),
+            lax.split(products, [middle, self.size - middle]),
+            strict=True,
+        )
+        return _total(
+            lax.optimization_barrier([add_at(_zeros(self.shape[1], y), [c], p) for c, p in halves])
+        )
 
     def outer(self, y: Any, x: Any) -> Any:
         return _dot_rows(self._spread(y), take(x, self.columns))

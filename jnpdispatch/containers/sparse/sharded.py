@@ -6,9 +6,8 @@ whole. Here they are leaves, so that each device holds only its share.
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +22,6 @@ from .array import SparseArray, concrete, from_coo
 from .construct import asarray
 from .coordinates import index_dtype, ranges
 from .device import accumulator
-from .foreign import leaves_as_it_is
 
 _WIDEST_CHUNK = 8
 
@@ -83,12 +81,14 @@ class ShardedMatrix(extend.Operators):
         return copied
 
     def __repr__(self) -> str:
-        (m, n), dtype = self._static.shape[:: -1 if self._static.transposed else 1], getattr(self._leaves[0], "dtype", "")
+        (m, n), dtype = (
+            self._static.shape[:: -1 if self._static.transposed else 1],
+            getattr(self._leaves[0], "dtype", ""),
+        )
         return f"ShardedMatrix({dtype}[{m},{n}], nnz={self.nnz}, over {self._static.stored[0]} devices)"
 
 
-@dataclasses.dataclass(frozen=True)
-class _Static:
+class _Static(NamedTuple):
     shape: tuple[int, int]
     nnz: int
     stored: tuple[int, int, int]
@@ -248,12 +248,16 @@ def transpose(call: Call) -> Any:
     (x,), axes = call.operands, call.get("axes")
     if axes is not None and tuple(axes) not in ((1, 0), (-1, -2)):
         return NotImplemented
-    return ShardedMatrix(x._leaves, dataclasses.replace(x._static, transposed=not x._static.transposed))
+    return ShardedMatrix(x._leaves, x._static._replace(transposed=not x._static.transposed))
 
 
-@extend.rule(ShardedMatrix, extend.ANY, note="is gathered into a SparseArray; if traced, made dense.")
+@extend.rule(
+    ShardedMatrix, extend.ANY, note="is gathered into a SparseArray; if traced, made dense."
+)
 def gather(call: Call) -> Any:
-    if leaves_as_it_is(call) or any(isinstance(x, ShardedMatrix) and _is_traced(x) for x in call.operands):
+    if call.has_default or any(
+        isinstance(x, ShardedMatrix) and _is_traced(x) for x in call.operands
+    ):
         return NotImplemented
     return call.map(_gather)
 

@@ -1,6 +1,6 @@
 """Strided views and lazy constants: a source, and an affine map of indices."""
 
-from . import lazy_products, lazy_rules, reindexing, view_rules, window_products, window_reductions  # noqa: F401  (register)
+from . import lazy_products, lazy_rules, reindexing, view_rules, window_products, window_reductions
 from .lazy import LazyArray
 from .view import ArrayView
 

@@ -24,6 +24,12 @@ def _is_scalar(x: Any) -> bool:
 
 def _acts_on_scale(call: Call, x: LazyArray) -> bool:
     """Whether the function of the scaled formula is the formula scaled by the function."""
+    # Narrow and unsigned integers wrap, which a later change of dtype would undo.
+    wraps = (
+        x._source.kind == "arange" and x.dtype.kind in "iu" and x.dtype not in ("int32", "int64")
+    )
+    if wraps and jax.tree.leaves(call.abstract())[0].dtype != x.dtype:
+        return False
     if call.name in ("multiply", "negative", "positive") or (
         call.name == "divide" and call.operands[0] is x
     ):

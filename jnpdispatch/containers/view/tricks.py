@@ -37,7 +37,7 @@ def as_strided(
             raise ValueError(
                 f"{who}: the memory around a non-contiguous NumPy array is not copied with it. Slice an np.ArrayView instead."
             )
-        view = _as_view(x.T).T
+        view: ArrayView = _as_view(x.T).T
     else:
         view = _as_view(x)
     view = view._static()

@@ -55,7 +55,7 @@ def _where_read(view: ArrayView) -> Any:
 def map_base(call: Call) -> Any:
     views = [x for x in call.operands if isinstance(x, ArrayView)]
     others = [x for x in call.operands if not isinstance(x, ArrayView)]
-    view = views[0]._unbatched()
+    view: Any = views[0]._unbatched()
     if (
         view is None
         or any(x is not views[0] for x in views)
@@ -167,3 +167,10 @@ def _overlap_add(region: ArrayView, values: Any) -> Any:
     """Adding through a view is the transpose of reading it."""
     spread = jax.linear_transpose(lambda base: frame.read(base, region._map), region.base)
     return region.base + spread(jnp.broadcast_to(values, region.shape))[0]
+
+
+@rule(
+    "lib.stride_tricks.as_strided", "lib.stride_tricks.sliding_window_view", note="keeps its base."
+)
+def restride(call: Call) -> Any:
+    return call.original(*call.args, **call.kwargs)

@@ -37,7 +37,7 @@ def _tap_letters(view: ArrayView, letters: str, output: str) -> list[str]:
 @rule(*extend.PRODUCTS, note="contracts overlapping windows without storing them.")
 @extend.compiled
 def contract(call: Call) -> Any:
-    views = [x._unbatched() for x in call.operands if isinstance(x, ArrayView)]
+    views: list[Any] = [x._unbatched() for x in call.operands if isinstance(x, ArrayView)]
     if any(extend.is_container(x) and not isinstance(x, ArrayView) for x in call.operands):
         return NotImplemented
     if any(view is None for view in views) or not any(map(is_overlapping, views)):
@@ -46,7 +46,7 @@ def contract(call: Call) -> Any:
         return NotImplemented
     dtype = product.result.dtype
     wide = jnp.int32 if dtype == bool else accumulator(dtype)
-    operands = [
+    operands: list[Any] = [
         x._unbatched() if isinstance(x, ArrayView) else jnp.asarray(x) for x in product.operands
     ]
     taps = list(
@@ -62,7 +62,9 @@ def contract(call: Call) -> Any:
     call.check_dense(product.result.shape, dtype)
     inputs = ["".join(k for k in letters if k not in taps) for letters in product.inputs]
 
-    def term(tap: Any) -> Any:
+    lengths = [product.sizes[letter] for letter in taps]
+
+    def term(operands: list[Any], tap: Any) -> Any:
         at = dict(zip(taps, tap, strict=True))
         slices = [
             np.to_dense(x[tuple(at.get(k, slice(None)) for k in letters)]).astype(wide)
@@ -74,12 +76,19 @@ def contract(call: Call) -> Any:
             f"{','.join(inputs)}->{product.output}", *slices, precision=product.precision
         )
 
-    lengths = [product.sizes[letter] for letter in taps]
-    if math.prod(lengths) <= _MOST_UNROLLED:
-        return functools.reduce(jnp.add, map(term, numpy.ndindex(*lengths))).astype(dtype)
-    step = jax.checkpoint(term)
-    every_tap = tuple(numpy.indices(lengths).reshape(len(lengths), -1))
-    start = jnp.zeros(product.result.shape, wide)
-    return jax.lax.scan(lambda total, tap: (total + step(tap), None), start, every_tap)[0].astype(
-        dtype
+    def in_a_loop(operands: list[Any]) -> Any:
+        step = jax.checkpoint(functools.partial(term, operands))
+        first, *rest = numpy.indices(lengths).reshape(len(lengths), -1).T
+        return jax.lax.scan(
+            lambda total, tap: (total + step(tap), None), step(first), numpy.array(rest)
+        )[0]
+
+    @jax.custom_jvp
+    def unrolled(operands: list[Any]) -> Any:
+        return functools.reduce(jnp.add, (term(operands, tap) for tap in numpy.ndindex(*lengths)))
+
+    # Unrolled, the kernel's gradient would have XLA store every shifted slice at once.
+    unrolled.defjvp(
+        lambda primals, dots: (unrolled(*primals), jax.jvp(in_a_loop, primals, dots)[1])
     )
+    return (unrolled if math.prod(lengths) <= _MOST_UNROLLED else in_a_loop)(operands).astype(dtype)

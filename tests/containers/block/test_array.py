@@ -17,7 +17,13 @@ def x():
 
 
 def test_attributes(x):
-    assert (x.shape, x.ndim, x.size, x.nbytes, len(x)) == (((2, 2), (3,)), (2, 1), 7, 7 * x.dtype.itemsize, 2)
+    assert (x.shape, x.ndim, x.size, x.nbytes, len(x)) == (
+        ((2, 2), (3,)),
+        (2, 1),
+        7,
+        7 * x.dtype.itemsize,
+        2,
+    )
     assert (np.shape(x), np.size(x), np.size(x, 0)) == (x.shape, 7, (2, 3))
     assert np.blockarray([[1], [1j]]).dtype == np.asarray(1j).dtype
     assert repr(x.astype("float32")) == "BlockArray([float32[2,2], float32[3]])"
@@ -48,7 +54,18 @@ def test_one_meaning(x):
     assert np.array_equal(x, x) and not np.array_equal(x, x[:1])
 
 
-@pytest.mark.parametrize("f", [np.add, np.vdot, np.allclose, np.matmul, lambda a, b: np.stack([a, b]), lambda a, b: a.map(np.add, b), lambda a, b: np.sum(a, where=b > 0)])
+@pytest.mark.parametrize(
+    "f",
+    [
+        np.add,
+        np.vdot,
+        np.allclose,
+        np.matmul,
+        lambda a, b: np.stack([a, b]),
+        lambda a, b: a.map(np.add, b),
+        lambda a, b: np.sum(a, where=b > 0),
+    ],
+)
 def test_block_counts_must_match(x, f):
     with pytest.raises(ValueError, match="block counts differ"):
         f(x, x[:1])
@@ -64,20 +81,74 @@ def test_refusals_name_the_remedy(x):
 
 
 FLAT = {
-    **{name: getattr(np, name) for name in ["sum", "prod", "max", "min", "mean", "var", "std", "median", "argmax", "argmin", "nansum", "nanmax", "nanmean", "nanvar", "nanargmin", "ptp", "any", "all", "count_nonzero", "cumsum", "average", "ravel"]},
-    **{f"norm {order}": lambda v, order=order: np.linalg.norm(v, order) for order in (None, 0, 1, 3, -2, np.inf, -np.inf)},
-    "where": lambda v: (np.sum(v, where=v > 0), np.mean(v, where=v > 1), np.var(v, where=v < 2, ddof=1)),
-    "initial": lambda v: (np.max(v, where=v < 0, initial=-9), np.prod(v, initial=2), np.sum(v, initial=3)),
-    "keepdims": lambda v: (np.std(v, keepdims=True, ddof=1), np.argmax(v, keepdims=True), np.linalg.norm(v, keepdims=True)),
+    **{
+        name: getattr(np, name)
+        for name in [
+            "sum",
+            "prod",
+            "max",
+            "min",
+            "mean",
+            "var",
+            "std",
+            "median",
+            "argmax",
+            "argmin",
+            "nansum",
+            "nanmax",
+            "nanmean",
+            "nanvar",
+            "nanargmin",
+            "ptp",
+            "any",
+            "all",
+            "count_nonzero",
+            "cumsum",
+            "average",
+            "ravel",
+        ]
+    },
+    **{
+        f"norm {order}": lambda v, order=order: np.linalg.norm(v, order)
+        for order in (None, 0, 1, 3, -2, np.inf, -np.inf)
+    },
+    "where": lambda v: (
+        np.sum(v, where=v > 0),
+        np.mean(v, where=v > 1),
+        np.var(v, where=v < 2, ddof=1),
+    ),
+    "initial": lambda v: (
+        np.max(v, where=v < 0, initial=-9),
+        np.prod(v, initial=2),
+        np.sum(v, initial=3),
+    ),
+    "keepdims": lambda v: (
+        np.std(v, keepdims=True, ddof=1),
+        np.argmax(v, keepdims=True),
+        np.linalg.norm(v, keepdims=True),
+    ),
     "dtype": lambda v: (np.sum(v, dtype="complex64"), np.mean(v, dtype="float32")),
     "two": lambda v: (np.vdot(v, 2 * v), np.average(v, weights=v * v), np.allclose(v, 0)),
-    "ufunc": lambda v: (np.add.reduce(v, axis=None), np.maximum.reduce(v, None), np.logical_xor.reduce(v > 0, axis=None)),
+    "ufunc": lambda v: (
+        np.add.reduce(v, axis=None),
+        np.maximum.reduce(v, None),
+        np.logical_xor.reduce(v > 0, axis=None),
+    ),
     "sort": lambda v: (np.sort(v, axis=None), np.quantile(v, 0.3), np.take(v, numpy.array([0, 3]))),
 }
 CONTENTS = {
-    "awkward": lambda: [np.zeros((0, 2)), np.array([[3, -1], [3, 2]], "int8"), 0.5, np.array([True, False]), np.array([-2.5, 3.0])],
+    "awkward": lambda: [
+        np.zeros((0, 2)),
+        np.array([[3, -1], [3, 2]], "int8"),
+        0.5,
+        np.array([True, False]),
+        np.array([-2.5, 3.0]),
+    ],
     "nan": lambda: [np.array([np.nan]), np.array([[1.0, np.nan], [-2.0, 4.0]])],
-    "mixed": lambda: [np.sparse.asarray([[0.0, 2.0], [-1.0, 0.0]]), np.blockarray([np.lazy.eye(2), np.ArrayView(np.arange(4.0))[::-2]])],
+    "mixed": lambda: [
+        np.sparse.asarray([[0.0, 2.0], [-1.0, 0.0]]),
+        np.blockarray([np.lazy.eye(2), np.ArrayView(np.arange(4.0))[::-2]]),
+    ],
 }
 
 
@@ -102,7 +173,9 @@ def test_reductions_do_not_concatenate_or_densify(never_densify):
 
 def test_accuracy(rng):
     values = (1e4 + rng.standard_normal(3000)).astype("float32")
-    assert_allclose(np.var(np.blockarray([values[:7], values[7:]])), values.astype(float).var(), rtol=1e-4)
+    assert_allclose(
+        np.var(np.blockarray([values[:7], values[7:]])), values.astype(float).var(), rtol=1e-4
+    )
     halves = np.blockarray([np.full(3000, 30, "float16"), np.full(3000, 10, "float16")])
     assert (np.mean(halves), np.var(halves)) == (20, 100)
     with_zero_block = np.blockarray([np.zeros(2), np.array([3.0, 4.0])])
@@ -111,10 +184,22 @@ def test_accuracy(rng):
 
 def test_block_by_block(x):
     cases = [
-        lambda b: np.sum(b, axis=0), lambda b: np.sort(-b), lambda b: np.fft.fft(b), lambda b: b.T, lambda b: np.stack([b, 2 * b]),
-        lambda b: np.array([b, b]), lambda b: np.where(b > 2, b, 0), lambda b: np.add.reduce(b), lambda b: np.maximum.accumulate(b),
-        lambda b: np.searchsorted(np.arange(4), b), lambda b: np.nn.relu(b - 3), lambda b: np.scipy.special.xlogy(b, 2),
-        lambda b: np.nn.softmax(b), lambda b: 2**b, lambda b: b.astype(int) ** 2, lambda b: np.pad(b, 1),
+        lambda b: np.sum(b, axis=0),
+        lambda b: np.sort(-b),
+        lambda b: np.fft.fft(b),
+        lambda b: b.T,
+        lambda b: np.stack([b, 2 * b]),
+        lambda b: np.array([b, b]),
+        lambda b: np.where(b > 2, b, 0),
+        lambda b: np.add.reduce(b),
+        lambda b: np.maximum.accumulate(b),
+        lambda b: np.searchsorted(np.arange(4), b),
+        lambda b: np.nn.relu(b - 3),
+        lambda b: np.scipy.special.xlogy(b, 2),
+        lambda b: np.nn.softmax(b),
+        lambda b: 2**b,
+        lambda b: b.astype(int) ** 2,
+        lambda b: np.pad(b, 1),
     ]
     for f in cases:
         for result in f(x), jax.jit(f)(x):
@@ -169,7 +254,15 @@ def test_subclasses_keep_their_type(x):
         pass
 
     f = Fields(x)
-    for result in f + x, x * f, np.sin(f), jax.jit(lambda b: b)(f), jax.grad(np.sum)(f), f[:1], copy.deepcopy(f):
+    for result in (
+        f + x,
+        x * f,
+        np.sin(f),
+        jax.jit(lambda b: b)(f),
+        jax.grad(np.sum)(f),
+        f[:1],
+        copy.deepcopy(f),
+    ):
         assert type(result) is Fields
 
 

@@ -27,7 +27,9 @@ def test_jax_solvers(b, solver):
 
 @pytest.mark.parametrize("solver", [lineax.CG(1e-6, 1e-6), lineax.LU()])
 def test_lineax(b, solver):
-    linear = lineax.FunctionLinearOperator(operator, jax.eval_shape(lambda: b), lineax.positive_semidefinite_tag)
+    linear = lineax.FunctionLinearOperator(
+        operator, jax.eval_shape(lambda: b), lineax.positive_semidefinite_tag
+    )
     assert_allclose(lineax.linear_solve(linear, operator(b), solver).value, b, rtol=1e-4)
 
 
@@ -38,14 +40,20 @@ def test_optax(b):
 
 
 def test_optimistix(b):
-    root = optimistix.root_find(lambda x, _: x**2 - b, optimistix.Newton(1e-6, 1e-6), np.ones_like(b))
+    root = optimistix.root_find(
+        lambda x, _: x**2 - b, optimistix.Newton(1e-6, 1e-6), np.ones_like(b)
+    )
     assert_allclose(root.value, np.sqrt(b), rtol=1e-4)
-    best = optimistix.minimise(lambda x, _: np.sum((x - b) ** 2), optimistix.BFGS(1e-6, 1e-6), 0 * b)
+    best = optimistix.minimise(
+        lambda x, _: np.sum((x - b) ** 2), optimistix.BFGS(1e-6, 1e-6), 0 * b
+    )
     assert_allclose(best.value, b, rtol=1e-3)
 
 
 @pytest.mark.parametrize("sparse", [False, True])
 def test_diffrax(b, sparse):
     start = np.sparse.eye(3) if sparse else b
-    solution = diffrax.diffeqsolve(diffrax.ODETerm(lambda t, y, _: -y), diffrax.Tsit5(), 0, 1, 0.1, start)
+    solution = diffrax.diffeqsolve(
+        diffrax.ODETerm(lambda t, y, _: -y), diffrax.Tsit5(), 0, 1, 0.1, start
+    )
     assert_allclose(jax.tree.map(lambda y: y[0], solution.ys), start * np.exp(-1), rtol=1e-4)

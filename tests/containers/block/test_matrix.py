@@ -16,17 +16,32 @@ def M(rng):
 
 
 def test_dense_form(M):
-    expected = [[4, 0, 0, 1, 0], [0, 4, 0, 0, -1], [0, 0, 4, 2, 0], [1, 0, 2, 0, 0], [0, -1, 0, 0, 0]]
+    expected = [
+        [4, 0, 0, 1, 0],
+        [0, 4, 0, 0, -1],
+        [0, 0, 4, 2, 0],
+        [1, 0, 2, 0, 0],
+        [0, -1, 0, 0, 0],
+    ]
     assert np.to_dense(M).tolist() == expected
     assert (M.shape, M.grid_shape, M.row_sizes) == ((5, 5), (2, 2), (3, 2))
     for assembled in np.block(M), np.block([list(row) for row in M.blocks]):
         assert (assembled.nnz, np.to_dense(assembled).tolist()) == (9, expected)
-    assert np.block([[np.ones((1, 1)), None], [None, np.ones((1, 2))]]).tolist() == [[1, 0, 0], [0, 1, 1]]
+    assert np.block([[np.ones((1, 1)), None], [None, np.ones((1, 2))]]).tolist() == [
+        [1, 0, 0],
+        [0, 1, 1],
+    ]
 
 
 @pytest.mark.parametrize(
     ("grid", "message"),
-    [([[(2, 2), (3, 2)]], "row 0"), ([[(2, 2), (2, 1)], [(1, 2), (1, 3)]], "column 1"), ([[(1, 1), None]], "column 1 is all None"), ([[(1, 1)], [(1, 1), (1, 1)]], "row 1"), ([[(2,)]], "row 0, column 0")],
+    [
+        ([[(2, 2), (3, 2)]], "row 0"),
+        ([[(2, 2), (2, 1)], [(1, 2), (1, 3)]], "column 1"),
+        ([[(1, 1), None]], "column 1 is all None"),
+        ([[(1, 1)], [(1, 1), (1, 1)]], "row 1"),
+        ([[(2,)]], "row 0, column 0"),
+    ],
 )
 def test_blocks_must_line_up(grid, message):
     with pytest.raises(ValueError, match=message):
@@ -61,23 +76,45 @@ def test_partition_and_indexing(rng):
 
 
 def test_zero_blocks_survive(M):
-    for result in M.T, M.conj(), 2 * M, M / 3, -M, M + M, M - M, np.sin(M), M * M, np.BlockMatrix.partition(M, ([1, 2, 2],) * 2):
+    for result in (
+        M.T,
+        M.conj(),
+        2 * M,
+        M / 3,
+        -M,
+        M + M,
+        M - M,
+        np.sin(M),
+        M * M,
+        np.BlockMatrix.partition(M, ([1, 2, 2],) * 2),
+    ):
         assert result[-1, -1] is None
-    check(lambda m: (m + m.T, 2 * m - m, m @ m, m * m), M.at[0, 0].set(np.sparse.eye(3, dtype="float32")), kind=np.BlockMatrix)
+    check(
+        lambda m: (m + m.T, 2 * m - m, m @ m, m * m),
+        M.at[0, 0].set(np.sparse.eye(3, dtype="float32")),
+        kind=np.BlockMatrix,
+    )
     diagonal = np.BlockMatrix([[np.ones((2, 2)), None], [None, np.ones((3, 3))]])
     assert (diagonal @ diagonal)[0, 1] is None
     assert primitives(np.matmul, diagonal, np.ones(5)).count("dot_general") == 2
 
 
 def test_reductions(M):
-    check(lambda m: [f(m, axis=a) for f in (np.sum, np.max, np.mean, np.all) for a in (None, 0, 1)], M)
+    check(
+        lambda m: [f(m, axis=a) for f in (np.sum, np.max, np.mean, np.all) for a in (None, 0, 1)], M
+    )
     check(lambda m: (np.linalg.norm(m), np.linalg.norm(m, 1), np.trace(m)), M)
 
 
 def test_products_return_the_kind_they_are_given(M):
     x = np.blockarray([[1.0, 2.0, 3.0], [4.0, 5.0]])
     check(lambda m, v: (m @ v, v @ m), M, x, kind=np.BlockArray)
-    check(lambda m, v: (m @ v, v @ m, m @ np.outer(v, v), np.outer(v, v)[:2] @ m), M, np.ravel(x), kind=jax.Array)
+    check(
+        lambda m, v: (m @ v, v @ m, m @ np.outer(v, v), np.outer(v, v)[:2] @ m),
+        M,
+        np.ravel(x),
+        kind=jax.Array,
+    )
     assert_same(M.at[1, 0].set(None) @ x, np.to_dense(M).at[3:].set(0) @ np.ravel(x))
 
 
@@ -99,6 +136,10 @@ def test_cholesky_and_triangular_solves(rng, dtype):
     assert L[2, 0] is L[0, 1] is None
     check(lambda m: np.linalg.cholesky(m, upper=True), M)
     b = np.reshape(holey(rng, 7, 1, dtype), ((3,), (3,), (1,)))
-    for options in {"lower": True}, {"lower": True, "trans": "C"}, {"trans": 1, "unit_diagonal": True}:
+    for options in (
+        {"lower": True},
+        {"lower": True, "trans": "C"},
+        {"trans": 1, "unit_diagonal": True},
+    ):
         expected = jax.scipy.linalg.solve_triangular(np.to_dense(M), np.ravel(b), **options)
         assert_same(np.linalg.solve_triangular(M, b, **options), expected, 1e-4)

@@ -33,7 +33,11 @@ def test_round_trip(rng, shape, dtype):
     assert_same(x, values)
     assert_same(x.values, values[values != 0])
     assert_same(S(x.to_bcoo()), values)
-    check(lambda x: (x + x, x * x, x.T, np.sum(x), np.vdot(x, x)), x, tolerance=0.02 if dtype == "bfloat16" else 1e-5)
+    check(
+        lambda x: (x + x, x * x, x.T, np.sum(x), np.vdot(x, x)),
+        x,
+        tolerance=0.02 if dtype == "bfloat16" else 1e-5,
+    )
 
 
 @pytest.mark.parametrize("format", ["csr", "csc", "coo", "bsr", "dia", "lil", "dok"])
@@ -74,7 +78,10 @@ def test_from_coo():
 def test_constructors(rng):
     assert_same(eye(3, 5, 1), np.eye(3, 5, 1))
     assert_same(eye(3, k=-7), np.zeros((3, 3)))
-    assert_same(np.sparse.diags([[1.0, 2.0], -1.0], [1, 0]), np.array([[-1.0, 1, 0], [0, -1, 2], [0, 0, -1]]))
+    assert_same(
+        np.sparse.diags([[1.0, 2.0], -1.0], [1, 0]),
+        np.array([[-1.0, 1, 0], [0, -1, 2], [0, 0, -1]]),
+    )
     with pytest.raises(ValueError, match="diagonal 0"):
         np.sparse.diags([1.0, 2.0], 0, (3, 3))
     pattern, a, b = S(holey(rng, (4, 5))), holey(rng, (4, 3), 1), holey(rng, (3, 5), 1)
@@ -115,10 +122,27 @@ def test_transforms(A):
 def test_batch_axes(A):
     batch = jax.vmap(lambda t: t * A)(np.arange(3.0))
     assert (batch.shape, batch.nnz, batch.values.shape) == ((3, 2, 2), 3, (3, 3))
-    check(lambda b: (b @ np.ones(2), b @ b, b.mT, b + A, b.sum(0), b.T, b[1], b[:, 0], b * np.arange(3.0)[:, None, None]), batch)
+    check(
+        lambda b: (
+            b @ np.ones(2),
+            b @ b,
+            b.mT,
+            b + A,
+            b.sum(0),
+            b.T,
+            b[1],
+            b[:, 0],
+            b * np.arange(3.0)[:, None, None],
+        ),
+        batch,
+    )
     for keeps_batch in 2 * batch, batch @ batch, batch.mT, batch[1:]:
         assert_same(jax.vmap(np.sum)(keeps_batch), np.to_dense(keeps_batch).sum((1, 2)))
-    assert jax.lax.scan(lambda total, a: (total + a, a.sum()), 0 * A, batch)[1].tolist() == [0, 6, 12]
+    assert jax.lax.scan(lambda total, a: (total + a, a.sum()), 0 * A, batch)[1].tolist() == [
+        0,
+        6,
+        12,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -144,20 +168,32 @@ def test_huge_shapes():
     assert (y + y.T)[-1, -1, -1, -1] == 4
 
 
-def test_dropped_patterns_are_released():
+def test_dropped_patterns_are_released(monkeypatch):
+    monkeypatch.setattr("jnpdispatch._dispatch.compiled._MOST_PROGRAMS", 10)
     alive = weakref.WeakSet()
-    for n in range(300):
-        x = np.sparse.from_coo(numpy.ones(1, "float32"), ([n],), (300,))
+    for n in range(25):
+        x = np.sparse.from_coo(numpy.ones(1, "float32"), ([n],), (301,))
         alive.add(x._pattern)
-        jax.eval_shape(lambda x=x: x[::-1])
+        assert x @ np.ones(301) == x.values[0]
     gc.collect()
-    assert len(alive) <= 256
+    assert len(alive) <= 10
 
 
 class TestForeign:
     def test_results_stay_bcoo(self, rng):
         x = samples.bcoo(holey(rng, (4, 4), 1))
-        check(lambda x: (np.sin(x), np.power(x, 2), np.add(x, x), np.multiply(x, x), np.transpose(x), np.matmul(x, x)), x, kind=BCOO)
+        check(
+            lambda x: (
+                np.sin(x),
+                np.power(x, 2),
+                np.add(x, x),
+                np.multiply(x, x),
+                np.transpose(x),
+                np.matmul(x, x),
+            ),
+            x,
+            kind=BCOO,
+        )
         check(lambda x: np.matmul(x, np.arange(4.0)), BCSR.fromdense(holey(rng, (4, 4))))
 
     @pytest.mark.parametrize(("n_batch", "n_dense"), [(1, 0), (0, 1), (1, 1)])

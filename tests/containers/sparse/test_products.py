@@ -25,7 +25,9 @@ def bordered(rng):
 
 
 def tall(rng):
-    return scipy.sparse.vstack([scipy.sparse.eye_array(1500) - scipy.sparse.eye_array(1500, k=k) for k in (1, -30)])
+    return scipy.sparse.vstack(
+        [scipy.sparse.eye_array(1500) - scipy.sparse.eye_array(1500, k=k) for k in (1, -30)]
+    )
 
 
 def irregular(rng):
@@ -34,7 +36,9 @@ def irregular(rng):
 
 
 def hybrid(rng):
-    return stencil(rng) @ stencil(rng) + scipy.sparse.random_array((34**2,) * 2, density=0.004, rng=rng)
+    return stencil(rng) @ stencil(rng) + scipy.sparse.random_array(
+        (34**2,) * 2, density=0.004, rng=rng
+    )
 
 
 @pytest.fixture(params=[stencil, bordered, tall, irregular, hybrid])
@@ -73,7 +77,10 @@ def test_derivatives(matrix, rng, columns):
         return forward, backward, jax.jvp(np.matmul, (a, x), (a, x))[1]
 
     (in_a, in_x), (in_a_too, in_y), tangent = derivatives(A, x, y)
-    assert_same((in_a.values, in_a_too.values, in_x, in_y, tangent), (outer, outer, matrix.T @ y, matrix @ x, 2 * (matrix @ x)))
+    assert_same(
+        (in_a.values, in_a_too.values, in_x, in_y, tangent),
+        (outer, outer, matrix.T @ y, matrix @ x, 2 * (matrix @ x)),
+    )
 
 
 def test_second_derivatives_and_other_dtypes(rng):
@@ -81,7 +88,9 @@ def test_second_derivatives_and_other_dtypes(rng):
     A, x = S(matrix), holey(rng, matrix.shape[1], 1)
     curvature = jax.jvp(jax.grad(lambda v: np.sum((A @ v) ** 2) / 2), (x,), (x,))[1]
     assert_same(curvature, matrix.T @ (matrix @ x), 1e-3)
-    assert_same(jax.linear_transpose(lambda v: (A * 1j) @ v, x + 0j)(x + 0j)[0], 1j * (matrix.T @ x), 1e-4)
+    assert_same(
+        jax.linear_transpose(lambda v: (A * 1j) @ v, x + 0j)(x + 0j)[0], 1j * (matrix.T @ x), 1e-4
+    )
     whole = (2 * x).astype("int32")
     assert_same(A.astype("int32") @ whole, matrix.astype("int32") @ whole)
 
@@ -94,8 +103,13 @@ def test_padding_is_never_read(rng):
     poisoned = jax.tree.map(lambda v: np.where(v == 0, np.nan, v), A)
     x = numpy.ones(matrix.shape[1], "float32")
     x[34] = numpy.inf
-    assert_same((poisoned @ x, x @ poisoned, poisoned.sum(), poisoned * 2), (matrix @ x, x @ matrix, matrix.sum(), 2 * matrix.toarray()))
-    (gradient,) = jax.tree.leaves(jax.grad(lambda a: np.sum(np.sqrt(a)) + np.sum(a @ np.ones(len(x))))(A))
+    assert_same(
+        (poisoned @ x, x @ poisoned, poisoned.sum(), poisoned * 2),
+        (matrix @ x, x @ matrix, matrix.sum(), 2 * matrix.toarray()),
+    )
+    (gradient,) = jax.tree.leaves(
+        jax.grad(lambda a: np.sum(np.sqrt(a)) + np.sum(a @ np.ones(len(x))))(A)
+    )
     assert not gradient[leaf == 0].any()
 
 
@@ -114,10 +128,23 @@ def system(request, rng):
 
 def test_solve(system):
     A, B = system
-    check(lambda a, b: (np.linalg.solve(a, b), np.linalg.solve(a, b[:, 0]), np.linalg.solve(a, np.stack([b, b]))), A, B)
+    check(
+        lambda a, b: (
+            np.linalg.solve(a, b),
+            np.linalg.solve(a, b[:, 0]),
+            np.linalg.solve(a, np.stack([b, b])),
+        ),
+        A,
+        B,
+    )
     check(lambda a, b: jax.vmap(np.linalg.solve, (None, 1))(a, b), A, B)
     check(lambda a, b: jax.vmap(lambda t: np.linalg.solve(a * t, b))(np.arange(1.0, 3)), A, B)
-    check(lambda a, b: np.linalg.solve_triangular(a, b, "C", lower=True, unit_diagonal=True), A, B, tolerance=1e-4)
+    check(
+        lambda a, b: np.linalg.solve_triangular(a, b, "C", lower=True, unit_diagonal=True),
+        A,
+        B,
+        tolerance=1e-4,
+    )
     twice = np.sparse.eye(2, dtype=int) + np.sparse.eye(2, dtype=int)
     assert_same(np.linalg.solve(twice, np.eye(2)), 0.5 * np.eye(2))
 
@@ -138,7 +165,15 @@ def test_factorize_factors_once(system, monkeypatch):
         assert_same(x, np.linalg.solve(np.to_dense(A), B))
 
 
-@pytest.mark.parametrize("values", [[[1.0, 2.0], [2.0, 4.0]], [[1.0, 1.0], [0.0, 0.0]], [[0.0, 0.0], [0.0, 0.0]], [[numpy.nan, 1.0], [1.0, 1.0]]])
+@pytest.mark.parametrize(
+    "values",
+    [
+        [[1.0, 2.0], [2.0, 4.0]],
+        [[1.0, 1.0], [0.0, 0.0]],
+        [[0.0, 0.0], [0.0, 0.0]],
+        [[numpy.nan, 1.0], [1.0, 1.0]],
+    ],
+)
 def test_singular_matrices_give_nan(values):
     for solve in jax.jit(np.linalg.solve), lambda a, b: np.sparse.factorize(a)(b):
         assert not np.isfinite(solve(S(values), np.ones(2))).any()

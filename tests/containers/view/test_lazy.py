@@ -11,17 +11,36 @@ N = 10**6
 
 @pytest.mark.parametrize(
     ("name", "args"),
-    [("eye", (3, 5, 1)), ("eye", (3, None, -4)), ("tri", (4, 3, -1)), ("tri", (0,)), ("full", ((2, 3), 2.5)), ("zeros", (3,)), ("ones", ((),)),
-     ("arange", (5,)), ("arange", (9, 2, -3)), ("arange", (3, 1)), ("arange", (0, 1, 0.1)), ("arange", (1000, 1001, 0.001)), ("arange", (0.5, 4, 1.5, "int32"))],
+    [
+        ("eye", (3, 5, 1)),
+        ("eye", (3, None, -4)),
+        ("tri", (4, 3, -1)),
+        ("tri", (0,)),
+        ("full", ((2, 3), 2.5)),
+        ("zeros", (3,)),
+        ("ones", ((),)),
+        ("arange", (5,)),
+        ("arange", (9, 2, -3)),
+        ("arange", (3, 1)),
+        ("arange", (0, 1, 0.1)),
+        ("arange", (1000, 1001, 0.001)),
+        ("arange", (0.5, 4, 1.5, "int32")),
+    ],
 )
 def test_constructors_equal_numpys(name, args):
     ours = numpy.asarray(np.to_dense(getattr(lazy, name)(*args)))
-    numpy.testing.assert_array_equal(ours, getattr(numpy, name)(*args).astype(ours.dtype), strict=True)
+    numpy.testing.assert_array_equal(
+        ours, getattr(numpy, name)(*args).astype(ours.dtype), strict=True
+    )
 
 
 def random_reindexing(rng, x):
     def item(n):
-        return int(rng.integers(n)) if rng.random() < 0.1 else slice(rng.choice([None, 1, -2]), None, rng.choice([1, 1, 2, -1, -3]))
+        return (
+            int(rng.integers(n))
+            if rng.random() < 0.1
+            else slice(rng.choice([None, 1, -2]), None, rng.choice([1, 1, 2, -1, -3]))
+        )
 
     index = tuple(map(item, x.shape))
     order = rng.permutation(x[index].ndim).tolist()
@@ -31,7 +50,12 @@ def random_reindexing(rng, x):
 @pytest.mark.parametrize("seed", range(4))
 def test_random_products(seed):
     rng = numpy.random.default_rng(seed)
-    sources = [(lazy.eye(7, 9, 2), numpy.eye(7, 9, 2)), (lazy.tri(8, 6, -1), numpy.tri(8, 6, -1)), (lazy.delta((6, 7, 8)), numpy.einsum("ij,ik->ijk", numpy.eye(6, 7), numpy.eye(6, 8))), (lazy.ones((4, 5)), numpy.ones((4, 5)))]
+    sources = [
+        (lazy.eye(7, 9, 2), numpy.eye(7, 9, 2)),
+        (lazy.tri(8, 6, -1), numpy.tri(8, 6, -1)),
+        (lazy.delta((6, 7, 8)), numpy.einsum("ij,ik->ijk", numpy.eye(6, 7), numpy.eye(6, 8))),
+        (lazy.ones((4, 5)), numpy.ones((4, 5))),
+    ]
     for x, expected in sources * 2:
         reindex = random_reindexing(rng, x)
         x, expected = 2 * reindex(x), 2 * reindex(np.asarray(expected))
@@ -39,12 +63,25 @@ def test_random_products(seed):
         assert_same((x, x.sum()), (expected, expected.sum()))
         if x.ndim:
             right, left = holey(rng, (x.shape[-1], 2), 1), holey(rng, x.shape[0], 1)
-            assert_same((x @ right, np.tensordot(left, x, 1)), (expected @ right, np.tensordot(left, expected, 1)))
+            assert_same(
+                (x @ right, np.tensordot(left, x, 1)),
+                (expected @ right, np.tensordot(left, expected, 1)),
+            )
 
 
 def test_einsum_with_delta(rng):
     a, v = holey(rng, (3, 3), 1), holey(rng, 3, 1)
-    check(lambda d: (np.einsum("ijk,j,k->i", d, v, v), np.einsum("ijk,ij->k", d, a), np.einsum("iij,j", d, v), np.einsum("ijk,k->ij", d, v), d.sum(0), np.trace(d)), lazy.delta((3, 3, 3)))
+    check(
+        lambda d: (
+            np.einsum("ijk,j,k->i", d, v, v),
+            np.einsum("ijk,ij->k", d, a),
+            np.einsum("iij,j", d, v),
+            np.einsum("ijk,k->ij", d, v),
+            d.sum(0),
+            np.trace(d),
+        ),
+        lazy.delta((3, 3, 3)),
+    )
 
 
 def test_huge_constants_are_never_built():
@@ -68,7 +105,18 @@ def test_huge_constants_are_never_built():
 
 def test_beside_sparse_arrays(never_densify):
     A = np.sparse.asarray([[1.0, 2.0], [0.0, 3.0]])
-    check(lambda a, c: (a + c * lazy.eye(2), np.kron(lazy.eye(3), a), lazy.eye(2, k=1) @ a, a * lazy.ones((2, 2)), a + lazy.zeros((2, 2))), A, np.array(2.0), kind=np.SparseArray)
+    check(
+        lambda a, c: (
+            a + c * lazy.eye(2),
+            np.kron(lazy.eye(3), a),
+            lazy.eye(2, k=1) @ a,
+            a * lazy.ones((2, 2)),
+            a + lazy.zeros((2, 2)),
+        ),
+        A,
+        np.array(2.0),
+        kind=np.SparseArray,
+    )
     assert (np.sparse.eye(N, k=1) + 2 * lazy.eye(N)).nnz == 2 * N - 1
 
 

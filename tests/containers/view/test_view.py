@@ -24,7 +24,10 @@ def random_step(rng, shape):
     def item(n):
         if n and rng.random() < 0.2:
             return int(rng.integers(-n, n))
-        bounds = (rng.choice([None, None, None, *range(-n - 1, n + 2)]) if rng.random() < 0.4 else None for _ in "ab")
+        bounds = (
+            rng.choice([None, None, None, *range(-n - 1, n + 2)]) if rng.random() < 0.4 else None
+            for _ in "ab"
+        )
         return slice(*bounds, rng.choice([None, None, 2, -1, -2, 3]))
 
     index = (*map(item, shape[: rng.integers(ndim + 1)]), ..., *[None] * (rng.random() < 0.2))
@@ -67,7 +70,10 @@ def test_random_chains_agree_with_numpy(seed):
         view, expected = random_chain(rng, np.ArrayView(base), base)
         assert isinstance(view, np.ArrayView)
         assert_same(view, expected)
-        positions, values = expected.astype(int), rng.integers(9, size=expected.shape).astype("float32")
+        positions, values = (
+            expected.astype(int),
+            rng.integers(9, size=expected.shape).astype("float32"),
+        )
         written = base.ravel().copy()
         numpy.add.at(written, positions, values)
         assert_same(view.at[...].add(values).base.ravel(), written)
@@ -112,14 +118,24 @@ def test_errors(u, v):
 def test_as_strided_counts_numpys_bytes():
     for x in numpy.arange(12.0).reshape(3, 4), numpy.arange(12, dtype="int16").reshape(3, 4).T:
         arguments = x, (2, 3), (x.strides[1], x.strides[0])
-        assert as_strided(*arguments).tolist() == numpy.lib.stride_tricks.as_strided(*arguments).tolist()
+        assert (
+            as_strided(*arguments).tolist()
+            == numpy.lib.stride_tricks.as_strided(*arguments).tolist()
+        )
 
 
 def test_traced_indices(v):
     assert v[np.array(-1)].tolist() == v[np.array(9)].tolist() == [8, 9, 10, 11]
 
     def pick(x, i):
-        return x[i], x[::-1, i], x[i][i], x[:, jax.ds(i, 2)], x.T[i, 1:] * 2, x[np.array([i, 0]), 1:]
+        return (
+            x[i],
+            x[::-1, i],
+            x[i][i],
+            x[:, jax.ds(i, 2)],
+            x.T[i, 1:] * 2,
+            x[np.array([i, 0]), 1:],
+        )
 
     compiled = jax.jit(pick)
     for i in 1, -1, 7, -9:
@@ -133,8 +149,11 @@ def test_traced_indices(v):
 def test_writing(u, v):
     assert u[:3].at[...].set(9.0).base.tolist() == [9, 9, 9, 3, 4, 5]
     updates = [
-        lambda x, i: x.at[i].set(-1.0), lambda x, i: x.at[np.array([0, 0, 9]), i].add(1.0), lambda x, i: x.at[1:, ::2].multiply(2.0),
-        lambda x, i: x.at[i + 9].max(50.0), lambda x, i: x.at[0].apply(np.negative),
+        lambda x, i: x.at[i].set(-1.0),
+        lambda x, i: x.at[np.array([0, 0, 9]), i].add(1.0),
+        lambda x, i: x.at[1:, ::2].multiply(2.0),
+        lambda x, i: x.at[i + 9].max(50.0),
+        lambda x, i: x.at[0].apply(np.negative),
     ]
     for update in updates:
         check(update, v.T[::-1], np.array(1), kind=np.ArrayView)
@@ -146,14 +165,24 @@ def test_writing(u, v):
 
 def test_reindexing_computes_nothing(v):
     def reindex(x):
-        return np.flip(x.T[::2, None].squeeze(1)).diagonal(), np.split(x.reshape(6, 2), 2), np.broadcast_to(x, (2, 3, 4))
+        return (
+            np.flip(x.T[::2, None].squeeze(1)).diagonal(),
+            np.split(x.reshape(6, 2), 2),
+            np.broadcast_to(x, (2, 3, 4)),
+        )
 
     assert not jax.make_jaxpr(reindex)(v).eqns
     assert jax.tree.leaves(reindex(v))[0] is jax.tree.leaves(v)[0]
 
 
 def test_reading_does_not_gather(v):
-    for view in v.T[::-1], v[1:, ::2], v.diagonal(1), v.reshape(2, 6)[:, 1::2], np.broadcast_to(v[0], (5, 4)):
+    for view in (
+        v.T[::-1],
+        v[1:, ::2],
+        v.diagonal(1),
+        v.reshape(2, 6)[:, 1::2],
+        np.broadcast_to(v[0], (5, 4)),
+    ):
         assert "gather" not in primitives(np.to_dense, view)
 
 
@@ -162,7 +191,10 @@ def test_transforms(v):
     batch = jax.vmap(lambda t: np.ArrayView(t * v.base).T)(np.arange(3.0))
     assert_same(batch[::-1, 1].sum(1), np.array([30.0, 15.0, 0.0]))
     assert jax.grad(lambda x: np.sum(x[1:, 0] ** 2))(v).base[:, 0].tolist() == [0, 8, 16]
-    for misuse in lambda: jax.vmap(np.sum)(v), lambda: jax.vmap(lambda t: v.at[0].set(t), out_axes=1)(np.ones(3)).sum():
+    for misuse in (
+        lambda: jax.vmap(np.sum)(v),
+        lambda: jax.vmap(lambda t: v.at[0].set(t), out_axes=1)(np.ones(3)).sum(),
+    ):
         with pytest.raises(ValueError, match="to_dense"):
             misuse()
 
