@@ -38,7 +38,8 @@ def run():
         x = np.blockarray(numpy.ones((count, count // 100), "float32"))
         for name, f in {"x + y": lambda x=x: x + x, "norm": lambda x=x: np.linalg.norm(x)}.items():
             print(
-                f"{name}, {count} blocks: first call {seconds(f):.2f} s, then {spell(race({name: f})[name])}"
+                f"{name}, {count} blocks: first call {seconds(f):.2f} s, then "
+                f"{spell(race({name: f})[name])}"
             )
 
 

@@ -11,7 +11,13 @@ from jnpdispatch import extend
 
 from .race import race, report, scico, spell, summarize
 
-_IMPORT = "import time, jax.numpy; t = time.perf_counter(); import jnpdispatch; print(time.perf_counter() - t)"
+_IMPORT = """
+import sys, time, jax.numpy
+sys.dont_write_bytecode = False  # as in an installed package
+start = time.perf_counter()
+import jnpdispatch
+print(time.perf_counter() - start)
+"""
 
 
 def plain_calls(label, peers):

@@ -117,7 +117,8 @@ def measure(matrix, ratios, everything):
         wide = jax.ShapeDtypeStruct((n, 200), matrix.dtype)
         operands = A.nbytes + (m + n) * 200 * matrix.dtype.itemsize
         print(
-            f"  200 columns: temporaries {temporaries(np.matmul, A, wide) / operands:.2f}x the operands and result"
+            f"  200 columns: temporaries {temporaries(np.matmul, A, wide) / operands:.2f}x the "
+            "operands and result"
         )
 
 

@@ -62,5 +62,6 @@ def run():
             matrix, x = make(n), jnp.ones(n)
             time = race({"ours": lambda matrix=matrix, x=x: product(matrix, x)}, wait=True)["ours"]
             print(
-                f"lazy.{make.__name__}({n:,}) @ x: {spell(time)}, temporaries {temporaries(product, matrix, x) / x.nbytes:.1f}x x"
+                f"lazy.{make.__name__}({n:,}) @ x: {spell(time)}, temporaries "
+                f"{temporaries(product, matrix, x) / x.nbytes:.1f}x x"
             )

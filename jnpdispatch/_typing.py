@@ -1,4 +1,4 @@
-"""The types that the generated stubs give to mirrored functions. Nothing imports this at run time."""
+"""The types that the generated stubs give to mirrored functions. Only type checkers read this."""
 
 from __future__ import annotations
 

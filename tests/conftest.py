@@ -1,9 +1,15 @@
 import os
+from importlib.metadata import version
 
-# Before JAX starts. The tests are bound by compile time, so LLVM's optimiser is turned off.
-os.environ["XLA_FLAGS"] = (
-    "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0 "
-    + os.environ.get("XLA_FLAGS", "")
+# Before JAX starts. The tests are bound by compile time, so XLA's slower passes are turned off.
+os.environ["XLA_FLAGS"] = " ".join(
+    [
+        "--xla_force_host_platform_device_count=4",
+        "--xla_backend_optimization_level=0",
+        "--xla_llvm_disable_expensive_passes=true",
+        "--xla_cpu_parallel_codegen_split_count=1",
+        "--xla_cpu_use_fusion_emitters=false" if version("jaxlib").startswith("0.10.") else "",
+    ]
 )
 os.environ["JAX_PLATFORMS"] = "cpu"
 

@@ -81,17 +81,17 @@ def scipy_matrix(values):
 # A one-block vector has the values of its block, but the shape of a flat vector.
 BLOCK_SHAPES = ("shape", "ndim", "array_equal", "unique_all", "unique_inverse")
 
-# name: (factory, oracle, functions that mean something else, least share that must answer)
+# name: (factory, oracle, functions that mean something else)
 BUILT_INS = {
-    "sparse": (sparse, sparse_oracle, (), 0.98),
-    "view": (view, view_oracle, (), 0.99),
-    "windows": (windows, view_oracle, (), 0.99),
-    "lazy_tri": (lazy_tri, np.to_dense, (), 0.99),
-    "lazy_delta": (lazy_delta, np.to_dense, (), 0.99),
-    "lazy_full": (lazy_full, np.to_dense, (), 0.99),
-    "block": (lambda values: np.blockarray([values]), lambda x: x[0], BLOCK_SHAPES, 0.95),
-    "block_matrix": (block_matrix, np.to_dense, (), 0.98),
-    "bcoo": (bcoo, np.to_dense, (), 0.98),
-    "bcsr": (bcsr, np.to_dense, (), 0.98),
-    "scipy": (scipy_matrix, lambda x: x.toarray(), (), 0.98),
+    "sparse": (sparse, sparse_oracle, ()),
+    "view": (view, view_oracle, ()),
+    "windows": (windows, view_oracle, ()),
+    "lazy_tri": (lazy_tri, np.to_dense, ()),
+    "lazy_delta": (lazy_delta, np.to_dense, ()),
+    "lazy_full": (lazy_full, np.to_dense, ()),
+    "block": (lambda values: np.blockarray([values]), lambda x: x[0], BLOCK_SHAPES),
+    "block_matrix": (block_matrix, np.to_dense, ()),
+    "bcoo": (bcoo, np.to_dense, ()),
+    "bcsr": (bcsr, np.to_dense, ()),
+    "scipy": (scipy_matrix, lambda x: x.toarray(), ()),
 }

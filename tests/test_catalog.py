@@ -97,6 +97,7 @@ def test_zero_absorbing(rng):
         assert not any(changed(call, jnp.zeros_like, only=i).any() for i in (0, 1)), call
 
 
+@pytest.mark.exhaustive
 def test_homogeneous(rng):
     for call in calls_with(extend.HOMOGENEOUS, rng):
         assert_same(changed(call, doubled), doubled(call.apply()))
@@ -122,6 +123,7 @@ def test_metadata(rng):
         assert repr(changed(call, jnp.zeros_like)) == repr(call.apply())
 
 
+@pytest.mark.exhaustive
 def test_flattening(rng):
     for call in calls_with(extend.FLATTENING, rng):
         if call.get("axis") is None:
@@ -129,6 +131,7 @@ def test_flattening(rng):
             assert_same(*(jax.tree.map(jnp.ravel, result) for result in (flat, call.apply())))
 
 
+@pytest.mark.exhaustive
 def test_outputs(rng):
     for call in calls_with(None, rng):
         output = extend.info(call.func).output
@@ -139,6 +142,7 @@ def test_outputs(rng):
             assert isinstance(result, list | tuple) == (output.name == "ARRAYS"), call
 
 
+@pytest.mark.exhaustive
 def test_aliases_agree(rng):
     for call in calls_with(None, rng):
         for name, entry in _catalog.CATALOG.items():

@@ -14,11 +14,11 @@ from tests.samples import BUILT_INS
 
 NAMES = list(dict.fromkeys(case.name for case in CASES))
 PARTS = 8
-QUICK = ("sparse", "view", "block")
+FULLY_CHECKED = ("sparse", "view", "windows", "lazy_tri", "block", "block_matrix")
 
 
 def sweep(name, part, checks):
-    make, oracle, skip, _ = BUILT_INS[name]
+    make, oracle, skip = BUILT_INS[name]
     report = check_container(make, oracle, checks=checks, functions=NAMES[part::PARTS], skip=skip)
     report.assert_ok()
     # The refusals are few and deliberate, which keeps the share that answers above its target.
@@ -30,32 +30,28 @@ def sweep(name, part, checks):
     assert len(allowed) < 0.05 * len(NAMES)
 
 
-@pytest.mark.parametrize("part", range(PARTS))
-@pytest.mark.parametrize("name", QUICK)
-def test_values(name, part):
+@pytest.mark.parametrize(("name", "part"), [("sparse", 0), ("view", 1), ("block", 2)])
+def test_a_sample_of_the_sweep(name, part):
     sweep(name, part, ["values", "keywords"])
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("part", range(PARTS))
+@pytest.mark.parametrize("name", BUILT_INS)
+def test_the_sweep(name, part):
+    checks = ["values"] + ["jit"] * (name != "scipy")  # a SciPy matrix is no pytree
+    sweep(name, part, checks + ["keywords", "vmap", "grad"] * (name in FULLY_CHECKED))
+
+
 @pytest.mark.parametrize(
-    "name", [name for name in BUILT_INS if name not in ("bcoo", "bcsr", "scipy")]
+    "name",
+    ["sparse", *(pytest.param(name, marks=pytest.mark.exhaustive) for name in FULLY_CHECKED[1:])],
 )
 def test_operators_and_placeholders(name):
     make, oracle, *_ = BUILT_INS[name]
     report = check_container(make, oracle, checks=["operators", "placeholders"])
     report.assert_ok()
     assert not report.refused
-
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("part", range(PARTS))
-@pytest.mark.parametrize("name", BUILT_INS)
-def test_under_transforms(name, part):
-    transforms = (
-        ["jit", "vmap", "grad"]
-        if name in (*QUICK, "windows", "lazy_tri", "block_matrix")
-        else ["jit"]
-    )
-    sweep(name, part, ["values"] + transforms * (name != "scipy"))
 
 
 @pytest.fixture

@@ -75,7 +75,7 @@ def run(monkeypatch, capsys):
     [
         ("tv_denoise.py", 7),
         ("patch_filter.py", 4),
-        ("ct_reconstruction.py --size 48 --views 12", 2),
+        ("ct_reconstruction.py --rounds 8", 2),
     ],
 )
 def test_examples_improve_the_image(run, command, gain):

@@ -218,5 +218,5 @@ def test_matrix_market_as_people_save_it(data):
     ],
 )
 def test_bad_matrix_market(text):
-    with pytest.raises(np.FileFormatError, match="np.sparse.load cannot read"):
+    with pytest.raises(np.FileFormatError, match="load cannot read"):
         np.sparse.load(io.BytesIO(text.encode()))

@@ -100,9 +100,14 @@ def test_same_results_and_jaxpr(part, rng):
 
 
 def test_creation_is_unchanged():
-    for name, args in dict(
-        zeros=[()], ones=[(2, 3)], full=[[2], 1], eye=[2], arange=[3], tri=[2]
-    ).items():
+    for name, args in {
+        "zeros": [()],
+        "ones": [(2, 3)],
+        "full": [[2], 1],
+        "eye": [2],
+        "arange": [3],
+        "tri": [2],
+    }.items():
         assert outcome(getattr(np, name), *args) == outcome(getattr(jnp, name), *args)
     assert np.ones(()).shape == ()
 
@@ -161,7 +166,8 @@ def test_import_starts_no_backend_and_stays_light():
     code = (
         "import sys, jnpdispatch, jax\n"
         "jax.config.update('jax_num_cpu_devices', 3)\n"  # an error once a backend has started
-        "assert not {'scipy.sparse', 'jax.experimental.sparse', 'jnpdispatch.nn'} & set(sys.modules)\n"
+        "assert not {'scipy.sparse', 'jax.experimental.sparse', 'jnpdispatch.nn'} & "
+        "set(sys.modules)\n"
         "assert jnpdispatch.sin.__doc__.startswith('Mirrors')"
     )
     subprocess.run([sys.executable, "-OO", "-c", code], check=True)

@@ -1,28 +1,8 @@
 """What each mirrored function is. Data only: nothing here imports JAX."""
 
-from . import (
-    _contraction,
-    _conversion,
-    _creation,
-    _elementwise,
-    _fft,
-    _file,
-    _indexing,
-    _linalg,
-    _nn,
-    _ordering,
-    _polynomial,
-    _query,
-    _random,
-    _rearrangement,
-    _reduction,
-    _scan,
-    _signal,
-    _special,
-    _statistics,
-    _traits,
-    _utility,
-)
+import importlib
+
+from . import _traits
 from ._model import (
     AXIS_PARAMETERS,
     Entry,
@@ -48,30 +28,13 @@ __all__ = [
     "ufunc_method_entry",
 ]
 
-TABLES = [
-    module.ENTRIES
-    for module in (
-        _contraction,
-        _conversion,
-        _creation,
-        _elementwise,
-        _fft,
-        _file,
-        _indexing,
-        _linalg,
-        _nn,
-        _ordering,
-        _polynomial,
-        _query,
-        _random,
-        _rearrangement,
-        _reduction,
-        _scan,
-        _signal,
-        _special,
-        _statistics,
-        _utility,
-    )
+# A module for each family, and one for each companion module, whose families are mixed.
+_MODULES = [family.value for family in Family if family is not Family.UNCLASSIFIED] + [
+    "nn",
+    "special",
+]
+TABLES: list[dict[str, Entry]] = [
+    importlib.import_module(f"._{name}", __name__).ENTRIES for name in _MODULES
 ]
 
 _UFUNC_METHODS = {

@@ -8,13 +8,16 @@ import jax.numpy as jnp
 from .._catalog import Trait
 from .._dispatch import table
 from .._dispatch.call import Call
-from .._dispatch.densify import describe
+from .._dispatch.densify import describe, is_self_describing
 from .._dispatch.register import default
 from .._namespace.mirrored import np
 
 
 @default(Trait.METADATA, note="is answered from its shape and dtype.")
 def from_metadata(call: Call) -> Any:
+    owned = [x for x in call.operands if isinstance(x, call._owner)]
+    if not all(map(is_self_describing, owned)):
+        return NotImplemented
     if call.name in ("shape", "ndim"):
         return getattr(describe(call.operands[0]), call.name)
     if call.name == "result_type":
@@ -27,7 +30,7 @@ def from_metadata(call: Call) -> Any:
         with jax.ensure_compile_time_eval():
             answers.append(call.map(lambda _: stand_ins.pop(0)))
 
-    jax.eval_shape(ask, [describe(x) for x in call.operands if isinstance(x, call._owner)])
+    jax.eval_shape(ask, list(map(describe, owned)))
     return answers[0]
 
 

@@ -22,7 +22,8 @@ def grid_sizes(grid: Any, who: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
         for j, shape in enumerate(row):
             if shape is not None and len(shape) < 2:
                 raise ValueError(
-                    f"{who}: the block in row {i}, column {j} has shape {shape}, and must be a matrix."
+                    f"{who}: the block in row {i}, column {j} has shape {shape}, and must be a "
+                    "matrix."
                 )
 
     def sizes(lines: Any, axis: int, line: str, measure: str) -> tuple[int, ...]:

@@ -1,1 +1,1 @@
-"""The dispatch table: ``function`` finds operands, ``resolve`` picks handlers, ``table`` holds them."""
+"""Dispatch: ``function`` finds operands, ``resolve`` picks handlers, ``table`` holds them."""

@@ -50,18 +50,31 @@ def convert(x: Any, cls: type) -> Any:
     return x
 
 
-def describe(x: Any) -> jax.ShapeDtypeStruct:
-    """The shape and dtype of an operand's dense form, found without building it."""
-    if not table.is_container(x):
-        x = jax.typeof(x)
+def _knows_its_shape(x: Any) -> bool:
     try:
-        # Not getattr: Operators answers for a missing shape by asking this function.
-        shape, dtype = (object.__getattribute__(x, name) for name in ("shape", "dtype"))
+        # Not hasattr: Operators answers for a missing shape by dispatching.
+        return all(object.__getattribute__(x, name) is not None for name in ("shape", "dtype"))
     except AttributeError:
+        return False
+
+
+def _has_dense_form(x: Any) -> bool:
+    kind = table.kind_of(type(x))
+    return kind is not None and kind.to_dense is not None
+
+
+def is_self_describing(x: Any) -> bool:
+    """Whether ``describe`` can answer for a container without the help of its rules."""
+    return _knows_its_shape(x) or _has_dense_form(x)
+
+
+def describe(x: Any) -> jax.ShapeDtypeStruct:
+    """The shape and dtype of a container's dense form, found without building it."""
+    if not _knows_its_shape(x) and _has_dense_form(x):
         described: jax.ShapeDtypeStruct = jax.eval_shape(lambda: to_dense(x))
         return described
-    weak_type = getattr(x, "weak_type", False)
-    return jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype), weak_type=weak_type)
+    dtype = jax.dtypes.canonicalize_dtype(x.dtype)
+    return jax.ShapeDtypeStruct(x.shape, dtype, weak_type=getattr(x, "weak_type", False))
 
 
 def _bytes(x: Any) -> int:

@@ -56,25 +56,31 @@ def _linalg(names: str, *args: Any, **kwargs: Any) -> Iterator[Case]:
     return (Case(f"linalg.{name}", args, kwargs) for name in names.split())
 
 
-_REDUCTIONS = """sum prod max min minmax nansum nanprod nanmax nanmin all any mean nanmean var std nanvar
-    nanstd argmax argmin nanargmax nanargmin count_nonzero ptp median nanmedian average cumsum cumprod
-    nancumsum nancumprod linalg.vector_norm"""
+_REDUCTIONS = """
+        sum prod max min minmax nansum nanprod nanmax nanmin all any mean nanmean var std nanvar
+        nanstd argmax argmin nanargmax nanargmin count_nonzero ptp median nanmedian average cumsum
+        cumprod nancumsum nancumprod linalg.vector_norm
+        """
 
 CASES = [
     *_cases(
-        """absolute angle arccos arccosh arcsin arcsinh arctan arctanh cbrt ceil conjugate cos cosh deg2rad
-        exp exp2 expm1 fabs floor frexp i0 imag iscomplex isfinite isinf isnan isneginf isposinf isreal log1p
-        logical_not modf nan_to_num negative positive rad2deg real reciprocal rint round sign signbit sin sinc
-        sinh spacing square tan tanh trunc""",
+        """
+        absolute angle arccos arccosh arcsin arcsinh arctan arctanh cbrt ceil conjugate cos cosh
+        deg2rad exp exp2 expm1 fabs floor frexp i0 imag iscomplex isfinite isinf isnan isneginf
+        isposinf isreal log1p logical_not modf nan_to_num negative positive rad2deg real
+        reciprocal rint round sign signbit sin sinc sinh spacing square tan tanh trunc
+        """,
         M,
     ),
     *_cases("log log10 log2 sqrt", POSITIVE),
     *_cases("absolute angle conjugate imag real sum", COMPLEX),
     *_cases("bitwise_count invert sum mean", INTS),
     *_cases(
-        """add arctan2 copysign divide divmod equal floor_divide fmax fmin fmod greater greater_equal
-        heaviside hypot isclose less less_equal logaddexp logaddexp2 logical_and logical_or logical_xor maximum
-        minimum multiply not_equal remainder subtract""",
+        """
+        add arctan2 copysign divide divmod equal floor_divide fmax fmin fmod greater greater_equal
+        heaviside hypot isclose less less_equal logaddexp logaddexp2 logical_and logical_or
+        logical_xor maximum minimum multiply not_equal remainder subtract
+        """,
         M,
         M,
     ),
@@ -118,12 +124,15 @@ CASES = [
     *_linalg("multi_dot", [M, M, M]),
     *_linalg("matrix_power", M, 3),
     *_cases(
-        """transpose matrix_transpose ravel squeeze flip fliplr flipud rot90 diag diagflat diagonal
-        linalg.diagonal tril triu fft.fftshift fft.ifftshift atleast_1d atleast_2d atleast_3d unstack diff
-        ediff1d gradient array asarray copy zeros_like ones_like nonzero argwhere flatnonzero sort argsort
-        sort_complex unique unique_all unique_counts unique_inverse unique_values cov corrcoef histogram
-        histogram_bin_edges diag_indices_from tril_indices_from triu_indices_from shape ndim size result_type
-        iscomplexobj isrealobj isscalar iterable""",
+        """
+        transpose matrix_transpose ravel squeeze flip fliplr flipud rot90 diag diagflat diagonal
+        linalg.diagonal tril triu fft.fftshift fft.ifftshift atleast_1d atleast_2d atleast_3d
+        unstack diff ediff1d gradient array asarray copy zeros_like ones_like nonzero argwhere
+        flatnonzero sort argsort sort_complex unique unique_all unique_counts unique_inverse
+        unique_values cov corrcoef histogram histogram_bin_edges diag_indices_from
+        tril_indices_from triu_indices_from shape ndim size result_type iscomplexobj isrealobj
+        isscalar iterable
+        """,
         M,
     ),
     *_cases("diag trim_zeros vander poly polyder polyint roots", V),
@@ -172,8 +181,10 @@ CASES = [
     *_linalg("tensorinv", DEFINITE, 1),
     *_linalg("solve lstsq tensorsolve solve_triangular", DEFINITE, V),
     *_cases(
-        """fft.fft fft.ifft fft.fft2 fft.ifft2 fft.fftn fft.ifftn fft.rfft fft.irfft fft.rfft2 fft.irfft2
-        fft.rfftn fft.irfftn fft.hfft fft.ihfft""",
+        """
+        fft.fft fft.ifft fft.fft2 fft.ifft2 fft.fftn fft.ifftn fft.rfft fft.irfft fft.rfft2
+        fft.irfft2 fft.rfftn fft.irfftn fft.hfft fft.ihfft
+        """,
         M,
     ),
 ]

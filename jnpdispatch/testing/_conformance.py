@@ -248,7 +248,7 @@ def check_container(
         if the type cannot have them. It need not keep all the values.
       oracle: returns the dense array that a container stands for. The ``"grad"`` check traces it.
       checks: any of ``CHECKS``. All of them take a few minutes.
-      functions: the names to check, such as ``"linalg.norm"`` or ``"operator.add"``. By default, all.
+      functions: names such as ``"linalg.norm"`` or ``"operator.add"``. By default, all.
       skip: names to leave out, where the type means something else on purpose.
       tolerance: the relative tolerance. The absolute one is a tenth of it.
       seed: for the samples.

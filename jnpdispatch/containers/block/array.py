@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self, overload
 
 import jax
@@ -54,8 +54,24 @@ def register_pytree(cls: Any, name: str, aux_to_bytes: Any, aux_from_bytes: Any)
         )
 
 
+def on_one_device(values: Sequence[Any]) -> Sequence[Any]:
+    """Values from different blocks, brought together if the blocks live on different devices.
+
+    They are then committed to none, so that what is made of them can meet any block.
+    """
+    placements = {
+        frozenset(leaf.devices())
+        for leaf in jax.tree.leaves(values)
+        if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.committed
+    }
+    moved: Sequence[Any] = (
+        values if len(placements) <= 1 else jax.device_put(jax.device_get(values))
+    )
+    return moved
+
+
 def _flat_vector(x: BlockArray) -> Any:
-    return np.concatenate([np.ravel(np.to_dense(block)) for block in x.blocks])
+    return np.concatenate(on_one_device([np.ravel(np.to_dense(block)) for block in x.blocks]))
 
 
 @extend.container(

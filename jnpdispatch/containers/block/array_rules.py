@@ -9,9 +9,9 @@ from jnpdispatch import extend
 from jnpdispatch.extend import Call
 from jnpdispatch.extend import namespace as np
 
-from .array import BlockArray, as_block, positions
+from .array import BlockArray, as_block, on_one_device, positions
 from .creation import split_like
-from .mapping import block_by_block, fused, leading, on_one_device, one_each, ravel, rows
+from .mapping import block_by_block, fused, leading, one_each, ravel, rows
 
 rule = functools.partial(extend.rule, BlockArray)
 

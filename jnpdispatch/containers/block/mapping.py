@@ -10,7 +10,7 @@ import jax
 from jnpdispatch import extend
 from jnpdispatch.extend import namespace as np
 
-from .array import BlockArray
+from .array import BlockArray, on_one_device
 
 Rule = Callable[[extend.Call], Any]
 
@@ -68,22 +68,6 @@ def one_each(call: extend.Call, items: Sequence[Any], count: int, name: str) -> 
     if len(items) != count:
         raise call.error(f"{name} has {len(items)} items for {count} blocks.", ValueError)
     return items
-
-
-def on_one_device(values: Sequence[Any]) -> Sequence[Any]:
-    """Values from different blocks, brought together if the blocks live on different devices.
-
-    They are then committed to none, so that what is made of them can meet any block.
-    """
-    placements = {
-        frozenset(leaf.devices())
-        for leaf in jax.tree.leaves(values)
-        if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.committed
-    }
-    moved: Sequence[Any] = (
-        values if len(placements) <= 1 else jax.device_put(jax.device_get(values))
-    )
-    return moved
 
 
 def ravel(x: Any, order: str = "C") -> Any:

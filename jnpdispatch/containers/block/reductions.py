@@ -12,9 +12,9 @@ from jnpdispatch import extend
 from jnpdispatch.extend import Call
 from jnpdispatch.extend import namespace as np
 
-from .array import BlockArray
+from .array import BlockArray, on_one_device
 from .array_rules import aligned, is_flat_call
-from .mapping import Rule, block_by_block, fused, leading, on_one_device, rows
+from .mapping import Rule, block_by_block, fused, leading, rows
 
 _COMMON = ("axis", "keepdims", "where")
 
@@ -75,6 +75,12 @@ def _parts(call: Call) -> list[tuple[Any, Any]]:
     ]
 
 
+def _in_dtype(dtype: Any, x: BlockArray) -> dict[str, Any]:
+    """A dtype as a keyword, unless it changes nothing: a block's simple rule may not take one."""
+    promotes = x.dtype.kind in "biu" and x.dtype.itemsize < jnp.result_type(int).itemsize
+    return {} if dtype == x.dtype and not promotes else {"dtype": dtype}
+
+
 def _masked(mask: Any) -> dict[str, Any]:
     return {} if mask is None else {"where": mask}
 
@@ -83,7 +89,8 @@ def _masked(mask: Any) -> dict[str, Any]:
 def accumulate(call: Call) -> Any:
     dtype = _flat_result(call)
     wide = _wide(dtype) if call.get("dtype") is None else dtype
-    partials = [call.func(block, dtype=wide, **_masked(mask)) for block, mask in _parts(call)]
+    how = _in_dtype(wide, call.operands[0])
+    partials = [call.func(block, **how, **_masked(mask)) for block, mask in _parts(call)]
     combine = np.sum if call.name.endswith("sum") else np.prod  # a partial's NaN is a real one
     return np.astype(combine(_stack(partials), dtype=wide, initial=call.get("initial")), dtype)
 
@@ -151,7 +158,7 @@ def mean(call: Call) -> Any:
     if not jnp.issubdtype(dtype, jnp.inexact):
         return NotImplemented
     add, wide = np.nansum if call.name == "nanmean" else np.sum, _wide(dtype)
-    total = add(call.operands[0], dtype=wide, **_masked(call.get("where")))
+    total = add(call.operands[0], **_in_dtype(wide, call.operands[0]), **_masked(call.get("where")))
     return np.astype(total / _total_count(call, wide), dtype)
 
 
@@ -221,7 +228,16 @@ def inner_product(call: Call) -> Any:
         plain = not all(isinstance(x, BlockArray) for x in call.operands)
         if plain and not nested:
             a, b = np.broadcast_arrays(a, b)
-        partials.append(call.apply([a, b], preferred_element_type=_wide(dtype)))
+        if not extend.is_container(a) and not extend.is_container(b) and np.shape(a) == np.shape(b):
+            # Not jnp.vdot, whose flattening would gather a sharded block.
+            a, b = (jnp.asarray(x, _wide(dtype)) for x in (a, b))
+            partials.append(
+                jnp.sum(jnp.conj(a) * b if jnp.iscomplexobj(a) else a * b, dtype=_wide(dtype))
+            )
+        elif np.result_type(a, b) == _wide(dtype):
+            partials.append(call.apply([a, b]))
+        else:
+            partials.append(call.apply([a, b], preferred_element_type=_wide(dtype)))
     return np.astype(np.sum(_stack(partials), dtype=_wide(dtype)), dtype)
 
 

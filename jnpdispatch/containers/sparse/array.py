@@ -257,7 +257,8 @@ def from_coo(values: Any, coords: Sequence[Any], shape: Any) -> SparseArray:
     for axis, (c, length) in enumerate(zip(axes, shape, strict=True)):
         if c.shape != values.shape[-1:] or c.ndim != 1:
             raise ValueError(
-                f"{who}: the values have shape {values.shape}, but axis {axis} has indices of shape {c.shape}."
+                f"{who}: the values have shape {values.shape}, but axis {axis} has indices of "
+                f"shape {c.shape}."
             )
         if c.size and c.dtype.kind not in "iu":
             raise TypeError(

@@ -105,7 +105,7 @@ def load(file: Any) -> SparseArray:
 
 
 def save(file: Any, matrix: Any) -> None:
-    """Write Matrix Market to a path that ends in ``.mtx`` or ``.mtx.gz``, and else SciPy's ``.npz``.
+    """Write Matrix Market to a ``.mtx`` or ``.mtx.gz`` path, and else SciPy's ``.npz``.
 
     ``.npz`` is added to a path with none of those endings. Writing to a path is atomic.
     """

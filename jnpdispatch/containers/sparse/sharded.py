@@ -85,7 +85,8 @@ class ShardedMatrix(extend.Operators):
             self._static.shape[:: -1 if self._static.transposed else 1],
             getattr(self._leaves[0], "dtype", ""),
         )
-        return f"ShardedMatrix({dtype}[{m},{n}], nnz={self.nnz}, over {self._static.stored[0]} devices)"
+        devices = self._static.stored[0]
+        return f"ShardedMatrix({dtype}[{m},{n}], nnz={self.nnz}, over {devices} devices)"
 
 
 class _Static(NamedTuple):

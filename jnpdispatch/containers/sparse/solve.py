@@ -55,7 +55,7 @@ class _Factorization:
                     raise
 
     def solve(self, transposed: bool, values: Any, b: Any) -> Indices:
-        """Both have the same leading axes, which are of length one in ``values`` if it is shared."""
+        """Both have the same leading axes, of length one in ``values`` where it is shared."""
         values, b = numpy.asarray(values), numpy.asarray(b)
         b = numpy.broadcast_to(
             b, numpy.broadcast_shapes(values.shape[:-1], b.shape[:-2]) + b.shape[-2:]

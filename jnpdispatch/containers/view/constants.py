@@ -26,7 +26,8 @@ def full(shape: Any, fill_value: Any, dtype: Any = None) -> LazyArray:
     value = jnp.asarray(fill_value, dtype)
     if value.ndim:
         raise ValueError(
-            f"np.lazy.full takes a scalar, not the shape {value.shape}. Broadcast an np.ArrayView instead."
+            f"np.lazy.full takes a scalar, not the shape {value.shape}. Broadcast an "
+            "np.ArrayView instead."
         )
     return constant(checked_shape(shape, "np.lazy.full"), value)
 

@@ -76,7 +76,7 @@ def _arange(formula: Formula, at: Any) -> Any:
 
 
 class Line(NamedTuple):
-    """Positions ``starts[axis] + t * steps[axis]`` for ``t`` below ``count``. Other axes are free."""
+    """Positions ``starts[axis] + t * steps[axis]``, for ``t < count``. Other axes are free."""
 
     starts: dict[int, int]
     steps: dict[int, int]

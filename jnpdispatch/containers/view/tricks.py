@@ -35,7 +35,8 @@ def as_strided(
     if isinstance(x, numpy.ndarray) and not x.flags.c_contiguous:
         if not x.flags.f_contiguous:
             raise ValueError(
-                f"{who}: the memory around a non-contiguous NumPy array is not copied with it. Slice an np.ArrayView instead."
+                f"{who}: the memory around a non-contiguous NumPy array is not copied with it. "
+                "Slice an np.ArrayView instead."
             )
         view: ArrayView = _as_view(x.T).T
     else:
@@ -91,7 +92,8 @@ def sliding_window_view(
     for along, length in zip(axes, window, strict=True):
         if length > shape[along]:
             raise ValueError(
-                f"{who}: a window of {length} is larger than axis {along}, of length {shape[along]}."
+                f"{who}: a window of {length} is larger than axis {along}, of length "
+                f"{shape[along]}."
             )
         shape[along] -= length - 1
     strides = view._map.strides

@@ -75,7 +75,8 @@ class ArrayView(Mapped):
             return
         if extend.is_container(base) and not isinstance(base, ArrayView):
             raise extend.DispatchError(
-                f"ArrayView({type(base).__name__}): a view needs a dense base. Call np.to_dense first."
+                f"ArrayView({type(base).__name__}): a view needs a dense base. Call np.to_dense "
+                "first."
             )
         base = np.to_dense(base)
         shape = base.shape if shape is None else checked_shape(shape, "ArrayView")
@@ -121,7 +122,7 @@ class ArrayView(Mapped):
 
     @property
     def offset(self) -> Any:
-        """The position of the first element in the base. After a traced index, it is an array."""
+        """The first element's position in the base. After a traced index, it is an array."""
         (static,) = self._map.offset
         return static if len(self._leaves) == 1 else static + self._leaves[1][..., 0]
 

@@ -40,7 +40,7 @@ def test_indexing_and_updates(x):
     assert_array_equal(x.at[:].set(0.0), 0 * x)
     assert_array_equal(x.map(np.add, x), 2 * x)
     for index in np.argmax(x), (0, 1), True, x > 0:
-        with pytest.raises(TypeError, match="np.ravel"):
+        with pytest.raises(TypeError, match=r"np\.ravel"):
             x[index]
     with pytest.raises(IndexError):
         x[2]
