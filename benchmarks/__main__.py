@@ -12,7 +12,8 @@ SUITES = {
     "denoise": blocks.run_denoising,
     "blocks": blocks.run,
     "sparse": sparse.run,
-    "sparse-large": sparse.run_large,
+    "large-float32": lambda: sparse.run_large("float32"),
+    "large-float64": lambda: sparse.run_large("float64"),
     "patterns": sparse.run_dropped_patterns,
     "views": views.run,
 }

@@ -132,10 +132,10 @@ def measure_sparse_product(kind, ratios):
     ratios["A @ B"].append(report(f"A @ B, after {planning:.1f} s of planning", times))
 
 
-def _each_matrix(entries, everything):
+def _each_matrix(entries, dtypes, everything):
     ratios = collections.defaultdict(list)
     for kind in matrices.KINDS:
-        for dtype in "float32", "float64":
+        for dtype in dtypes:
             matrix = matrices.build(kind, entries, dtype)
             print(f"{kind.__name__}, {dtype}, {matrix.nnz:,} entries")
             with jax.enable_x64(dtype == "float64"):
@@ -146,7 +146,7 @@ def _each_matrix(entries, everything):
 
 
 def run():
-    ratios = _each_matrix(2_000_000, everything=True)
+    ratios = _each_matrix(2_000_000, ["float32", "float64"], everything=True)
     summarize("A @ x", ratios["A @ x"], "SciPy", 1)
     summarize("A @ x", ratios["A @ x"], "the better of BCOO, BCSR", 1 / 4)
     summarize("A.T @ y", ratios["A.T @ y"], "SciPy")
@@ -155,10 +155,10 @@ def run():
     summarize("Sparse A @ B", ratios["A @ B"], "SciPy", 1)
 
 
-def run_large():
-    ratios = _each_matrix(20_000_000, everything=False)
+def run_large(dtype):
+    ratios = _each_matrix(20_000_000, [dtype], everything=False)
     for peer in "SciPy", "the better of BCOO, BCSR":
-        summarize("A @ x, 20 million entries", ratios["A @ x"], peer)
+        summarize(f"A @ x, 20 million, {dtype}", ratios["A @ x"], peer)
 
 
 def run_dropped_patterns():

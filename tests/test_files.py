@@ -82,11 +82,11 @@ def test_version_1_still_opens():
 def test_paths_and_names(tmp_path):
     x = everything()["blocks"]
     np.save(tmp_path / "a", x)
-    np.savez(str(tmp_path / "b"), x, numpy.arange(2), text=numpy.array(["é"]))
+    np.savez(str(tmp_path / "b"), x, numpy.arange(2), text=numpy.array(["é"]), out=1)
     assert sorted(os.listdir(tmp_path)) == ["a.npy", "b.npz"]
     assert_identical(np.load(tmp_path / "a.npy"), x)
     loaded = np.load(tmp_path / "b.npz")
-    assert (sorted(loaded), loaded["text"].tolist()) == (["arr_0", "arr_1", "text"], ["é"])
+    assert (sorted(loaded), loaded["text"].tolist()) == (["arr_0", "arr_1", "out", "text"], ["é"])
 
 
 def test_plain_arrays_are_as_in_jnp(tmp_path):

@@ -87,7 +87,8 @@ class _Programs:
         return entry
 
     def forget(self, *_: Any) -> None:
-        self.entries.clear()
+        with self.lock:
+            self.entries.clear()
 
 
 _programs = _Programs()

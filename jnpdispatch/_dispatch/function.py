@@ -136,7 +136,7 @@ class Function:
         classes = resolve.operand_classes(snapshot, call.operands)
         if snapshot is not table.current:
             return None
-        if call.arguments.get("out") is not None:
+        if "out" in self.parameters.order and call.arguments.get("out") is not None:
             raise call.error("out= is not supported: arrays are immutable. Use the result.")
         key = (self, call._slots, classes, len(args), *kwargs)
         plan: Plan | None = snapshot.plans.get(key)

@@ -83,7 +83,7 @@ def dispatchable(
     """Make your own function dispatch as a mirrored one does. Use it bare or with keywords.
 
     Plain arrays run the function's body. Containers take its signatures and rules, then
-    ``materialize``.
+    ``materialize``. With a family, the body may be compiled and cached, so keep it pure.
 
     Args:
       func: the function.

@@ -124,6 +124,7 @@ def test_solve_stays_sparse(M):
     check(np.linalg.solve, M, np.ravel(b), kind=jax.Array)
     n = 10**5
     big = np.BlockMatrix([[2 * np.sparse.eye(n), None], [np.lazy.eye(n), np.lazy.eye(n)]])
+    assert np.tril(big, -1).nnz == n
     assert_same(np.linalg.solve(big, np.ones(((n,), (n,)))), np.full(2 * n, 0.5, float))
 
 

@@ -120,6 +120,10 @@ def test_beside_sparse_arrays(never_densify):
     assert (np.sparse.eye(N, k=1) + 2 * lazy.eye(N)).nnz == 2 * N - 1
 
 
+def test_narrow_integers_wrap_as_dense_ones_do():
+    check(lambda x: (x * 100 * 1.5, -x * 1.0), lazy.arange(5, dtype="uint8"))
+
+
 def test_transforms():
     x = np.arange(3.0)
     assert jax.grad(lambda c: np.sum((c * lazy.tri(3)) @ x))(1.0) == 4
