@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from ._catalog import Family, Output, Role, Trait
 from ._derived import defaults as _defaults  # noqa: F401  (registers on import)
+from ._derived.arguments import accumulator, checked_shape, checked_update
 from ._derived.derivations import derive, derived
 from ._derived.einsum import PRODUCTS, Einsum, as_einsum
 from ._derived.grids import grid_sizes
@@ -140,8 +141,11 @@ __all__ = [
     "RegistrationError",
     "Role",
     "Trait",
+    "accumulator",
     "as_einsum",
     "batch_shape",
+    "checked_shape",
+    "checked_update",
     "claim",
     "compiled",
     "container",

@@ -52,12 +52,12 @@ def ufunc_method_entry(ufunc: str, method: str) -> Entry:
 
 
 def _with_traits() -> dict[str, Entry]:
-    traits: dict[str, set[Trait]] = {}
+    traits: dict[str, frozenset[Trait]] = {}
     for trait, names in _traits.MEMBERS.items():
         for name in names.split():
-            traits.setdefault(name, set()).add(trait)
+            traits[name] = traits.get(name, frozenset()) | {trait}
     return {
-        alias: entry._replace(traits=frozenset(traits.get(entry.name, ())))
+        alias: entry._replace(traits=traits[entry.name]) if entry.name in traits else entry
         for table in TABLES
         for alias, entry in table.items()
     }

@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from .._dispatch.call import Call
 from .._namespace.mirrored import np
+from .arguments import accumulator
 
 _LETTERS = string.ascii_letters
 
@@ -45,6 +47,11 @@ class Einsum(NamedTuple):
     sizes: dict[str, int]
     result: jax.ShapeDtypeStruct
     precision: Any
+
+    @property
+    def accumulator(self) -> Any:
+        """The dtype in which to multiply and add. Booleans are counted."""
+        return jnp.int32 if self.result.dtype == bool else accumulator(self.result.dtype)
 
 
 def as_einsum(call: Call) -> Einsum | None:

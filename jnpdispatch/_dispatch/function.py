@@ -37,7 +37,8 @@ class Function:
         self.targets = resolve.targets_of(entry)
         self.claims: tuple[table.Claim, ...] = ()
         self.public: Any = self._make_public()
-        self.refresh_claims()
+        if table.current.claims:
+            self.refresh_claims()
 
     @functools.cached_property
     def parameters(self) -> Parameters:
@@ -93,17 +94,17 @@ class Function:
             result = claim.handler(Call(self, args, kwargs, self.parameters.slots(args, kwargs)))
             if result is not NotImplemented:
                 return result
-        # Spelt out, since this runs on every call with a container.
-        key: tuple[Any, ...]
+        # Plain loops are the quickest way to build this, and it runs on every container call.
+        key: tuple[Any, ...] = (self,)
+        for value in args:
+            key += (type(value),) if type(value) not in _SEQUENCES else _sequence_key(value)
         if kwargs:
-            key = (self, *map(type, args), *kwargs, *map(type, kwargs.values()))
-        elif len(args) == 1:
-            key = (self, type(args[0]))
-        elif len(args) == 2:
-            key = (self, type(args[0]), type(args[1]))
-        else:
-            key = (self, *map(type, args))
-        plan = table.current.plans.get(key) or self._plan_by_contents(key, args, kwargs)
+            for name, value in kwargs.items():
+                key += (
+                    name,
+                    type(value) if type(value) not in _SEQUENCES else _sequence_key(value),
+                )
+        plan = table.current.plans.get(key) or self._new_plan(key, args, kwargs)
         if plan is None:
             return self.original(*args, **kwargs)
         for handler, owner, _ in plan[1]:
@@ -112,21 +113,18 @@ class Function:
                 break
         return result
 
-    def _plan_by_contents(
+    def _new_plan(
         self, key: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Plan | None:
-        """The plan for types that are new, or that include lists. None for a plain call."""
-        snapshot, values, types = table.current, (*args, *kwargs.values()), key
-        for value in values:
-            if type(value) in _SEQUENCES:
-                key += (len(value), *map(type, value[:_LONGEST_KEYED]))
-        plan: Plan | None = snapshot.plans.get(key)
-        if plan is None and table.holds_container(values):
-            plan = self.plan(snapshot, args, kwargs)
-            if plan is None:  # a registration overtook this call
-                return self._plan_by_contents(types, args, kwargs)
-            if all(map(_is_told_by_key, values)):
-                snapshot.plans[key] = plan
+        """The plan for types that were not seen before, or None for a plain call."""
+        snapshot, values = table.current, (*args, *kwargs.values())
+        if not table.holds_container(values):
+            return None
+        plan = self.plan(snapshot, args, kwargs)
+        if plan is None:  # a registration overtook this call
+            return self._new_plan(key, args, kwargs)
+        if all(map(_is_told_by_key, values)):
+            snapshot.plans[key] = plan
         return plan
 
     def plan(
@@ -147,6 +145,10 @@ class Function:
             steps = tuple(resolve.steps(snapshot, self, call._slots, classes))
             plan = snapshot.plans[key] = Plan(call._slots, steps)
         return plan
+
+
+def _sequence_key(value: Any) -> tuple[Any, ...]:
+    return (len(value), *map(type, value)) if len(value) <= _LONGEST_KEYED else (None,)
 
 
 def _is_told_by_key(value: Any) -> bool:

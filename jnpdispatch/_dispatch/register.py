@@ -57,11 +57,14 @@ def _key(snapshot: Snapshot, ref: TypeRef) -> TypeRef | None:
     """The reference under which a type is declared, which may be its class or its name."""
     if ref in snapshot.kinds:
         return ref
-    return next((known for known in snapshot.kinds if table.same_type(known, ref)), None)
+    cls = find_class(ref)
+    return next((known for known in snapshot.kinds if cls and find_class(known) is cls), None)
 
 
 def declared(draft: Snapshot, ref: TypeRef) -> TypeRef:
     """The key of a type's declaration. A subclass with none gets a copy of its parent's."""
+    if isinstance(ref, TypeRef) and ref in draft.kinds:
+        return ref
     _check_ref(ref)
     if (key := _key(draft, ref)) is not None:
         return key
@@ -70,6 +73,10 @@ def declared(draft: Snapshot, ref: TypeRef) -> TypeRef:
         raise RegistrationError(f"{name} is not a container. Call extend.container on it first.")
     draft.kinds[ref] = lineage[0]._replace(ref=ref)
     return ref
+
+
+def _check_declared(ref: TypeRef) -> None:
+    declared(Snapshot(table.current), ref)
 
 
 @overload
@@ -217,7 +224,7 @@ def rule(
       parameters: descriptions, by name, of extra keywords that the handler takes.
       replace: allow replacing an earlier rule.
     """
-    declared(Snapshot(table.current), cls)
+    _check_declared(cls)
     as_targets(targets)
 
     def decorate(handler: F) -> F:
@@ -304,7 +311,7 @@ def register_signature(
     choices = [ref if isinstance(ref, tuple) else (ref,) for ref in types]
     refs = [ref for ref in itertools.chain(*choices) if ref is not Dense and ref is not object]
     for ref in refs:
-        declared(Snapshot(table.current), ref)
+        _check_declared(ref)
     if not refs:
         raise RegistrationError("A signature needs a container: plain calls always go to JAX.")
     name = function.entry.name

@@ -6,9 +6,6 @@ import functools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from multipledispatch import Dispatcher
-from multipledispatch.conflict import supercedes
-
 from .._catalog import Entry, Family, Trait
 from . import densify
 from .call import Call
@@ -152,6 +149,9 @@ def _signature_steps(
     registered = snapshot.signatures.get(function.entry.name, {})
     if not registered:
         return
+    from multipledispatch import Dispatcher  # on first use, to keep importing quick
+    from multipledispatch.conflict import supercedes
+
     parameters = function.parameters
     for covered in _covered_parameters(parameters, slots):
         types = tuple(c for s, c in zip(slots, classes, strict=True) if s.parameter in covered)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jnpdispatch import extend
-from jnpdispatch.extend import Call
+from jnpdispatch.extend import Call, accumulator
 from jnpdispatch.extend import namespace as np
 
 from .array import BlockArray, on_one_device
@@ -60,11 +60,6 @@ def _flat_result(call: Call) -> Any:
     ).dtype
 
 
-def _wide(dtype: Any) -> Any:
-    """The dtype in which jnp accumulates."""
-    return jnp.float32 if dtype in (jnp.float16, jnp.bfloat16) else dtype
-
-
 def _parts(call: Call) -> list[tuple[Any, Any]]:
     """Each block, in the flat vector's dtype, with its mask."""
     x = call.operands[0]
@@ -88,7 +83,7 @@ def _masked(mask: Any) -> dict[str, Any]:
 @whole_vector("sum", "prod", "nansum", "nanprod", options=("dtype", "initial", "promote_integers"))
 def accumulate(call: Call) -> Any:
     dtype = _flat_result(call)
-    wide = _wide(dtype) if call.get("dtype") is None else dtype
+    wide = accumulator(dtype) if call.get("dtype") is None else dtype
     how = _in_dtype(wide, call.operands[0])
     partials = [call.func(block, **how, **_masked(mask)) for block, mask in _parts(call)]
     combine = np.sum if call.name.endswith("sum") else np.prod  # a partial's NaN is a real one
@@ -157,7 +152,7 @@ def mean(call: Call) -> Any:
     dtype = _flat_result(call)
     if not jnp.issubdtype(dtype, jnp.inexact):
         return NotImplemented
-    add, wide = np.nansum if call.name == "nanmean" else np.sum, _wide(dtype)
+    add, wide = np.nansum if call.name == "nanmean" else np.sum, accumulator(dtype)
     total = add(call.operands[0], **_in_dtype(wide, call.operands[0]), **_masked(call.get("where")))
     return np.astype(total / _total_count(call, wide), dtype)
 
@@ -167,7 +162,7 @@ def spread(call: Call) -> Any:
     dtype, x, centre = _flat_result(call), call.operands[0], call.get("mean")
     if not jnp.issubdtype(dtype, jnp.floating) or isinstance(centre, BlockArray):
         return NotImplemented
-    skip_nan, wide = call.name.startswith("nan"), _wide(dtype)
+    skip_nan, wide = call.name.startswith("nan"), accumulator(dtype)
     average, variance = (np.nanmean, np.nanvar) if skip_nan else (np.mean, np.var)
     if centre is None:
         centre_dtype = x.dtype if np.iscomplexobj(x) else wide
@@ -230,15 +225,15 @@ def inner_product(call: Call) -> Any:
             a, b = np.broadcast_arrays(a, b)
         if not extend.is_container(a) and not extend.is_container(b) and np.shape(a) == np.shape(b):
             # Not jnp.vdot, whose flattening would gather a sharded block.
-            a, b = (jnp.asarray(x, _wide(dtype)) for x in (a, b))
+            a, b = (jnp.asarray(x, accumulator(dtype)) for x in (a, b))
             partials.append(
-                jnp.sum(jnp.conj(a) * b if jnp.iscomplexobj(a) else a * b, dtype=_wide(dtype))
+                jnp.sum(jnp.conj(a) * b if jnp.iscomplexobj(a) else a * b, dtype=accumulator(dtype))
             )
-        elif np.result_type(a, b) == _wide(dtype):
+        elif np.result_type(a, b) == accumulator(dtype):
             partials.append(call.apply([a, b]))
         else:
-            partials.append(call.apply([a, b], preferred_element_type=_wide(dtype)))
-    return np.astype(np.sum(_stack(partials), dtype=_wide(dtype)), dtype)
+            partials.append(call.apply([a, b], preferred_element_type=accumulator(dtype)))
+    return np.astype(np.sum(_stack(partials), dtype=accumulator(dtype)), dtype)
 
 
 extend.rule(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,10 +12,11 @@ import jax.numpy as jnp
 import numpy
 
 from jnpdispatch import extend
+from jnpdispatch.extend import accumulator, checked_shape
 from jnpdispatch.extend import namespace as np
 
 from .coordinates import Indices, Shape, every_position, group, linearize
-from .device import accumulator, add_at, as_index
+from .device import add_at, as_index
 from .entries import Entries
 from .layout import LAYOUT_VERSION
 from .pattern import Pattern
@@ -228,13 +228,6 @@ def entries(x: Any) -> Entries:
 
 def from_entries(found: Entries) -> SparseArray:
     return SparseArray._new(found.store())
-
-
-def checked_shape(shape: Any, who: str) -> Shape:
-    lengths = tuple(map(operator.index, shape if numpy.iterable(shape) else (shape,)))
-    if not all(0 <= length < 2**63 for length in lengths):
-        raise ValueError(f"{who}: {lengths} is not a valid shape.")
-    return lengths
 
 
 def from_coo(values: Any, coords: Sequence[Any], shape: Any) -> SparseArray:

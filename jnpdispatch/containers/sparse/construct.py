@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy
 
 from jnpdispatch import extend
+from jnpdispatch.extend import checked_shape
 from jnpdispatch.extend import namespace as np
 
-from .array import SparseArray, checked_shape, concrete, from_coo
+from .array import SparseArray, concrete, from_coo
 from .coordinates import every_position
 from .device import pick, take
 from .pattern import Pattern

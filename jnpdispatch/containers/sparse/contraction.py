@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy
 
 from jnpdispatch import extend
-from jnpdispatch.extend import Call
+from jnpdispatch.extend import Call, accumulator
 from jnpdispatch.extend import namespace as np
 
 from .array import SparseArray, entries, from_entries, planned
 from .construct import eye
 from .coordinates import every_position, join
-from .device import accumulator, pick, take
+from .device import pick, take
 from .elementwise import is_sparse, rule
 from .entries import Entries
 from .products import multiply
@@ -179,7 +179,7 @@ def _einsum(call: Call) -> Any:
     if product is None:
         return NotImplemented
     dtype = product.result.dtype
-    wide = jnp.int32 if dtype == bool else accumulator(dtype)
+    wide = product.accumulator
     operands = [x if is_sparse(x) else jnp.asarray(x) for x in product.operands]
     operands = [x if x.dtype == wide else x.astype(wide) for x in operands]
     result = _over_batch(

@@ -57,10 +57,3 @@ def add_at(target: jax.Array, coords: Any, values: Any, **hints: Any) -> Any:
     if not len(coords):
         return target + values.sum(0, dtype=target.dtype)
     return target.at[tuple(map(as_index, coords, target.shape))].add(values, **_UNCHECKED, **hints)
-
-
-def accumulator(dtype: Any) -> Any:
-    """The dtype in which to add up values of this one."""
-    return (
-        jnp.float32 if jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).bits < 32 else dtype
-    )

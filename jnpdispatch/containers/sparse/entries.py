@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy
 
+from jnpdispatch.extend import accumulator
+
 from .coordinates import (
     Coords,
     Indices,
@@ -23,7 +25,7 @@ from .coordinates import (
     linearize,
     locate,
 )
-from .device import accumulator, add_at, take, take_or
+from .device import add_at, take, take_or
 from .pattern import Pattern
 
 

@@ -10,13 +10,13 @@ import numpy
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from jnpdispatch import extend
-from jnpdispatch.extend import Call
+from jnpdispatch.extend import Call, accumulator
 from jnpdispatch.extend import namespace as np
 
 from .array import SparseArray, entries, from_entries, planned
 from .construct import sample_dense
 from .coordinates import Indices, group
-from .device import accumulator, take, take_or
+from .device import take, take_or
 from .elementwise import is_host_zero, is_sparse, rule
 from .entries import Entries
 

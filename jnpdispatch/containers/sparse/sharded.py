@@ -15,13 +15,12 @@ import numpy
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 from jnpdispatch import extend
-from jnpdispatch.extend import Call
+from jnpdispatch.extend import Call, accumulator
 from jnpdispatch.extend import namespace as np
 
 from .array import SparseArray, concrete, from_coo
 from .construct import asarray
 from .coordinates import index_dtype, ranges
-from .device import accumulator
 
 _WIDEST_CHUNK = 8
 

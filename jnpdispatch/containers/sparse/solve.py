@@ -10,13 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy
 
-from jnpdispatch.extend import Call
+from jnpdispatch.extend import Call, accumulator
 from jnpdispatch.extend import namespace as np
 
 from .array import SparseArray, planned
 from .construct import asarray, eye
 from .coordinates import Indices
-from .device import accumulator
 from .elementwise import is_sparse, rule
 from .pattern import Pattern
 

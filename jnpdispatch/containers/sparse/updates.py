@@ -18,29 +18,15 @@ from .indexing import Selection, host_index, read_items
 
 
 def _update(call: Call, is_zero: bool = False) -> Any:
-    x, method, given, items = (
-        call.get("array"),
-        call.get("method"),
-        call.get("values"),
-        read_items(call),
-    )
+    x, method, items = call.get("array"), call.get("method"), read_items(call)
     if items is None or method == "apply":
         return NotImplemented
     for item in items:
         if isinstance(item, jax.core.Tracer):
             concrete(item, str(call), "an index that is written to")
     selection = Selection(items, x.shape, clamp=False)
+    given = extend.checked_update(call, selection.shape)
     given = given if is_sparse(given) else jnp.asarray(given)
-    extra = max(given.ndim - len(selection.shape), 0)
-    fits = all(
-        n in (1, m)
-        for n, m in zip(given.shape[::-1], selection.shape[::-1] + (1,) * extra, strict=False)
-    )
-    if not fits:
-        raise call.error(
-            f"cannot broadcast values of shape {given.shape} to {selection.shape}.", ValueError
-        )
-    given = given.reshape(given.shape[extra:]) if extra else given
     mine = entries(x)
     # The stored entries that the index reaches. Their source is their number among the entries.
     reached = selection.read(mine._replace(source=numpy.arange(mine.nnz)))

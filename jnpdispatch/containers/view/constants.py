@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy
 
+from jnpdispatch.extend import checked_shape
+
 from .formulas import Formula
-from .index_map import IndexMap, Shape, checked_shape
+from .index_map import IndexMap, Shape
 from .lazy import LazyArray
 
 

@@ -7,6 +7,8 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from jnpdispatch.extend import checked_shape
+
 Vector = tuple[int, ...]  # one item for each axis of the source
 Shape = tuple[int, ...]
 
@@ -21,13 +23,6 @@ def added(a: Vector, b: Vector) -> Vector:
 
 def row_major_strides(shape: Shape) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-
-
-def checked_shape(shape: Any, who: str) -> Shape:
-    lengths = tuple(map(operator.index, shape if hasattr(shape, "__len__") else (shape,)))
-    if min(lengths, default=0) < 0:
-        raise ValueError(f"{who}: the shape {lengths} has a negative length.")
-    return lengths
 
 
 class IndexMap(NamedTuple):

@@ -16,7 +16,6 @@ from .index_map import IndexMap, added
 from .lazy import LazyArray
 from .lazy_rules import rule
 from .mapped import Mapped
-from .window_reductions import accumulator
 
 Factor = tuple[Any, str]
 
@@ -26,8 +25,7 @@ class _Product:
 
     def __init__(self, einsum: extend.Einsum, others: list[Factor]) -> None:
         self.factors, self.sizes, self.precision = others, dict(einsum.sizes), einsum.precision
-        dtype = einsum.result.dtype
-        self.dtype = jnp.int32 if dtype == bool else accumulator(dtype)
+        self.dtype = einsum.accumulator
 
     def holds(self, letter: str) -> bool:
         return any(letter in letters for _, letters in self.factors)

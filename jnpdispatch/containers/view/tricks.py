@@ -7,9 +7,10 @@ from typing import Any
 import numpy
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from jnpdispatch.extend import checked_shape
 from jnpdispatch.extend import namespace as np
 
-from .index_map import IndexMap, checked_shape, row_major_strides
+from .index_map import IndexMap, row_major_strides
 from .view import ArrayView, checked_map
 
 

@@ -13,10 +13,11 @@ import numpy
 from jax import lax
 
 from jnpdispatch import extend
+from jnpdispatch.extend import checked_shape
 from jnpdispatch.extend import namespace as np
 
 from . import frame
-from .index_map import IndexMap, Shape, checked_shape, row_major_strides
+from .index_map import IndexMap, Shape, row_major_strides
 from .mapped import Mapped, axis_indices, position
 
 _SMALL = 4096  # elements

@@ -107,15 +107,9 @@ def _repeats_elements(view: ArrayView, items: list[Any]) -> bool:
     return len(numpy.unique(positions)) < len(positions)
 
 
-def _fitted(call: Call, values: Any, shape: tuple[int, ...]) -> Any:
-    given = np.shape(values)
-    extra = max(len(given) - len(shape), 0)
-    if any(n not in (1, m) for n, m in zip(given[::-1], shape[::-1] + (1,) * extra, strict=False)):
-        raise call.error(
-            f"values of shape {given} cannot be broadcast to the shape {shape}.", ValueError
-        )
-    values = np.to_dense(values) if extend.is_container(values) else values
-    return jnp.reshape(values, given[extra:]) if extra else values
+def _values(call: Call, shape: tuple[int, ...]) -> Any:
+    values = extend.checked_update(call, shape)
+    return np.to_dense(values) if extend.is_container(values) else values
 
 
 @rule(extend.update_at, note="returns the same view of an updated base.")
@@ -146,7 +140,7 @@ def update(call: Call) -> Any:
         and jnp.issubdtype(view.dtype, jnp.inexact)
     ):
         region = view[tuple(items)]
-        values = jnp.zeros((), view.dtype) + _fitted(call, values, region.shape)
+        values = jnp.zeros((), view.dtype) + _values(call, region.shape)
         if values.dtype == view.dtype:
             return view._with_base(_overlap_add(region, values))
     options = {"mode": "clip"} if call.get("mode") == "clip" else {"mode": "fill", "fill_value": -1}
@@ -157,7 +151,7 @@ def update(call: Call) -> Any:
     size = math.prod(view._source)
     for index in indices:  # as in JAX, a write out of range is dropped
         positions = jnp.where(index < 0, size, positions)
-    values = values if method == "apply" else _fitted(call, values, positions.shape)
+    values = values if method == "apply" else _values(call, positions.shape)
     updated = getattr(jnp.ravel(view.base).at[positions], method)(values, mode="drop")
     return view._with_base(updated.reshape(view._source))
 

@@ -15,7 +15,7 @@ from jnpdispatch.extend import namespace as np
 from . import frame
 from .view import ArrayView
 from .view_rules import rule
-from .window_reductions import accumulator, is_overlapping
+from .window_reductions import is_overlapping
 
 _MOST_UNROLLED = 128
 
@@ -45,7 +45,7 @@ def contract(call: Call) -> Any:
     if (product := extend.as_einsum(call)) is None:
         return NotImplemented
     dtype = product.result.dtype
-    wide = jnp.int32 if dtype == bool else accumulator(dtype)
+    wide = product.accumulator
     operands: list[Any] = [
         x._unbatched() if isinstance(x, ArrayView) else jnp.asarray(x) for x in product.operands
     ]

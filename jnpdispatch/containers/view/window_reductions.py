@@ -14,7 +14,7 @@ from jax import lax
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from jnpdispatch import extend
-from jnpdispatch.extend import Call
+from jnpdispatch.extend import Call, accumulator
 from jnpdispatch.extend import namespace as np
 
 from . import frame
@@ -25,10 +25,6 @@ State = tuple[Any, ...]
 Combine = Callable[[State, int, State, int], State]  # two states, and how many elements each has
 
 _FUSED_PASSES = 3  # XLA would fuse them all, and repeat the early ones exponentially often
-
-
-def accumulator(dtype: Any) -> Any:
-    return jnp.float32 if dtype in (jnp.float16, jnp.bfloat16) else dtype
 
 
 def _simple(operation: Callable[[Any, Any], Any]) -> Combine:

@@ -1,0 +1,40 @@
+"""Small checks and conventions that every container needs."""
+
+import operator
+from typing import Any
+
+import jax.numpy as jnp
+import numpy
+
+from .._dispatch.call import Call
+from .._namespace.mirrored import np
+
+
+def accumulator(dtype: Any) -> Any:
+    """The dtype in which to add up values of this one: ``float32`` for narrower floats."""
+    is_narrow = jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).bits < 32
+    return jnp.float32 if is_narrow else dtype
+
+
+def checked_shape(shape: Any, who: str) -> tuple[int, ...]:
+    """A shape as a tuple of Python integers. A bad one is an error that starts with ``who``."""
+    lengths = tuple(map(operator.index, shape if numpy.iterable(shape) else (shape,)))
+    if not all(0 <= length < 2**63 for length in lengths):
+        raise ValueError(f"{who}: {lengths} is not a valid shape.")
+    return lengths
+
+
+def checked_update(call: Call, shape: tuple[int, ...]) -> Any:
+    """The values of an ``update_at`` call, once they are seen to broadcast to ``shape``.
+
+    As in NumPy, they may have extra leading axes of length one, which are dropped.
+    """
+    values = call.get("values")
+    values = np.asarray(values) if isinstance(values, list | tuple) else values
+    given = np.shape(values)
+    extra = max(len(given) - len(shape), 0)
+    if any(n not in (1, m) for n, m in zip(given[::-1], shape[::-1] + (1,) * extra, strict=False)):
+        raise call.error(
+            f"values of shape {given} cannot be broadcast to the shape {shape}.", ValueError
+        )
+    return np.reshape(values, given[extra:]) if extra else values
