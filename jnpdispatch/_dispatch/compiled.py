@@ -4,6 +4,7 @@ import collections
 import enum
 import functools
 import hashlib
+import itertools
 import threading
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -62,11 +63,8 @@ def _freeze(value: Any) -> Any:
 
 
 @jax.tree_util.register_static
-class _Constant:
-    """Carries a result that holds no arrays, such as ``NotImplemented``, out of ``jit``."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
+class _Ticket(int):
+    """Tells, from inside ``jit``, which of a program's result structures its arrays belong to."""
 
 
 class _Programs:
@@ -96,19 +94,34 @@ table.listeners.append(_programs.forget)  # a program has the handlers of its da
 
 
 def _program(rule: Callable[[Call], Any], template: Call, structure: Any) -> Any:
+    """The rule as a function of leaves.
+
+    Only flat arrays cross ``jit``: JAX's global caches would keep a result's structure, and with
+    it any sparse pattern, long after the program is dropped.
+    """
+    results: dict[int, tuple[Any, list[Any]]] = {}
+    tickets = itertools.count()
+
     def run(*leaves: Any) -> Any:
         traced = iter(jax.tree.unflatten(structure, leaves))
         operands = [next(traced) if x is _Traced else x for x in template.operands]
-        result = rule(template.with_operands(operands))
-        leaves = tuple(jax.tree.leaves(result))
-        if all(isinstance(leaf, jax.Array) for leaf in leaves):
-            return result
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+        found, result_structure = _flatten(rule(template.with_operands(operands)))
+        arrays = [leaf for leaf in found if isinstance(leaf, jax.Array)]
+        if 0 < len(arrays) < len(found):
             raise _Unhashable
-        return _Constant(result)
+        ticket = _Ticket(next(tickets))
+        results[ticket] = result_structure, [] if arrays else found  # such as NotImplemented
+        return ticket, arrays
 
     run.__name__ = template.name.replace(".", "_")
-    return jax.jit(run, inline=True)
+    jitted = jax.jit(run, inline=True)
+
+    def program(leaves: list[Any]) -> Any:
+        ticket, arrays = jitted(*leaves)
+        result_structure, constants = results[ticket]
+        return result_structure.unflatten(arrays or constants)
+
+    return program
 
 
 def compiled(
@@ -183,13 +196,12 @@ def compiled(
             return rule(call)
         try:
             _programs.entries.move_to_end(key)
-            result = entry[0](*leaves)
+            result = entry[0](leaves)
         except (_Unhashable, *_NEEDS_VALUES):
             entry[0] = None
         except (KeyError, TypeError, ValueError):
             pass  # if the fault is the caller's, running directly raises it with a plain traceback
         else:
-            result = result.value if type(result) is _Constant else result
             if is_new and weight:
                 entry[1] += weight(result)
             return result

@@ -174,7 +174,7 @@ def test_dropped_patterns_are_released(monkeypatch):
     for n in range(25):
         x = np.sparse.from_coo(numpy.ones(1, "float32"), ([n],), (301,))
         alive.add(x._pattern)
-        assert x @ np.ones(301) == x.values[0]
+        assert (2 * x) @ np.ones(301) == 2 * x.values[0]
     gc.collect()
     assert len(alive) <= 10
 
