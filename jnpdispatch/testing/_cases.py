@@ -92,7 +92,9 @@ CASES = [
     *_cases("power", M, 2),
     *_cases("bitwise_and bitwise_or bitwise_xor gcd lcm left_shift right_shift", INTS, INTS),
     *_cases("ldexp", M, INTS),
-    *_cases("astype", M, "float16"),
+    # Not floats to float16, whose gradient cannot meet a tolerance that is meant for float32.
+    *_cases("astype", M, "complex64"),
+    *_cases("astype", INTS, "float16"),
     *_cases("clip", M, -0.3, 0.5),
     *_cases("clip", M, min=0.3),
     *_cases("where", MASK, M, M),
