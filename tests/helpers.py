@@ -25,6 +25,11 @@ def assert_same(actual, expected, tolerance=1e-5):
             numpy.testing.assert_array_equal(a, b)
 
 
+def assert_identical(actual, expected):
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    assert_same(jax.tree.leaves(actual), jax.tree.leaves(expected), 0)
+
+
 def check(f, *args, kind=None, tolerance=1e-5):
     """Check that ``f`` on containers is ``f`` on their dense forms, where ``np`` is ``jnp``."""
     expected = jax.jit(f)(*dense(args))

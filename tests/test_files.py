@@ -15,7 +15,7 @@ import scipy.sparse
 
 import jnpdispatch as np
 from jnpdispatch import extend
-from tests.helpers import assert_same
+from tests.helpers import assert_identical, assert_same
 
 FIXTURE = Path(__file__).parent / "data" / "format-1.npz"
 
@@ -34,11 +34,6 @@ def everything():
             [np.ones((2, 0), bool), np.blockarray([sparse, np.array(1j, "complex64")])]
         ),
     }
-
-
-def assert_identical(actual, expected):
-    assert jax.tree.structure(actual) == jax.tree.structure(expected)
-    assert_same(jax.tree.leaves(actual), jax.tree.leaves(expected), 0)
 
 
 def through_a_file(x):

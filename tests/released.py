@@ -1,0 +1,154 @@
+"""What a release's fixture holds, and the program that writes it.
+
+Run ``python tests/released.py tests/data/release-X.zip`` once for each release, with that release
+installed and on its oldest JAX. Never change a value here, nor regenerate a fixture: add new ones.
+"""
+
+import hashlib
+import inspect
+import json
+import pickle
+import sys
+import zipfile
+
+import jax
+import numpy
+
+import jnpdispatch as np
+
+
+def numbered(rows, columns, shape):
+    """A matrix whose values count its entries in row-major order, from 1."""
+    keys = numpy.unique(numpy.asarray(rows, "int64") * shape[1] + columns)
+    values = numpy.arange(1, len(keys) + 1, dtype="float32")
+    return np.sparse.from_coo(values, divmod(keys, shape[1]), shape)
+
+
+def band(n, offsets):
+    rows = numpy.tile(numpy.arange(n), len(offsets))
+    columns = rows + numpy.repeat(offsets, n)
+    kept = (columns >= 0) & (columns < n) & (rows * columns % 31 != 5)  # with holes
+    return rows[kept], columns[kept]
+
+
+def scattered(n, longest):
+    rows = numpy.arange(n).repeat(numpy.arange(n) * 7 % (longest + 1))
+    return rows, numpy.arange(len(rows)) ** 2 // 3 % n
+
+
+def mixed(n, *parts):
+    return numbered(*map(numpy.concatenate, zip(*parts, strict=True)), (n, n))
+
+
+def with_diagonal_of(length):
+    rows = 2 * numpy.arange(length)
+    return mixed(5000, band(5000, [0]), (rows, rows + 9))
+
+
+def exactly(count, width=5000):
+    """Rows of several lengths, with no well-filled diagonal."""
+    return numbered(numpy.arange(count) ** 0.7 // 1, numpy.arange(count)[::-1], (400, width))
+
+
+def beside_a_diagonal(count):
+    off = numpy.arange(count)
+    return mixed(4000, (numpy.arange(4000),) * 2, (off // 3 + 1, off % 3 + 3000))
+
+
+# Each kind of storage order, and both sides of each threshold between them.
+LAYOUTS = {
+    "row-major": lambda: mixed(40, scattered(40, 9)),
+    "diagonals": lambda: mixed(1500, band(1500, [-40, -1, 0, 1, 40])),
+    "chunks": lambda: mixed(401, scattered(401, 29)),
+    "diagonals and row-major": lambda: mixed(1500, band(1500, range(4)), scattered(1500, 2)),
+    "diagonals and chunks": lambda: mixed(701, band(701, range(-9, 9)), scattered(701, 26)),
+    "4095 entries": lambda: exactly(4095),
+    "4096 entries": lambda: exactly(4096),
+    "as wide as can be tuned": lambda: exactly(4096, 64 * 4096),
+    "too wide to tune": lambda: exactly(4096, 64 * 4096 + 1),
+    "a diagonal filled enough": lambda: with_diagonal_of(2000),
+    "a diagonal not filled enough": lambda: with_diagonal_of(1999),
+    "128 diagonals": lambda: mixed(300, band(300, range(128))),
+    "129 diagonals": lambda: mixed(300, band(300, range(129))),
+    "half on diagonals": lambda: beside_a_diagonal(4000),
+    "under half on diagonals": lambda: beside_a_diagonal(4001),
+    "transposed": lambda: mixed(401, scattered(401, 29)).T,
+    "three axes": lambda: mixed(401, scattered(401, 29)).reshape(401, 1, 401),
+    "a batch": lambda: jax.vmap(lambda t: t * mixed(1500, band(1500, [-1, 0, 1])))(
+        numpy.arange(2, dtype="float32")
+    ),
+}
+
+
+def containers():
+    """One of each, by name."""
+    small = np.sparse.from_coo(numpy.array([1.5, -2], "float32"), ([0, 1], [2, 0]), (2, 3))
+    view = np.ArrayView(np.arange(12, dtype="float32").reshape(3, 4))[::-1, 1::2]
+    eye = np.lazy.eye(3, dtype="float32")
+    return {
+        "sparse": small,
+        "tuned": LAYOUTS["diagonals and chunks"](),
+        "view": view,
+        "lazy": 2 * np.lazy.tri(3, 4, 1, "float32").T,
+        "range": np.lazy.arange(2, 9, 3, "float32"),
+        "matrix": np.BlockMatrix([[small, None], [eye, view]]),
+        "blocks": np.blockarray([np.ones((2, 3), "float32"), np.blockarray([small, view])]),
+    }
+
+
+def sharded():
+    return np.sparse.shard(containers()["sparse"], jax.make_mesh((1,), ("x",)))
+
+
+def program(x):
+    """What is exported: it reads every value, and returns a container too."""
+    return 2 * x, np.to_dense(x).ravel()[::-1]
+
+
+def leaf_record(x):
+    (leaf,) = jax.tree.leaves(x)
+    digest = hashlib.sha256(numpy.asarray(leaf, "<f4").tobytes()).hexdigest()
+    return {"nnz": x.nnz, "shape": list(leaf.shape), "sha256": digest}
+
+
+def _parameters(thing):
+    try:
+        parameters = inspect.signature(thing).parameters.values()
+    except (TypeError, ValueError):
+        return None
+    return [[p.name, p.kind.name, p.default is p.empty] for p in parameters]
+
+
+def public_names():
+    """Each name that is ours and not JAX's, with its parameters."""
+    found = {}
+    for module in np, np.extend, np.sparse, np.lazy, np.testing, np.lib.stride_tricks:
+        for name in set(module.__all__) - set(dir(jax.numpy) if module is np else ()):
+            thing, path = getattr(module, name), f"{module.__name__}.{name}"
+            is_class = isinstance(thing, type)
+            found[path] = _parameters(thing) if inspect.isfunction(thing) else None
+            for parent in thing.__mro__ if is_class else ():
+                for member in vars(parent) if parent.__module__.startswith("jnpdispatch") else ():
+                    if not member.startswith("_") or member == "__init__":
+                        value = getattr(thing, member)
+                        found[f"{path}.{member}"] = _parameters(value) if callable(value) else None
+    return dict(sorted(found.items()))
+
+
+def write(path):
+    members = {
+        "names.json": json.dumps(public_names()),
+        "leaves.json": json.dumps({name: leaf_record(make()) for name, make in LAYOUTS.items()}),
+        "sharded.pickle": pickle.dumps(sharded()),
+    }
+    for name, x in containers().items():
+        members[f"{name}.pickle"] = pickle.dumps(x)
+        members[f"{name}.export"] = jax.export.export(jax.jit(program))(x).serialize()
+    with zipfile.ZipFile(path, "x") as archive:
+        for name, content in members.items():
+            archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_traceback_in_locations_limit", 0)  # else exports hold file paths
+    write(sys.argv[1])
