@@ -1,5 +1,6 @@
 """Operators, methods and NumPy's protocols, all routed to the dispatch table."""
 
+import functools
 import math
 import operator
 import sys
@@ -9,9 +10,11 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy
 
+from ._catalog import Entry, Family, Output
 from ._dispatch.densify import to_dense
-from ._dispatch.function import FUNCTIONS
-from ._dispatch.table import is_container
+from ._dispatch.function import FUNCTIONS, Function
+from ._dispatch.strangers import is_namesake
+from ._dispatch.table import holds_container, is_container, kind_of
 from ._errors import DispatchError
 from ._namespace.mirrored import getitem, np, update_at
 
@@ -21,13 +24,18 @@ _ARRAY_LIKE = (float, int, complex, numpy.ndarray, numpy.generic, jax.Array)
 _NUMPY_KEYWORDS = {"a_min": "min", "a_max": "max"}  # of clip
 
 
-def _is_operand(value: Any) -> bool:
+def _is_operand(value: object) -> bool:
     return is_container(value) or isinstance(value, _ARRAY_LIKE) or hasattr(value, "__jax_array__")
+
+
+def _takes(container: object, other: object) -> bool:
+    """Whether an operator is ours to answer. One with a namesake is, if only to refuse it."""
+    return _is_operand(other) or is_namesake(type(other), type(container))
 
 
 def _binary(function: Method) -> Method:
     def forward(self: Any, other: Any) -> Any:
-        known = type(other) is type(self) or _is_operand(other)
+        known = type(other) is type(self) or _takes(self, other)
         return function(self, other) if known else NotImplemented
 
     return forward
@@ -35,7 +43,7 @@ def _binary(function: Method) -> Method:
 
 def _reflected(function: Method) -> Method:
     def reflected(self: Any, other: Any) -> Any:
-        return function(other, self) if _is_operand(other) else NotImplemented
+        return function(other, self) if _takes(self, other) else NotImplemented
 
     return reflected
 
@@ -44,7 +52,7 @@ def _equality(function: Method) -> Method:
     def compare(self: Any, other: Any) -> Any:
         if type(other) in (list, tuple):  # else Python would quietly compare identities
             raise TypeError(f"Cannot compare {type(self).__name__} with a {type(other).__name__}.")
-        return function(self, other) if _is_operand(other) else NotImplemented
+        return function(self, other) if _takes(self, other) else NotImplemented
 
     return compare
 
@@ -106,13 +114,37 @@ class _Indexer:
         return _Reference(self.array, _lists_as_arrays(index))
 
 
-def _from_numpy(name: str, owner: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    function = FUNCTIONS.get(name)
-    if function is None:
+def _overrides(cls: type, protocol: str) -> bool:
+    """Whether a type that is no container has its own say in one of NumPy's protocols."""
+    inherited = getattr(numpy.ndarray, protocol)
+    return kind_of(cls) is None and getattr(cls, protocol, inherited) is not inherited
+
+
+def _read_for_numpy(name: str, x: Any) -> Any:
+    if not is_container(x):
+        return x
+    if getattr(type(x), "__array__", Operators.__array__) is Operators.__array__:
         raise DispatchError(
-            f"numpy.{name}({type(owner).__name__}): jax.numpy has no such function. "
+            f"numpy.{name}({type(x).__name__}): jax.numpy has no such function. "
             "Convert the argument with np.to_dense first."
         )
+    values = numpy.asarray(x).view()
+    values.flags.writeable = False  # a function that writes to it must not seem to succeed
+    return values
+
+
+def _read_nested(name: str, x: Any) -> Any:
+    if type(x) in (list, tuple) and holds_container(x):
+        return type(x)(_read_nested(name, item) for item in x)
+    return _read_for_numpy(name, x)
+
+
+def _from_numpy(name: str, func: Method, owner: object, args: Any, kwargs: dict[str, Any]) -> Any:
+    function = FUNCTIONS.get(name)
+    if function is None or function.entry.is_foreign:
+        _read_for_numpy(name, owner)
+        read = functools.partial(_read_nested, name)
+        return func(*read(args), **{key: read(value) for key, value in kwargs.items()})
     if kwargs.get("out") is not None:
         raise DispatchError(
             f"numpy.{name}({type(owner).__name__}): out= is not supported, and nor are in-place "
@@ -281,6 +313,12 @@ class Operators:
     def __complex__(self) -> complex:
         return complex(self._scalar())
 
+    def __index__(self) -> int:
+        return operator.index(self._scalar())
+
+    def __format__(self, spec: str) -> str:
+        return format(self._scalar(), spec) if spec else str(self)
+
     def __round__(self, ndigits: int | None = None) -> Any:
         return np.round(self).astype(int) if ndigits is None else np.round(self, ndigits)
 
@@ -291,16 +329,20 @@ class Operators:
         )
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        if any(_overrides(type(x), "__array_ufunc__") for x in inputs):
+            return NotImplemented
         if method != "at":
             inputs = tuple(numpy.asarray(x) if type(x) in (list, tuple) else x for x in inputs)
             if not all(map(_is_operand, inputs)):
                 return NotImplemented
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
-        return _from_numpy(name, self, inputs, kwargs)
+        return _from_numpy(name, getattr(ufunc, method), self, inputs, kwargs)
 
     def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if any(_overrides(cls, "__array_function__") for cls in types):
+            return NotImplemented
         name = f"{func.__module__}.{func.__name__}".removeprefix("numpy.")
-        return _from_numpy(name, self, args, kwargs)
+        return _from_numpy(name, func, self, args, kwargs)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
         supported = jax.numpy.__array_api_version__
@@ -309,8 +351,23 @@ class Operators:
         return sys.modules["jnpdispatch"]
 
 
-def _device(x: Any) -> Any:
-    return jax.tree.leaves(x)[0].device
+def _arrays(x: object) -> list[jax.Array]:
+    return [leaf for leaf in jax.tree.leaves(x) if isinstance(leaf, jax.Array)]
+
+
+def _on_dense_form(name: str) -> Method:
+    """A method of ``jax.Array`` that no function mirrors. It densifies as any call would."""
+
+    def method(x: Any, *args: Any, **kwargs: Any) -> Any:
+        return getattr(x, name)(*args, **kwargs)
+
+    entry = Entry(name, Family.UNCLASSIFIED, (), Output.OBJECT, is_foreign=True)
+    dispatching = Function(method, entry, f"x.{name}").public
+    return lambda x: functools.partial(dispatching, x)
+
+
+def _on_leaves(name: str, combine: Method) -> Method:
+    return lambda x: lambda: combine([getattr(leaf, name)() for leaf in _arrays(x)])
 
 
 _DERIVED_ATTRIBUTES: dict[str, Method] = {
@@ -322,5 +379,9 @@ _DERIVED_ATTRIBUTES: dict[str, Method] = {
     "nbytes": lambda x: sum(
         getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(x) if leaf is not x
     ),
-    "device": _device,
+    "device": lambda x: jax.tree.leaves(x)[0].device,
+    "devices": _on_leaves("devices", lambda found: set().union(*found)),
+    "is_deleted": _on_leaves("is_deleted", any),
+    "is_ready": _on_leaves("is_ready", all),
+    **{name: _on_dense_form(name) for name in ("view", "byteswap", "tobytes", "tolist")},
 }

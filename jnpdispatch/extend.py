@@ -1,8 +1,25 @@
 """The registration API. The built-in containers use nothing else.
 
-Besides the classes and functions here, each member of :class:`Family`, :class:`Trait` and
-:class:`Role` is a constant of this module, such as ``extend.ELEMENTWISE``. ``namespace`` is the
-mirror of ``jax.numpy``, for code that runs while ``jnpdispatch`` is still being imported.
+A dozen names are enough for most types:
+
+==================  ==================================================================
+``container``       declares a type, and how to make it dense
+``Operators``       a base class with the operators and methods of an array
+``pytree``          lets the type through ``jit``, ``grad``, ``vmap`` and ``jax.export``
+``rule``            registers a handler for functions, traits or families
+``Call``            what that handler gets
+``Family``          what kind of thing a function does, such as ``extend.ELEMENTWISE``
+``Trait``           what is true of it, such as ``extend.ZERO_PRESERVING_UNARY``
+``Dense``           any plain operand, in a signature given to ``np.f.register``
+``derive``          gives the type the functions that follow from those that it has
+``refuse``          makes functions raise, with advice
+``serializable``    lets ``np.save`` and ``np.load`` handle the type
+``dispatchable``    makes a function of your own dispatch
+==================  ==================================================================
+
+The rest are helpers, to look up when a rule needs one. Each member of :class:`Family`,
+:class:`Trait` and :class:`Role` is also a constant here. ``namespace`` is the mirror of
+``jax.numpy``, for code that runs while ``jnpdispatch`` is still being imported.
 """
 
 from collections.abc import Callable
@@ -10,23 +27,27 @@ from typing import Any, NamedTuple
 
 from ._catalog import Family, Output, Role, Trait
 from ._derived import defaults as _defaults  # noqa: F401  (registers on import)
-from ._derived.arguments import accumulator, checked_shape, checked_update
+from ._derived.arguments import accumulator, checked_shape, checked_update, degrees_of_freedom
 from ._derived.derivations import derive, derived
 from ._derived.einsum import PRODUCTS, Einsum, as_einsum
 from ._derived.grids import grid_sizes
 from ._derived.indices import DynamicSlice, expand_index
 from ._derived.leaves import batch_shape, is_placeholder
+from ._derived.printing import show_values
 from ._derived.protocols import forward_to_numpy
+from ._derived.pytrees import pytree
 from ._dispatch.call import Call
+from ._dispatch.call_options import Options
 from ._dispatch.compiled import compiled
 from ._dispatch.densify import convert
 from ._dispatch.function import function_behind
+from ._dispatch.programs import run_compiled
 from ._dispatch.register import ANY, claim, container, refuse, rule
 from ._dispatch.table import Dense, is_container, scope
 from ._errors import DensifyError, DispatchError, FileFormatError, RegistrationError
 from ._files import functions as _file_functions  # noqa: F401  (registers on import)
-from ._files.archive import open_for_saving
 from ._files.codecs import serializable
+from ._files.saving import open_for_saving
 from ._namespace.functions import dispatchable
 from ._namespace.mirrored import getitem, update_at
 from ._namespace.mirrored import np as namespace
@@ -137,6 +158,7 @@ __all__ = [
     "FileFormatError",
     "FunctionInfo",
     "Operators",
+    "Options",
     "Output",
     "RegistrationError",
     "Role",
@@ -150,6 +172,7 @@ __all__ = [
     "compiled",
     "container",
     "convert",
+    "degrees_of_freedom",
     "derive",
     "derived",
     "dispatchable",
@@ -163,10 +186,13 @@ __all__ = [
     "mirror",
     "namespace",
     "open_for_saving",
+    "pytree",
     "refuse",
     "rule",
+    "run_compiled",
     "scope",
     "serializable",
+    "show_values",
     "support_matrix",
     "update_at",
 ]

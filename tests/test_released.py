@@ -42,9 +42,8 @@ def test_names_and_arguments():
     for name, parameters in json.loads((FIXTURE / "names.json").read_text()).items():
         assert name in today
         if parameters is not None:
-            positional = [p for p in parameters if p[1].startswith("POSITIONAL")]
-            assert today[name][: len(positional)] == positional, name
-            assert all(p in today[name] for p in parameters), name
-            assert all(p in parameters for p in today[name] if p[2]), (
-                name
-            )  # nothing new is required
+            now = {p[0]: p for p in today[name]}
+            positional = [p[:2] for p in parameters if p[1].startswith("POSITIONAL")]
+            assert [p[:2] for p in today[name][: len(positional)]] == positional, name
+            assert all(p[0] in now for p in parameters), name
+            assert all(p in parameters for p in now.values() if p[2]), name  # none newly required

@@ -46,9 +46,11 @@ _UFUNC_METHODS = {
 }
 
 
-def ufunc_method_entry(ufunc: str, method: str) -> Entry:
+def ufunc_method_entry(ufunc: Entry, method: str) -> Entry:
     traits = frozenset({Trait.FLATTENING} if method == "reduce" else ())
-    return _UFUNC_METHODS[method]._replace(name=f"{ufunc}.{method}", traits=traits)
+    return _UFUNC_METHODS[method]._replace(
+        name=f"{ufunc.name}.{method}", traits=traits, is_foreign=ufunc.is_foreign
+    )
 
 
 def _with_traits() -> dict[str, Entry]:

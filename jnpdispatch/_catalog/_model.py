@@ -80,6 +80,7 @@ class Entry(NamedTuple):
     operands: tuple[Operand, ...]
     output: Output
     traits: frozenset[Trait] = frozenset()
+    is_foreign: bool = False  # not one of ours, so its name may not be unique
 
 
 AXIS_PARAMETERS = frozenset({"axis", "axes", "axis1", "axis2", "axisa", "axisb", "axisc"})

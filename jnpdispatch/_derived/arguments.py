@@ -3,17 +3,27 @@
 import operator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy
+from jax.typing import ArrayLike, DTypeLike
 
 from .._dispatch.call import Call
 from .._namespace.mirrored import np
 
 
-def accumulator(dtype: Any) -> Any:
+def accumulator(dtype: DTypeLike) -> DTypeLike:
     """The dtype in which to add up values of this one: ``float32`` for narrower floats."""
     is_narrow = jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).bits < 32
     return jnp.float32 if is_narrow else dtype
+
+
+def degrees_of_freedom(call: Call, count: ArrayLike) -> jax.Array:
+    """The divisor of a variance: the floating ``count`` less ``ddof``, or NaN if none is left."""
+    ddof = call.options.ddof if call.options.correction is None else call.options.correction
+    left = jnp.asarray(count) - jnp.asarray(ddof, jnp.result_type(count))
+    # Not a choice between this and NaN, which would trip jax.debug_nans even when not chosen.
+    return left + jnp.zeros_like(left) / (left > 0).astype(left.dtype)
 
 
 def checked_shape(shape: Any, who: str) -> tuple[int, ...]:
@@ -29,7 +39,7 @@ def checked_update(call: Call, shape: tuple[int, ...]) -> Any:
 
     As in NumPy, they may have extra leading axes of length one, which are dropped.
     """
-    values = call.get("values")
+    values = call.options.values
     values = np.asarray(values) if isinstance(values, list | tuple) else values
     given = np.shape(values)
     extra = max(len(given) - len(shape), 0)

@@ -39,13 +39,13 @@ def keep_container(call: Call) -> Any:
     if not call.uses_only("dtype", "copy", "order", "ndmin", "device"):
         return NotImplemented
     x = _stack_nested(call.get(call.operand_names[0]))
-    if call.get("dtype") is not None:
-        x = np.astype(x, call.get("dtype"))
-    if call.get("ndmin"):
-        x = _with_ndmin(x, call.get("ndmin"))
-    if call.get("device") is not None:
-        x = jax.device_put(x, call.get("device"))
-    wants_copy = call.name == "copy" or call.get("copy")
+    if call.options.dtype is not None:
+        x = np.astype(x, call.options.dtype)
+    if call.options.ndmin:
+        x = _with_ndmin(x, call.options.ndmin)
+    if call.options.device is not None:
+        x = jax.device_put(x, call.options.device)
+    wants_copy = call.name == "copy" or call.options.copy
     if wants_copy and any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x)):
         # A real copy, so that donating one does not delete the other.
         x = jax.tree.map(lambda leaf: jnp.copy(leaf) if isinstance(leaf, jax.Array) else leaf, x)

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.lib.array_utils import normalize_axis_tuple
 
 from .._dispatch import table
 from .._dispatch.call import Call
@@ -91,7 +91,7 @@ def _at_least(call: Call) -> Any:
 @_through("getitem", "flip fliplr flipud")
 def _flip(call: Call) -> Any:
     ndim = call.abstract().ndim
-    axis = {"fliplr": 1, "flipud": 0}.get(call.name, call.get("axis"))
+    axis = {"fliplr": 1, "flipud": 0}.get(call.name, call.options.axis)
     axes = range(ndim) if axis is None else normalize_axis_tuple(axis, ndim)
     steps = tuple(slice(None, None, -1 if i in axes else 1) for i in range(ndim))
     return getitem(call.operands[0], steps)
@@ -100,8 +100,8 @@ def _flip(call: Call) -> Any:
 @_through("getitem", "rot90")
 def _rotate(call: Call) -> Any:
     call.abstract()
-    (x,), (first, second) = call.operands, call.get("axes")
-    for _ in range(call.get("k") % 4):
+    (x,), (first, second) = call.operands, call.options.axes
+    for _ in range(call.options.k % 4):
         x = np.swapaxes(np.flip(x, second), first, second)
     return x
 
@@ -110,8 +110,8 @@ def _rotate(call: Call) -> Any:
 def _split(call: Call) -> Any:
     x, pieces = call.operands[0], call.abstract()
     ndim = np.ndim(x)
-    axis = {"hsplit": min(1, ndim - 1), "vsplit": 0, "dsplit": 2}.get(call.name, call.get("axis"))
-    axis = normalize_axis_index(axis, ndim)
+    fixed = {"hsplit": min(1, ndim - 1), "vsplit": 0, "dsplit": 2}
+    axis = fixed[call.name] if call.name in fixed else call.options.one_axis(ndim)
     ends = itertools.accumulate((piece.shape[axis] for piece in pieces), initial=0)
     return [_along(x, axis, slice(*bounds)) for bounds in itertools.pairwise(ends)]
 
@@ -119,22 +119,22 @@ def _split(call: Call) -> Any:
 @_through("getitem", "unstack")
 def _unstack(call: Call) -> Any:
     (x,) = call.operands
-    axis = normalize_axis_index(call.get("axis"), np.ndim(x))
+    axis = call.options.one_axis(np.ndim(x))
     return tuple(_along(x, axis, i) for i in range(np.shape(x)[axis]))
 
 
 @_through("subtract", "diff")
 def _diff(call: Call) -> Any:
     result, x = call.abstract(), call.operands[0]
-    if call.get("n") == 0:
+    if call.options.n == 0:
         return x
-    axis = normalize_axis_index(call.get("axis"), result.ndim)
+    axis = call.options.one_axis(result.ndim)
     edge = tuple(1 if i == axis else n for i, n in enumerate(result.shape))
-    parts = [part for part in (call.get("prepend"), x, call.get("append")) if part is not None]
+    parts = [part for part in (call.options.prepend, x, call.options.append) if part is not None]
     if len(parts) > 1:
         x = np.concatenate([p if np.ndim(p) else np.broadcast_to(p, edge) for p in parts], axis)
     difference = np.not_equal if result.dtype == bool else np.subtract
-    for _ in range(call.get("n")):
+    for _ in range(call.options.n):
         x = difference(_along(x, axis, slice(1, None)), _along(x, axis, slice(None, -1)))
     return x
 
@@ -152,7 +152,7 @@ def _stack(call: Call) -> Any:
         return NotImplemented
     result = call.abstract()
     if call.name == "stack":
-        axis = normalize_axis_index(call.get("axis"), result.ndim)
+        axis = call.options.one_axis(result.ndim)
         parts = [np.expand_dims(x, axis) for x in given]
     elif call.name == "column_stack":
         axis, parts = 1, [x if np.ndim(x) > 1 else np.reshape(x, (-1, 1)) for x in given]
@@ -163,12 +163,12 @@ def _stack(call: Call) -> Any:
             "dstack": (2, np.atleast_3d),
         }[call.name]
         parts = [widen(x) for x in given]
-    return np.concatenate(parts, axis, dtype=call.get("dtype"))
+    return np.concatenate(parts, axis, dtype=call.options.dtype)
 
 
 @_through("concatenate", "append")
 def _append(call: Call) -> Any:
-    return np.concatenate(call.operands, call.get("axis"))
+    return np.concatenate(call.operands, call.options.axis)
 
 
 _through("concatenate", "block")(grids.assemble)
@@ -191,14 +191,14 @@ def _as_named_reduction(call: Call) -> Any:
     if not call.uses_only("axis", "keepdims", "where", *accepted):
         return NotImplemented
     given = {name: value for name, value in call.arguments.items() if value is not None}
-    return reduction(given.pop("a"), **(given | {"axis": call.get("axis")}))
+    return reduction(given.pop("a"), **(given | {"axis": call.options.axis}))
 
 
 @_through("sum", "average")
 def _average(call: Call) -> Any:
     if not call.uses_only("axis", "keepdims"):
         return NotImplemented
-    return np.mean(call.operands[0], call.get("axis"), keepdims=call.get("keepdims"))
+    return np.mean(call.operands[0], call.options.axis, keepdims=call.options.keepdims)
 
 
 @_through("sum", "ptp")
@@ -208,17 +208,17 @@ def _range(call: Call) -> Any:
 
 @_through("diagonal", "linalg.diagonal")
 def _last_diagonal(call: Call) -> Any:
-    return np.diagonal(call.operands[0], call.get("offset"), -2, -1)
+    return np.diagonal(call.operands[0], call.options.offset, -2, -1)
 
 
 @_through("diagonal", "trace linalg.trace")
 def _trace(call: Call) -> Any:
-    if isinstance(call.get("offset"), jax.core.Tracer):
+    if isinstance(call.options.offset, jax.core.Tracer):
         return NotImplemented
     dtype = call.abstract().dtype
     axes = call.get("axis1", -2), call.get("axis2", -1)
-    diagonal = np.diagonal(call.operands[0], int(call.get("offset")), *axes)
-    return np.astype(np.sum(diagonal, axis=-1, dtype=call.get("dtype")), dtype)
+    diagonal = np.diagonal(call.operands[0], int(call.options.offset), *axes)
+    return np.astype(np.sum(diagonal, axis=-1, dtype=call.options.dtype), dtype)
 
 
 @_through("einsum", "kron")
@@ -237,18 +237,18 @@ def _chain(call: Call) -> Any:
     if np.ndim(factors[0]) > 1:  # from the right, which suits a vector at the end
         product = factors.pop()
         for factor in reversed(factors):
-            product = np.matmul(factor, product, precision=call.get("precision"))
+            product = np.matmul(factor, product, precision=call.options.precision)
         return product
     product = factors[0]
     for factor in factors[1:]:
-        product = np.matmul(product, factor, precision=call.get("precision"))
+        product = np.matmul(product, factor, precision=call.options.precision)
     return product
 
 
 @_through("einsum", "linalg.matrix_power")
 def _matrix_power(call: Call) -> Any:
     call.abstract()
-    (x,), n = call.operands, call.get("n")
+    (x,), n = call.operands, call.options.n
     if n < 1:
         return NotImplemented
     product = x

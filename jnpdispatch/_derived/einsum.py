@@ -72,7 +72,7 @@ def as_einsum(call: Call) -> Einsum | None:
         renamed = [k if sizes[k] == n else next(spare) for k, n in zip(letters, shape, strict=True)]
         sizes |= dict(zip(renamed, shape, strict=True))
         inputs[i] = "".join(renamed)
-    return Einsum(tuple(operands), tuple(inputs), output, sizes, result, call.get("precision"))
+    return Einsum(tuple(operands), tuple(inputs), output, sizes, result, call.options.precision)
 
 
 def _einsum_arguments(call: Call) -> tuple[list[Any], str]:
@@ -94,7 +94,7 @@ def _binary(call: Call) -> tuple[list[Any], str]:
     if name.endswith("outer") or (name == "vdot" and np.shape(a) != np.shape(b)):
         a, b = (x if np.ndim(x) == 1 else np.ravel(x) for x in (a, b))
     if name == "vecdot":
-        a, b = (np.moveaxis(x, call.get("axis"), -1) for x in (a, b))
+        a, b = (np.moveaxis(x, call.options.axis, -1) for x in (a, b))
     m, n = np.ndim(a), np.ndim(b)
     if name == "matmul":
         row, column = "i" * (m > 1), "k" * (n > 1)
@@ -113,7 +113,7 @@ def _paired_axes(call: Call, m: int, n: int) -> tuple[Any, Any]:
     if call.name == "vdot":
         return range(m), range(n)
     if call.name == "tensordot":
-        axes = call.get("axes")
+        axes = call.options.axes
         if isinstance(axes, int):
             return range(m - axes, m), range(axes)
         left, right = ([side] if isinstance(side, int) else side for side in axes)

@@ -44,7 +44,7 @@ def grid_sizes(grid: Any, who: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
     return sizes(grid, -2, "row", "height"), sizes(columns, -1, "column", "width")
 
 
-def _has_none(grid: Any) -> bool:
+def _has_none(grid: object) -> bool:
     return isinstance(grid, list) and any(
         isinstance(row, list) and any(block is None for block in row) for row in grid
     )
@@ -57,7 +57,7 @@ def _innermost_first(block: Any) -> int:
 
 @claim("block", parameter="arrays", when=_has_none)
 def fill_zero_blocks(call: Call) -> Any:
-    grid = call.get("arrays")
+    grid = call.options.arrays
     if not all(isinstance(row, list) for row in grid):
         return NotImplemented
     shapes = [[None if block is None else np.shape(block) for block in row] for row in grid]
@@ -84,4 +84,4 @@ def assemble(call: Call) -> Any:
         parts, depths = zip(*map(join, item), strict=True)
         return np.concatenate(parts, axis=-1 - depths[0]), depths[0] + 1
 
-    return join(call.get("arrays"))[0]
+    return join(call.options.arrays)[0]

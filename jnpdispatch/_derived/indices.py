@@ -49,7 +49,7 @@ def expand_index(index: Any, shape: tuple[int, ...]) -> list[Any]:
     return expanded + rest
 
 
-def _is_mask(item: Any) -> bool:
+def _is_mask(item: object) -> bool:
     return getattr(item, "dtype", None) == numpy.dtype(bool)
 
 

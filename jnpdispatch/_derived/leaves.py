@@ -6,7 +6,19 @@ import jax
 import numpy
 
 
-def is_placeholder(leaf: Any) -> bool:
+class UnreadableLeaf(Exception):
+    """A container's leaf is not the array that it stored."""
+
+
+class PlaceholderError(UnreadableLeaf, TypeError):
+    pass
+
+
+class MovedAxesError(UnreadableLeaf, ValueError):
+    pass
+
+
+def is_placeholder(leaf: object) -> bool:
     """Whether a leaf is something that JAX put in place of an array, such as ``None``."""
     return not isinstance(leaf, jax.Array | numpy.ndarray | jax.ShapeDtypeStruct)
 
@@ -19,7 +31,7 @@ def batch_shape(leaf: Any, core: tuple[int, ...], owner: object) -> tuple[int, .
     """
     name, tail = type(owner).__name__, (1, *core)
     if is_placeholder(leaf):
-        raise TypeError(
+        raise PlaceholderError(
             f"This {name} holds a {type(leaf).__name__} in place of its values. If a transform "
             "such as jacfwd made it, apply that to np.to_dense(x) instead."
         )
@@ -30,10 +42,11 @@ def batch_shape(leaf: Any, core: tuple[int, ...], owner: object) -> tuple[int, .
         batch[i : i + len(tail)] == tail for i in range(len(batch))
     )
     if shape[-len(tail) :] != tail or repeats:
-        raise ValueError(
+        raise MovedAxesError(
             f"A transform has moved the axes of this {name}'s leaf, from (..., "
             f"{', '.join(map(str, tail))}) to {shape}. Only leading batch axes can be mapped: "
             "for vmap over its own axes, out_axes other than 0, or a Jacobian of it, use "
-            "np.to_dense(x)."
+            "np.to_dense(x). np.stack makes no batch axis: vmap does, and so does "
+            "jax.tree.map(lambda *leaves: np.stack(leaves), x, y) for arrays of one structure."
         )
     return batch

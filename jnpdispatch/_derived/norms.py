@@ -12,8 +12,10 @@ from .._namespace.mirrored import np
 
 def norm(call: Call) -> Any:
     (x,) = call.operands
-    order, axis, keepdims = call.get("ord"), call.get("axis"), call.get("keepdims")
-    if not jnp.issubdtype(dtype := np.result_type(x), jnp.inexact):
+    order, axis, keepdims = call.options.ord, call.options.axis, call.options.keepdims
+    # Only these keep an integer dtype in jnp. For the others, its squares would wrap.
+    stays_whole = call.name == "linalg.vector_norm" and order in (1, math.inf, -math.inf)
+    if not jnp.issubdtype(dtype := np.result_type(x), jnp.inexact) and not stays_whole:
         x = np.astype(x, jnp.mean(jnp.zeros(1, dtype)).dtype)
     if call.name == "linalg.vector_norm":
         if isinstance(order, str):
@@ -21,9 +23,11 @@ def norm(call: Call) -> Any:
         return _vector_norm(x, order, axis, keepdims)
     call.abstract()
     ndim = np.ndim(x)
-    if call.name == "linalg.matrix_norm":
-        axis = (-2, -1)
-    axes = tuple(range(ndim)) if axis is None else normalize_axis_tuple(axis, ndim)
+    axes = (
+        normalize_axis_tuple((-2, -1), ndim)
+        if call.name == "linalg.matrix_norm"
+        else call.options.all_axes(ndim)
+    )
     if order in (None, "fro", "f") or len(axes) == 1:
         return _vector_norm(x, None if isinstance(order, str) else order, axes, keepdims)
     if order not in (1, -1, math.inf, -math.inf):

@@ -24,7 +24,7 @@ def _to_numpy_protocols(call: Call) -> Any:
             return NotImplemented
         return protocol(ufunc, method, *call.args, **call.kwargs)
     protocol = getattr(owners[0], "__array_function__", None)
-    if func is None or protocol is None or call.get("inplace") is not None:
+    if func is None or protocol is None or call.options.inplace is not None:
         return NotImplemented
     return protocol(func, tuple({type(x) for x in owners}), call.args, call.kwargs)
 

@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
+import numpy
+from jax.typing import DTypeLike
 
 from .._catalog import Family, Role, Trait
-from .._errors import DispatchError
+from .._errors import DensifyError, DispatchError
+from .._options import get_options
 from . import densify, table
+from .call_options import Options
+from .definition import Definition
 from .parameters import Slot, read, substitute
 
-if TYPE_CHECKING:
-    from .function import Function
+
+def _bytes(x: object) -> int:
+    if isinstance(x, jax.Array | numpy.ndarray | jax.ShapeDtypeStruct):
+        return int(math.prod(x.shape) * x.dtype.itemsize)
+    return 0
 
 
 class Call:
@@ -29,11 +38,11 @@ class Call:
 
     def __init__(
         self,
-        function: Function,
+        function: Definition,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         slots: tuple[Slot, ...],
-        owner: Any = (),
+        owner: type | tuple[()] = (),
     ) -> None:
         self._function = function
         self.args = args
@@ -42,9 +51,10 @@ class Call:
         self._owner = owner
 
     @property
-    def func(self) -> Any:
+    def func(self) -> Callable[..., Any]:
         """The mirrored function. Calling it dispatches again."""
-        return self._function.public
+        func: Callable[..., Any] = self._function.public
+        return func
 
     @property
     def original(self) -> Callable[..., Any]:
@@ -94,6 +104,11 @@ class Call:
     def arguments(self) -> dict[str, Any]:
         """The arguments that were given, by parameter name."""
         return self._function.parameters.by_name(self.args, self.kwargs)
+
+    @property
+    def options(self) -> Options:
+        """The arguments as typed attributes, such as ``call.options.axis``."""
+        return Options(self.get)
 
     def get(self, name: str, default: Any = None) -> Any:
         """An argument by name: as given, else the function's default, else ``default``."""
@@ -163,9 +178,17 @@ class Call:
 
         return jax.eval_shape(evaluate, stand_ins)
 
-    def check_dense(self, shape: tuple[int, ...], dtype: Any) -> None:
+    def check_dense(self, shape: tuple[int, ...], dtype: DTypeLike) -> None:
         """Raise ``DensifyError`` if a dense array like this would pass the densify limit."""
-        densify.check_limit(self, jax.ShapeDtypeStruct(shape, dtype))
+        dense = jax.ShapeDtypeStruct(shape, dtype)
+        size, limit = _bytes(dense), get_options()["densify_limit"]
+        if size > limit and all(size > _bytes(leaf) for leaf in jax.tree.leaves(self.operands)):
+            raise self.error(
+                f"this needs a dense array of shape {dense.shape} ({size:,} bytes), and "
+                f"densify_limit is {limit:,}. Call np.to_dense if you mean it, or raise the limit "
+                "with np.options(densify_limit=...).",
+                DensifyError,
+            )
 
     def error(self, reason: str, kind: type[Exception] = DispatchError) -> Exception:
         """An exception to raise, whose message names the function and the operands' types."""

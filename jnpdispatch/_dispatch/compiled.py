@@ -1,24 +1,30 @@
-"""Running a rule as one cached, compiled call."""
+"""Running a rule as one cached, compiled call.
 
-import collections
+A call is cut in two. What is static, with the structure of what is not, is the program's key::
+
+    np.sum(A, axis=[0])  ->  leaves of A                               the program's arguments
+                             (rule, np.sum, axis=[0], structure of A)  its key
+
+Invariant: the rule runs once. Whether a call can be compiled is decided from its arguments, and
+whatever the rule raises is the caller's to see. The exception is a rule that turns out, while it
+is traced, to need values: it is run again directly, and is not traced for that key any more.
+"""
+
 import enum
 import functools
 import hashlib
 import itertools
-import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy
 
 from .._catalog import Role
-from . import table
+from . import programs
 from .call import Call
 
-_MOST_PROGRAMS = 256
-_MOST_BYTES = 2**29
-_ALWAYS_KEPT = 8  # a solver's few large programs must not evict each other
+Rule = Callable[[Call], Any]
 
 _SCALARS = (bool, int, float, complex)
 _VALUES = (
@@ -27,12 +33,25 @@ _VALUES = (
     str,
     type(None),
     type(...),
+    type(NotImplemented),
     type,
     numpy.dtype,
     enum.Enum,
     jax.sharding.Sharding,
 )
+_flatten = jax.tree_util.default_registry.flatten
+
+
+class _Traced:
+    """Marks the place of an operand that is an argument of the compiled program."""
+
+
+class _NotStatic(TypeError):
+    """A value, such as a function, whose effect may change while it stays equal."""
+
+
 _NEEDS_VALUES = (
+    _NotStatic,
     jax.errors.ConcretizationTypeError,
     jax.errors.TracerArrayConversionError,
     jax.errors.TracerIntegerConversionError,
@@ -40,26 +59,25 @@ _NEEDS_VALUES = (
 )
 
 
-class _Traced:
-    """Marks the place of an operand that is an argument of the compiled program."""
-
-
-class _Unhashable(Exception):
-    """An argument, such as a function, whose effect may change while it stays equal."""
-
-
-def _freeze(value: Any) -> Any:
-    if value is _Traced or isinstance(value, _VALUES):
+def _freeze(value: object) -> tuple[object, ...]:
+    if isinstance(value, _VALUES):
         return type(value), value
     if isinstance(value, float | complex | numpy.generic):
         return type(value), repr(value)  # tells -0.0 from 0.0, and makes NaN equal itself
-    if isinstance(value, list | tuple):
+    if type(value) is list or isinstance(value, tuple):
         return type(value), *map(_freeze, value)
     if isinstance(value, slice):
-        return slice, *map(_freeze, (value.start, value.stop, value.step))
-    if isinstance(value, numpy.ndarray):
+        bounds = value.start, value.stop, value.step
+        if numpy.ndarray not in map(type, bounds):  # _detached does not look inside a slice
+            return slice, *map(_freeze, bounds)
+    elif type(value) is numpy.ndarray and not value.dtype.hasobject:
         return value.dtype, value.shape, hashlib.sha256(value.tobytes()).digest()
-    raise _Unhashable
+    raise _NotStatic
+
+
+def _detached(value: Any) -> Any:
+    """A copy that shares no list or array with the caller, who may change theirs."""
+    return jax.tree.map(lambda x: x.copy() if isinstance(x, numpy.ndarray) else x, value)
 
 
 @jax.tree_util.register_static
@@ -67,75 +85,83 @@ class _Ticket(int):
     """Tells, from inside ``jit``, which of a program's result structures its arrays belong to."""
 
 
-class _Programs:
-    """The most recently used programs. Each has its own ``jit``, whose caches die with it."""
+class _RuleProgram(programs.Program):
+    """A rule as a function of its operands' leaves."""
 
-    def __init__(self) -> None:
-        self.entries: collections.OrderedDict[Hashable, list[Any]] = collections.OrderedDict()
-        self.lock = threading.Lock()
+    __slots__ = ("_results",)
 
-    def add(self, key: Hashable, program: Any, weight: int) -> list[Any]:
-        with self.lock:
-            entry = self.entries[key] = [program, weight]
-            total = sum(weight for _, weight in list(self.entries.values()))
-            while len(self.entries) > _MOST_PROGRAMS or (
-                total > _MOST_BYTES and len(self.entries) > _ALWAYS_KEPT
-            ):
-                total -= self.entries.popitem(last=False)[1][1]
-        return entry
+    def __init__(self, rule: Rule, template: Call, structure: Any, weight: int) -> None:
+        args = tuple(map(_detached, template.args))
+        kwargs = {name: _detached(value) for name, value in template.kwargs.items()}
+        template = Call(template._function, args, kwargs, template._slots, template._owner)
+        results: dict[int, tuple[Any, dict[int, object]]] = {}
+        tickets = itertools.count()
 
-    def forget(self, *_: Any) -> None:
-        with self.lock:
-            self.entries.clear()
+        def run(*leaves: Any) -> tuple[_Ticket, list[jax.Array]]:
+            traced = iter(structure.unflatten(leaves))
+            operands = [next(traced) if x is _Traced else x for x in template.operands]
+            found, result_structure = _flatten(rule(template.with_operands(operands)))
+            constants = {i: x for i, x in enumerate(found) if not isinstance(x, jax.Array)}
+            if any(isinstance(x, numpy.ndarray) for x in constants.values()):
+                raise _NotStatic  # each caller would get, and could change, the same one
+            _freeze(list(constants.values()))
+            ticket = _Ticket(next(tickets))
+            results[ticket] = result_structure, constants
+            return ticket, [x for i, x in enumerate(found) if i not in constants]
+
+        run.__name__ = template.name.replace(".", "_")
+        super().__init__(run, weight)
+        self._results = results
+
+    def __call__(self, arrays: Sequence[Any]) -> Any:
+        ticket, leaves = super().__call__(arrays)
+        structure, constants = self._results[ticket]
+        for i, constant in constants.items():
+            leaves.insert(i, constant)
+        return structure.unflatten(leaves)
 
 
-_programs = _Programs()
-table.listeners.append(_programs.forget)  # a program has the handlers of its day traced into it
+_OTHER_ARGUMENTS = (*_SCALARS, numpy.ndarray, numpy.generic, jax.ShapeDtypeStruct)
 
 
-def _program(rule: Callable[[Call], Any], template: Call, structure: Any) -> Any:
-    """The rule as a function of leaves.
+@functools.lru_cache(64)
+def _sort_types(types: frozenset[type]) -> tuple[bool, frozenset[type]]:
+    """Whether ``jit`` takes leaves of all these types, and which of them are on a device."""
+    known = all(issubclass(cls, (jax.Array, jax.core.Tracer, *_OTHER_ARGUMENTS)) for cls in types)
+    is_placed = [not issubclass(cls, (jax.core.Tracer, *_OTHER_ARGUMENTS)) for cls in types]
+    return known, frozenset(itertools.compress(types, is_placed))
 
-    Only flat arrays cross ``jit``: JAX's global caches would keep a result's structure, and with
-    it any sparse pattern, long after the program is dropped.
-    """
-    results: dict[int, tuple[Any, list[Any]]] = {}
-    tickets = itertools.count()
 
-    def run(*leaves: Any) -> Any:
-        traced = iter(jax.tree.unflatten(structure, leaves))
-        operands = [next(traced) if x is _Traced else x for x in template.operands]
-        found, result_structure = _flatten(rule(template.with_operands(operands)))
-        arrays = [leaf for leaf in found if isinstance(leaf, jax.Array)]
-        if 0 < len(arrays) < len(found):
-            raise _Unhashable
-        ticket = _Ticket(next(tickets))
-        results[ticket] = result_structure, [] if arrays else found  # such as NotImplemented
-        return ticket, arrays
+def _can_be_arguments(leaves: list[Any]) -> bool:
+    """Whether one program can take these leaves: all are arrays, and on the same devices."""
+    known, placed = _sort_types(frozenset(map(type, leaves)))
+    if not known or len(leaves) == 1:
+        return known
+    shardings = {x.sharding for x in leaves if type(x) in placed and x.committed}
+    return len(shardings) <= 1 or len({frozenset(s.device_set) for s in shardings}) == 1
 
-    run.__name__ = template.name.replace(".", "_")
-    jitted = jax.jit(run, inline=True)
 
-    def program(leaves: list[Any]) -> Any:
-        ticket, arrays = jitted(*leaves)
-        result_structure, constants = results[ticket]
-        return result_structure.unflatten(arrays or constants)
-
-    return program
+def _hides_devices(error: ValueError, leaves: list[Any]) -> bool:
+    """Under an eager ``grad`` or ``vmap``, only ``jit`` can see that the devices differ."""
+    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
+    return is_traced and str(error).startswith("Received incompatible devices")
 
 
 def compiled(
-    rule: Callable[[Call], Any],
+    rule: Rule,
     *,
     trace_scalars: bool = False,
     when: Callable[[Call], bool] | None = None,
     weight: Callable[[Any], int] | None = None,
-) -> Callable[[Call], Any]:
+) -> Rule:
     """Wrap a rule so that it runs as one compiled call, from a bounded cache.
 
     Containers and arrays are traced. Everything else is static, as are concrete indices, so what
-    the rule works out from those on the host is cached too. A call that cannot be compiled, such
-    as one with a value-dependent shape or operands on different devices, runs the rule directly.
+    the rule works out from those on the host is cached too.
+
+    The rule runs directly when an argument cannot be a key (a function), a leaf is no array, or
+    operands are on different devices. So it does when tracing ends in one of JAX's errors about
+    a tracer, or in an error raised from one. Any other error is raised.
 
     Args:
       rule: a pure function of a :class:`Call`.
@@ -146,68 +172,59 @@ def compiled(
     """
     static_roles = (Role.INDEX, Role.EXPONENT)
 
-    def is_static(operand: Any, role: Role | None) -> bool:
+    def is_static(operand: object, role: Role | None) -> bool:
         if type(operand) in _SCALARS or isinstance(operand, numpy.generic):
             return not trace_scalars or role in static_roles
         return role is Role.INDEX and isinstance(operand, numpy.ndarray | list | tuple)
 
-    def split(call: Call) -> tuple[Any, Any]:
+    def split(call: Call) -> tuple[list[Any], Call]:
         """The traced operands, and a call that holds the rest."""
-        operands = call.operands
-        static = [is_static(x, slot.role) for x, slot in zip(operands, call._slots, strict=True)]
-        kept = [
-            (x.copy() if isinstance(x, numpy.ndarray) else x) if fixed else _Traced
-            for x, fixed in zip(operands, static, strict=True)
-        ]
-        traced = [x for x, fixed in zip(operands, static, strict=True) if not fixed]
-        return traced, call.with_operands(kept)
+        pairs = [(x, is_static(x, role)) for x, role in zip(call.operands, call.roles, strict=True)]
+        template = call.with_operands([x if fixed else _Traced for x, fixed in pairs])
+        return [x for x, fixed in pairs if not fixed], template
 
     @functools.wraps(rule)
     def run(call: Call) -> Any:
         args, slots = call.args, call._slots
-        last = slots[-1]
-        try:
-            if (
-                trace_scalars
-                and not call.kwargs
-                and last.key == len(slots) - 1 == len(args) - 1
-                and not (last.path or slots[0].path)
-                and last.role is Role.DATA
-                and len(args) <= 2
-                and slots[0].role is Role.DATA
-            ):  # the common f(x) and f(x, y) have nothing static
-                traced, fixed = args, None
-            else:
-                traced, template = split(call)
+        first, last = slots[0], slots[-1]
+        traced: Sequence[Any]
+        if (
+            trace_scalars
+            and not call.kwargs
+            and last.key == len(slots) - 1 == len(args) - 1 <= 1
+            and not (last.path or first.path)
+            and last.role is first.role is Role.DATA
+        ):  # the common f(x) and f(x, y) have nothing static
+            traced, fixed = args, None
+        else:
+            traced, template = split(call)
+            try:
                 fixed = _freeze((template.args, *template.kwargs.items()))
-        except _Unhashable:
-            return rule(call)
+            except _NotStatic:
+                return rule(call)
         leaves, structure = _flatten(traced)
         key = (run, call._function, fixed, structure)
-        entry = _programs.entries.get(key)
-        is_new = entry is None
-        if entry is None:
-            wanted = when is None or when(call)
-            program = _program(rule, split(call)[1], structure) if wanted else None
-            entry = _programs.add(key, program, sum(map(weight, traced)) if weight else 0)
-        if entry[0] is None or (
-            not table.plain_types.issuperset(map(type, leaves)) and table.holds_container(leaves)
-        ):
-            return rule(call)
-        try:
-            _programs.entries.move_to_end(key)
-            result = entry[0](leaves)
-        except (_Unhashable, *_NEEDS_VALUES):
-            entry[0] = None
-        except (KeyError, TypeError, ValueError):
-            pass  # if the fault is the caller's, running directly raises it with a plain traceback
-        else:
-            if is_new and weight:
-                entry[1] += weight(result)
-            return result
+        program = programs.find(key)
+        is_new = program is None
+        if program is None:
+            held = sum(map(weight, traced)) if weight else 0
+            program = _RuleProgram(rule, split(call)[1], structure, held)
+            program.is_usable = when is None or when(call)
+            programs.keep(key, program)
+        if program.is_usable and _can_be_arguments(leaves):
+            try:
+                result = program(leaves)
+            except (TypeError, IndexError) as error:
+                if not any(isinstance(e, _NEEDS_VALUES) for e in (error, error.__cause__)):
+                    raise
+                program.is_usable = False
+            except ValueError as error:
+                if not _hides_devices(error, leaves):
+                    raise
+            else:
+                if is_new and weight:
+                    program.weight += weight(result)
+                return result
         return rule(call)
 
     return run
-
-
-_flatten = jax.tree_util.default_registry.flatten

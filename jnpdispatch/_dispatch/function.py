@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-import functools
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .._catalog import Entry
 from . import resolve, table
 from .call import Call
-from .parameters import Parameters, Slot
+from .definition import Definition
+from .parameters import Slot
+from .strangers import check_namesakes
 
 _MOST_PLANS = 4096
 _LONGEST_KEYED = 16
 _SEQUENCES = frozenset({list, tuple})
 
-# Every function made so far, by its name in the catalog. Companion modules join when imported.
+# The functions made so far, by their names in the catalog. Companion modules join when imported.
 FUNCTIONS: dict[str, Function] = {}
+_EVERY_FUNCTION: weakref.WeakSet[Function] = weakref.WeakSet()  # also those that share a name
 
 
 class Plan(NamedTuple):
@@ -24,67 +27,66 @@ class Plan(NamedTuple):
     steps: tuple[resolve.Step, ...]
 
 
-class Function:
+class Function(Definition):
     """The dispatching side of a mirrored function. Users only ever see ``public``."""
 
     def __init__(
         self, original: Callable[..., Any], entry: Entry, label: str, source: str | None = None
     ) -> None:
-        self.original = original
-        self.entry = entry
-        self.label = label  # how messages spell it
-        self.source = source  # the module that it mirrors a name of
-        self.targets = resolve.targets_of(entry)
-        self.claims: tuple[table.Claim, ...] = ()
-        self.public: Any = self._make_public()
-        if table.current.claims:
-            self.refresh_claims()
-
-    @functools.cached_property
-    def parameters(self) -> Parameters:
-        return Parameters(self.original, self.entry)
+        super().__init__(original, entry, label, source)
+        # Each claim, after its argument's position, name and test. ``public`` holds this list.
+        self.claims: list[tuple[int, str, Callable[[Any], bool], table.Claim]] = []
+        self.public = self._make_public()
+        _EVERY_FUNCTION.add(self)
+        self.refresh_claims()
 
     def _make_public(self) -> Callable[..., Any]:
         # A ufunc's bound method is cheaper to call than the object.
         original = self.original.__call__ if hasattr(self.original, "nin") else self.original  # type: ignore[operator]
-        dispatch = self.dispatch
-        all_plain = table.plain_types.issuperset
+        dispatch, claims = self.dispatch, self.claims
         plain = table.plain_types
 
+        # This is all that a plain call pays, so it is written out, with loops and no helpers.
         def mirrored(*args: Any, **kwargs: Any) -> Any:
             for value in args:
-                if type(value) not in plain and not (
-                    type(value) in _SEQUENCES and plain and all_plain(map(type, value))
-                ):
+                if type(value) not in plain:
+                    if type(value) not in _SEQUENCES:
+                        return dispatch(args, kwargs)
+                    for item in value:
+                        if type(item) not in plain:
+                            return dispatch(args, kwargs)
+            if kwargs:
+                for value in kwargs.values():
+                    if type(value) not in plain:
+                        if type(value) not in _SEQUENCES:
+                            return dispatch(args, kwargs)
+                        for item in value:
+                            if type(item) not in plain:
+                                return dispatch(args, kwargs)
+            for position, name, when, _ in claims:
+                if position < len(args):
+                    if when(args[position]):
+                        return dispatch(args, kwargs)
+                elif name in kwargs and when(kwargs[name]):
                     return dispatch(args, kwargs)
-            if not kwargs:
-                return original(*args)
-            for value in kwargs.values():
-                if type(value) not in plain and not (
-                    type(value) in _SEQUENCES and plain and all_plain(map(type, value))
-                ):
-                    return dispatch(args, kwargs)
-            return original(*args, **kwargs)
+            return original(*args, **kwargs) if kwargs else original(*args)
 
-        def skip_shortcut(skip: bool) -> None:
-            nonlocal plain
-            plain = set() if skip else table.plain_types
-
-        self._skip_shortcut = skip_shortcut
         return mirrored
 
     def refresh_claims(self) -> None:
-        self.claims = tuple([c for c in table.current.claims if c.target in self.targets])
-        self._skip_shortcut(bool(self.claims))
+        self.claims[:] = [
+            (self.parameters.position(claim.parameter), claim.parameter, claim.when, claim)
+            for claim in table.current.claims
+            if claim.target in self.targets
+        ]
 
     def claimant(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> table.Claim | None:
-        positional = self.parameters.positional
-        for claim in self.claims:
-            position = self.parameters.order.get(claim.parameter, len(positional))
-            if position < len(args) and position < len(positional):
-                if claim.when(args[position]):
-                    return claim
-            elif claim.parameter in kwargs and claim.when(kwargs[claim.parameter]):
+        for position, name, when, claim in self.claims:
+            if (
+                when(args[position])
+                if position < len(args)
+                else name in kwargs and when(kwargs[name])
+            ):
                 return claim
         return None
 
@@ -134,6 +136,8 @@ class Function:
         classes = resolve.operand_classes(snapshot, call.operands)
         if snapshot is not table.current:
             return None
+        if self.key not in snapshot.signatures:  # one of those may be meant for the pair
+            check_namesakes(call)
         if "out" in self.parameters.order and call.arguments.get("out") is not None:
             raise call.error("out= is not supported: arrays are immutable. Use the result.")
         key = (self, call._slots, classes, len(args), *kwargs)
@@ -145,6 +149,20 @@ class Function:
             steps = tuple(resolve.steps(snapshot, self, call._slots, classes))
             plan = snapshot.plans[key] = Plan(call._slots, steps)
         return plan
+
+
+def _refresh_claims(*_: object) -> None:
+    global _claims_in_force
+    if table.current.claims is not _claims_in_force:
+        _claims_in_force = table.current.claims
+        claimed = {claim.target for claim in _claims_in_force}
+        for function in _EVERY_FUNCTION:
+            if function.claims or not claimed.isdisjoint(function.targets):
+                function.refresh_claims()
+
+
+_claims_in_force = table.current.claims
+table.listeners.append(_refresh_claims)
 
 
 def _sequence_key(value: Any) -> tuple[Any, ...]:

@@ -1,6 +1,7 @@
 """Matching a call's arguments to a function's parameters, and finding its operands."""
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -59,6 +60,10 @@ class Parameters:
             return self.operands[name].role
         return Role.AXIS if name in AXIS_PARAMETERS else None
 
+    def position(self, name: str) -> int:
+        """Where a parameter is among the positional arguments. Past them all, if it cannot be."""
+        return self.positional.index(name) if name in self.positional else sys.maxsize
+
     def name_at(self, key: int | str) -> str:
         if isinstance(key, str):
             return key
@@ -106,7 +111,7 @@ class Parameters:
 _NEVER_OPERANDS = (type(None), type(...), slice, str)
 
 
-def _is_sequence(value: Any) -> bool:
+def _is_sequence(value: object) -> bool:
     return isinstance(value, list | tuple) and not table.is_container(value)
 
 

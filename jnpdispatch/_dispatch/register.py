@@ -147,11 +147,11 @@ def as_targets(targets: Iterable[Any]) -> tuple[Target, ...]:
         elif isinstance(target, Trait | Family):
             found.append(target)
         elif function := function_behind(target):
-            found.append(function.entry.name)
+            found.append(function.key)
         elif isinstance(target, str) and target in CATALOG:
             found.append(CATALOG[target].name)
         elif isinstance(target, str) and target in FUNCTIONS:
-            found.append(FUNCTIONS[target].entry.name)
+            found.append(FUNCTIONS[target].key)
         else:
             raise RegistrationError(
                 f"{target!r} is not a function of jnpdispatch (such as np.sin, not jnp.sin), "
@@ -211,6 +211,7 @@ def rule(
     *targets: Any,
     note: str = "",
     parameters: Mapping[str, str] | None = None,
+    via: TypeRef | None = None,
     replace: bool = False,
 ) -> Callable[[F], F]:
     """Return a decorator that registers ``handler(call)`` for the calls that ``cls`` owns.
@@ -222,14 +223,18 @@ def rule(
       targets: functions (``np.sum`` or ``"sum"``), traits, families, or ``ANY``.
       note: a sentence for the docstrings of those functions.
       parameters: descriptions, by name, of extra keywords that the handler takes.
+      via: for a rule that only converts, the type that it converts to, or ``Dense``. The support
+        matrix then reports what that type does.
       replace: allow replacing an earlier rule.
     """
     _check_declared(cls)
+    if via not in (None, Dense):
+        _check_declared(via)
     as_targets(targets)
 
     def decorate(handler: F) -> F:
         _check_accepts(handler, 1, "one Call")
-        add_rule(cls, targets, Rule(handler, note, dict(parameters or {})), replace)
+        add_rule(cls, targets, Rule(handler, note, dict(parameters or {}), via=via), replace)
         return handler
 
     return decorate
@@ -314,7 +319,7 @@ def register_signature(
         _check_declared(ref)
     if not refs:
         raise RegistrationError("A signature needs a container: plain calls always go to JAX.")
-    name = function.entry.name
+    name = function.key
 
     def decorate(handler: F) -> F:
         if len(types) <= len(function.parameters.primary):
@@ -333,17 +338,3 @@ def register_signature(
         return handler
 
     return decorate
-
-
-def _refresh_claims(ref: TypeRef | None, targets: tuple[Target, ...]) -> None:
-    global _claims_in_force
-    if table.current.claims is not _claims_in_force:
-        _claims_in_force = table.current.claims
-        claimed = {claim.target for claim in _claims_in_force}
-        for function in FUNCTIONS.values():
-            if function.claims or not claimed.isdisjoint(function.targets):
-                function.refresh_claims()
-
-
-_claims_in_force = table.current.claims
-table.listeners.append(_refresh_claims)

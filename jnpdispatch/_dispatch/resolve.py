@@ -4,29 +4,20 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from .._catalog import Entry, Family, Trait
-from . import densify
+from .._catalog import Family, Trait
 from .call import Call
+from .definition import Definition
 from .parameters import Parameters, Slot
+from .policy import check_policy
 from .table import LAYERS, Dense, Handler, Kind, Rule, Snapshot, Target, find_class, type_name
-
-if TYPE_CHECKING:
-    from .function import Function
 
 
 class Step(NamedTuple):
     handler: Handler  # takes a Call, and returns NotImplemented to pass it on
     owner: Any
     reason: str
-
-
-def targets_of(entry: Entry) -> list[Target]:
-    """What a rule may be registered for to cover a function, most specific first."""
-    if entry.family is Family.UNCLASSIFIED:
-        return [entry.name, None]
-    return [entry.name, *sorted(entry.traits, key=lambda trait: trait.name), entry.family, None]
 
 
 def describe_target(target: Target) -> str:
@@ -40,7 +31,7 @@ def handler_name(handler: Handler) -> str:
 
 
 def steps(
-    snapshot: Snapshot, function: Function, slots: tuple[Slot, ...], classes: tuple[type, ...]
+    snapshot: Snapshot, function: Definition, slots: tuple[Slot, ...], classes: tuple[type, ...]
 ) -> Iterator[Step]:
     """Yield every step for a call. The last one never passes the call on."""
     yield from _signature_steps(snapshot, function, slots, classes)
@@ -49,10 +40,10 @@ def steps(
     rivals = [lineage for lineage in lineages if lineage[0].layer == LAYERS[outermost]]
     lineage = _owner_among(rivals)
     if not lineage:
+        yield from _meeting_steps(snapshot, rivals)
         yield _ambiguity(function, slots, classes, rivals)
         return
     owner, cls = lineage[0], find_class(lineage[0].ref)
-    name = type_name(owner.ref)
     if all(slot.role is not None for slot in slots):
         targets = function.targets
         for kind in lineage:
@@ -70,26 +61,45 @@ def steps(
                 yield Step(rule.handler, cls, reason)
     for other, *_ in lineages:
         if owner.to_coo and other.from_coo and other is not owner:
-            convert = functools.partial(_convert, owner.to_coo, other.from_coo)
-            yield Step(convert, cls, f"convert {name} to {type_name(other.ref)} through to_coo")
+            yield _conversion_step(owner, owner.to_coo, other, other.from_coo)
     if owner.materialize:
-        reason = f"materialize {name}, under the densify policy"
-        yield Step(functools.partial(_materialize, owner), cls, reason)
+        yield _materializing_step(owner)
     else:
         yield Step(functools.partial(_refuse, owner), cls, "DispatchError: nothing handles it")
 
 
+def _outranks(lineage: tuple[Kind, ...], other: tuple[Kind, ...]) -> bool:
+    outranked = {find_class(ref) for kind in lineage for ref in kind.outranks}
+    return other[0] in lineage or any(find_class(kind.ref) in outranked for kind in other)
+
+
 def _owner_among(rivals: list[tuple[Kind, ...]]) -> tuple[Kind, ...]:
     """The lineage that owns a call among those of one layer, or () if they are unrelated."""
-
-    def covers(lineage: tuple[Kind, ...], other: tuple[Kind, ...]) -> bool:
-        outranked = {find_class(ref) for kind in lineage for ref in kind.outranks}
-        return other[0] in lineage or any(find_class(kind.ref) in outranked for kind in other)
-
     for lineage in rivals:
-        if all(covers(lineage, other) for other in rivals):
+        if all(_outranks(lineage, other) for other in rivals):
             return lineage
     return tuple(kind for kind in rivals[0] if all(kind in other for other in rivals))
+
+
+def _meeting_steps(snapshot: Snapshot, rivals: list[tuple[Kind, ...]]) -> Iterator[Step]:
+    """Unrelated types that all outrank a third are converted to that, one at a time."""
+    for common in snapshot.kinds.values():
+        if common.from_coo and all(_outranks(lineage, (common,)) for lineage in rivals):
+            kinds = [lineage[0] for lineage in rivals if lineage[0] is not common]
+            for kind in kinds:
+                if kind.to_coo:
+                    yield _conversion_step(kind, kind.to_coo, common, common.from_coo)
+            yield from (_materializing_step(kind) for kind in kinds if kind.materialize)
+
+
+def _conversion_step(source: Kind, to_coo: Handler, target: Kind, from_coo: Handler) -> Step:
+    reason = f"convert {type_name(source.ref)} to {type_name(target.ref)} through to_coo"
+    return Step(functools.partial(_convert, to_coo, from_coo), find_class(source.ref), reason)
+
+
+def _materializing_step(kind: Kind) -> Step:
+    reason = f"materialize {type_name(kind.ref)}, under the densify policy"
+    return Step(functools.partial(_materialize, kind), find_class(kind.ref), reason)
 
 
 def _raising(reason: str) -> Step:
@@ -100,7 +110,7 @@ def _raising(reason: str) -> Step:
 
 
 def _ambiguity(
-    function: Function,
+    function: Definition,
     slots: tuple[Slot, ...],
     classes: tuple[type, ...],
     rivals: list[tuple[Kind, ...]],
@@ -130,7 +140,7 @@ def _materialize(kind: Kind, call: Call) -> Any:
     assert kind.materialize is not None
     for operand in call.operands:
         if isinstance(operand, call._owner):
-            densify.check_policy(call, operand, kind.layer)
+            check_policy(call, operand, kind.layer)
     return call.map(kind.materialize)
 
 
@@ -144,9 +154,9 @@ def _refuse(kind: Kind, call: Call) -> Any:
 
 
 def _signature_steps(
-    snapshot: Snapshot, function: Function, slots: tuple[Slot, ...], classes: tuple[type, ...]
+    snapshot: Snapshot, function: Definition, slots: tuple[Slot, ...], classes: tuple[type, ...]
 ) -> Iterator[Step]:
-    registered = snapshot.signatures.get(function.entry.name, {})
+    registered = snapshot.signatures.get(function.key, {})
     if not registered:
         return
     from multipledispatch import Dispatcher  # on first use, to keep importing quick

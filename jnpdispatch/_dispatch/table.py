@@ -49,6 +49,7 @@ class Rule(NamedTuple):
     note: str = ""
     parameters: Mapping[str, str] = {}
     support: str = "keeps structure"
+    via: TypeRef | None = None  # what the rule converts to, if that is all that it does
 
 
 class Signature(NamedTuple):
@@ -68,6 +69,7 @@ class Codec(NamedTuple):
     ref: TypeRef
     to_state: Handler
     from_state: Handler
+    errors: tuple[type[Exception], ...]
 
 
 def find_class(ref: TypeRef) -> type | None:

@@ -4,10 +4,10 @@ import contextlib
 import json
 import math
 import os
-import secrets
+import re
 import shutil
+import tempfile
 import zipfile
-from collections.abc import Iterator
 from typing import IO, Any
 
 import jax.numpy as jnp
@@ -15,50 +15,17 @@ import numpy
 
 from .._errors import FileFormatError
 from .codecs import decode, encode
+from .saving import File, open_for_saving
+from .streams import Truncated, end_of_zip
 
 VERSION = 1
 MANIFEST = "jnpdispatch.json"
-_FIRST_NAME_AT = 30  # where a zip's first local header keeps its member's name
-_CORRUPTION = (
-    zipfile.BadZipFile,
-    ArithmeticError,
-    AttributeError,
-    EOFError,
-    LookupError,
-    OSError,
-    RuntimeError,
-    TypeError,
-    ValueError,
-)
-
-
-@contextlib.contextmanager
-def open_for_saving(file: Any, suffix: str = "") -> Iterator[IO[bytes]]:
-    """Open a path so that it ends up with either its old content or all of the new.
-
-    ``suffix`` is added to a path that lacks it. An open file is passed through.
-    """
-    if hasattr(file, "write"):
-        yield file
-        return
-    path = os.fsdecode(file)
-    path = os.path.realpath(path if path.endswith(suffix) else path + suffix)
-    draft = os.path.join(os.path.dirname(path), f".{secrets.token_hex(8)}.tmp")
-    try:
-        with open(draft, "xb") as stream:
-            yield stream
-            stream.flush()
-            os.fsync(stream.fileno())
-        if os.path.exists(path):
-            shutil.copymode(path, draft)
-        os.replace(draft, path)
-    except OSError as error:
-        if error.filename == draft:
-            raise type(error)(error.errno, error.strerror, path) from None
-        raise
-    finally:
-        with contextlib.suppress(OSError):
-            os.remove(draft)
+_NAME_AT = 30  # where a zip's first local header keeps its member's name
+_MANIFEST_AT = _NAME_AT + len(MANIFEST)
+_MANIFEST_START = re.compile(rb'\{"version": \d+, "root"')
+_MOST_IN_MEMORY = 2**26
+# What zipfile raises for a damaged zip, and seeking for a damaged size.
+_BROKEN_ZIP = (zipfile.BadZipFile, EOFError, KeyError, OverflowError, RuntimeError, ValueError)
 
 
 def _dtype_name(dtype: numpy.dtype[Any]) -> str:
@@ -68,75 +35,116 @@ def _dtype_name(dtype: numpy.dtype[Any]) -> str:
     return dtype.name if dtype.isbuiltin == 2 else dtype.str
 
 
-def write(file: Any, suffix: str, content: Any) -> None:
-    arrays: list[numpy.ndarray] = []
-    root = encode(content, arrays)
-    described = [{"dtype": _dtype_name(a.dtype), "shape": a.shape} for a in arrays]
-    manifest = json.dumps({"version": VERSION, "root": root, "arrays": described})
-    with open_for_saving(file, suffix) as stream, zipfile.ZipFile(stream, "w") as archive:
+def _write_zip(stream: IO[bytes], manifest: str, arrays: list[numpy.ndarray]) -> None:
+    with zipfile.ZipFile(stream, "w") as archive:
         archive.writestr(zipfile.ZipInfo(MANIFEST), manifest)
         for i, array in enumerate(arrays):
             with archive.open(f"{i}.bin", "w", force_zip64=True) as member:
                 member.write(numpy.ascontiguousarray(array).reshape(-1).view(numpy.uint8).data)
 
 
-def is_ours(file: Any) -> bool:
-    """Whether a path or an open file starts as ours do. It leaves the position as it was."""
-    length = _FIRST_NAME_AT + len(MANIFEST)
-    try:
-        if hasattr(file, "read"):
-            position = file.tell()
-            head = file.read(length)
-            file.seek(position)
-        elif os.path.isfile(os.fspath(file)):
+def write(file: File, suffix: str, content: object) -> None:
+    arrays: list[numpy.ndarray] = []
+    root = encode(content, arrays)
+    described = [{"dtype": _dtype_name(a.dtype), "shape": a.shape} for a in arrays]
+    manifest = json.dumps({"version": VERSION, "root": root, "arrays": described})
+    with open_for_saving(file, suffix) as stream:
+        if stream is not file and stream.seekable():
+            return _write_zip(stream, manifest, arrays)
+        # zipfile goes back to fill in sizes, which a pipe, gzip or an appended file cannot do.
+        with tempfile.SpooledTemporaryFile(_MOST_IN_MEMORY) as whole:
+            _write_zip(whole, manifest, arrays)
+            whole.seek(0)
+            shutil.copyfileobj(whole, stream)
+
+
+def _head(file: Any) -> object:
+    if isinstance(file, str | bytes | os.PathLike):
+        if os.path.isfile(file):
             with open(file, "rb") as stream:
-                head = stream.read(length)
-        else:
-            return False
-    except (AttributeError, OSError, TypeError, ValueError):
+                return stream.read(2 * _MANIFEST_AT)
+    elif all(hasattr(file, name) for name in ("read", "seek", "tell")):
+        position = file.tell()
+        head = file.read(2 * _MANIFEST_AT)
+        file.seek(position)
+        return head
+    return None
+
+
+def is_ours(file: object) -> bool:
+    """Whether a path or an open file starts as ours do. It leaves the position as it was."""
+    try:
+        head = _head(file)
+    except (OSError, ValueError):
         return False  # jax.numpy.load will say what is wrong
-    if not isinstance(head, bytes) or not head.startswith(b"PK\x03\x04"):
+    if not isinstance(head, bytes):
         return False
     # No zip is as short as our header, so a file cut off within it is broken whoever wrote it.
-    return MANIFEST.encode().startswith(head[_FIRST_NAME_AT:])
+    is_cut = head.startswith(b"PK\x03\x04") and len(head) < _MANIFEST_AT
+    # Either mark will do, so that a file with damage to the other is still reported.
+    is_named = head[_NAME_AT:_MANIFEST_AT] == MANIFEST.encode()
+    return is_cut or is_named or bool(_MANIFEST_START.match(head, _MANIFEST_AT))
 
 
-def _member(archive: zipfile.ZipFile, name: str, limit: int) -> bytes:
-    info = archive.getinfo(name)
-    if info.compress_type != zipfile.ZIP_STORED or max(info.file_size, info.compress_size) > limit:
-        raise FileFormatError(f"{name} is compressed, or declares more bytes than the file has")
-    return archive.read(info)
+def _members(stream: IO[bytes]) -> dict[str, bytes]:
+    """Those of the zip at the stream's position, which is left just past it."""
+    start = stream.tell()
+    end = end_of_zip(stream)
+    with zipfile.ZipFile(Truncated(stream, end)) as archive:
+        infos = archive.infolist()
+        if archive.getinfo(MANIFEST).header_offset != start:
+            raise zipfile.BadZipFile("its directory is another file's")
+        if any(info.compress_type != zipfile.ZIP_STORED for info in infos):
+            raise zipfile.BadZipFile("a member is compressed")
+        if sum(max(info.file_size, info.compress_size) for info in infos) > end - start:
+            raise zipfile.BadZipFile("it declares more bytes than it has")
+        members = {info.filename: archive.read(info) for info in infos}
+    stream.seek(end)
+    return members
 
 
-def _array(data: bytes, described: dict[str, Any]) -> numpy.ndarray:
-    name, shape = described["dtype"], described["shape"]
-    dtype = numpy.dtype(getattr(jnp, name) if name.isidentifier() else name)
-    if min(shape, default=0) < 0 or math.prod(shape) * dtype.itemsize != len(data):
+def _array(data: bytes | None, described: object) -> numpy.ndarray:
+    match described:
+        case {"dtype": str(name), "shape": list(shape)} if data is not None:
+            try:
+                dtype = numpy.dtype(getattr(jnp, name, name))
+            except (SyntaxError, TypeError, ValueError):
+                raise FileFormatError(f"an array has the unknown dtype {name!r}") from None
+        case _:
+            raise FileFormatError("an array is missing, or has no dtype and shape")
+    is_shape = all(type(n) is int and n >= 0 for n in shape)
+    if not is_shape or math.prod(shape) * dtype.itemsize != len(data):
         raise FileFormatError(f"an array declares the shape {shape} but has {len(data)} bytes")
-    return numpy.frombuffer(data, dtype).reshape(shape).astype(dtype.newbyteorder("="))
-
-
-def read(file: Any) -> Any:
-    name = getattr(file, "name", "the file") if hasattr(file, "read") else os.fsdecode(file)
     try:
-        with zipfile.ZipFile(file) as archive:
-            assert archive.fp is not None
-            left = archive.fp.seek(0, os.SEEK_END)
-            manifest = json.loads(_member(archive, MANIFEST, left))
-            if manifest["version"] != VERSION:
-                raise FileFormatError(
-                    f"it has format version {manifest['version']}, and this release reads only "
-                    f"version {VERSION}. Upgrade jnpdispatch to read a newer file"
-                )
-            arrays = {}
-            for i, described in enumerate(manifest["arrays"]):
-                arrays[i] = _array(_member(archive, f"{i}.bin", left), described)
-                left -= arrays[i].nbytes
-        return decode(manifest["root"], arrays)
-    except FileFormatError as error:
-        raise FileFormatError(f"np.load cannot read {name}: {error}.") from None
-    except _CORRUPTION as error:
-        raise FileFormatError(
-            f"np.load cannot read {name}: it is truncated or corrupt "
-            f"({type(error).__name__}: {error})."
-        ) from error
+        return numpy.frombuffer(data, dtype).reshape(shape).astype(dtype.newbyteorder("="))
+    except ValueError as error:
+        raise FileFormatError(f"an array is invalid ({error})") from error
+
+
+def _content(stream: IO[bytes]) -> Any:
+    try:
+        members = _members(stream)
+        manifest = json.loads(members[MANIFEST])
+    except _BROKEN_ZIP as error:
+        raise FileFormatError(f"it is truncated or corrupt ({error})") from error
+    match manifest:
+        case {"version": version} if version != VERSION:
+            raise FileFormatError(
+                f"it has format version {version}, and this release reads only version "
+                f"{VERSION}. Upgrade jnpdispatch to read a newer file"
+            )
+        case {"version": _, "root": root, "arrays": list(described)}:
+            arrays = {i: _array(members.pop(f"{i}.bin", None), d) for i, d in enumerate(described)}
+            return decode(root, arrays)
+    raise FileFormatError("its manifest is corrupt")
+
+
+def read(file: File) -> Any:
+    with contextlib.ExitStack() as stack:
+        is_path = isinstance(file, str | bytes | os.PathLike)
+        stream: Any = stack.enter_context(open(file, "rb")) if is_path else file  # type: ignore[arg-type]
+        try:
+            return _content(stream)
+        except FileFormatError as error:
+            name = getattr(stream, "name", "the file")
+            raise FileFormatError(f"np.load cannot read {name}: {error}.") from error.__cause__

@@ -20,6 +20,7 @@ def serializable(
     *,
     to_state: Callable[[Any], Any],
     from_state: Callable[[Any], Any],
+    errors: tuple[type[Exception], ...] = (ValueError,),
 ) -> None:
     """Let ``np.save``, ``np.savez`` and ``np.load`` handle a container type.
 
@@ -30,6 +31,8 @@ def serializable(
         ``None``, in lists and in dicts with string keys.
       from_state: rebuilds an instance. Arrays arrive as NumPy arrays, and tuples as lists.
         Files are untrusted, so raise ``ValueError`` for a state that makes no sense.
+      errors: the exceptions by which ``from_state`` refuses a state. They become
+        ``FileFormatError``, and any other is raised as it is.
     """
     with table.editing(cls, ("save", "savez")) as draft:
         key = declared(draft, cls)
@@ -38,7 +41,7 @@ def serializable(
                 raise RegistrationError(
                     f"{table.type_name(codec.ref)} is already saved under the name {codec.name!r}."
                 )
-        draft.codecs[name] = table.Codec(name, key, to_state, from_state)
+        draft.codecs[name] = table.Codec(name, key, to_state, from_state, errors)
 
 
 def _codec_for(value: Any) -> table.Codec:
@@ -78,18 +81,28 @@ def encode(value: Any, arrays: list[numpy.ndarray], depth: int = 0) -> Any:
 def decode(node: Any, arrays: dict[int, numpy.ndarray], depth: int = 0) -> Any:
     if depth > MOST_DEPTH:
         raise FileFormatError(f"it is nested more than {MOST_DEPTH} levels deep")
-    if isinstance(node, list):
-        return [decode(item, arrays, depth + 1) for item in node]
-    if not isinstance(node, dict):
-        return node
-    if "array" in node:
-        return arrays.pop(node["array"])  # once each, so a small file cannot fill the memory
-    if "dict" in node:
-        return {key: decode(item, arrays, depth + 1) for key, item in node["dict"].items()}
-    codec = table.current.codecs.get(node["type"])
+    match node:
+        case list():
+            return [decode(item, arrays, depth + 1) for item in node]
+        case {"array": int(number)} if number in arrays:
+            return arrays.pop(number)  # once each, so a small file cannot fill the memory
+        case {"dict": dict(items)}:
+            return {key: decode(item, arrays, depth + 1) for key, item in items.items()}
+        case {"type": str(name), "state": state}:
+            return _rebuild(name, decode(state, arrays, depth + 1))
+        case dict():
+            raise FileFormatError("its manifest is corrupt")
+    return node
+
+
+def _rebuild(name: str, state: object) -> object:
+    codec = table.current.codecs.get(name)
     if codec is None:
         raise FileFormatError(
-            f"it holds a {node['type']!r}, which is not registered. Import the package that "
-            "defines it, or upgrade jnpdispatch"
+            f"it holds a {name!r}, which is not registered. Import the package that defines it, "
+            "or upgrade jnpdispatch"
         )
-    return codec.from_state(decode(node["state"], arrays, depth + 1))
+    try:
+        return codec.from_state(state)
+    except codec.errors as error:
+        raise FileFormatError(f"its {name} is corrupt ({type(error).__name__}: {error})") from error

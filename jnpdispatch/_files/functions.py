@@ -37,7 +37,7 @@ def _savable(value: Any) -> Any:
 
 @default("save", note=_NOTE)
 def save(call: Call) -> None:
-    archive.write(call.get("file"), ".npy", _savable(call.get("arr")))
+    archive.write(call.options.file, ".npy", _savable(call.get("arr")))
 
 
 @default("savez", note=_NOTE)
@@ -46,10 +46,10 @@ def savez(call: Call) -> None:
     for i, value in enumerate(call.args[1:]):
         if named.setdefault(f"arr_{i}", value) is not value:
             raise ValueError(f"np.savez cannot use an unnamed array and the keyword arr_{i}.")
-    archive.write(call.get("file"), ".npz", {k: _savable(v) for k, v in named.items()})
+    archive.write(call.options.file, ".npz", {k: _savable(v) for k, v in named.items()})
 
 
 @claim("load", parameter="file", when=archive.is_ours)
 def load(call: Call) -> Any:
-    content = archive.read(call.get("file"))
+    content = archive.read(call.options.file)
     return Archive(content) if isinstance(content, dict) else content

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from .._catalog import CATALOG, Entry, Family, Operand, Output, Role, Trait, ufunc_method_entry
 from .._dispatch import table
 from .._dispatch.function import FUNCTIONS, Function
+from .._dispatch.parameters import Parameters
 from .._dispatch.register import register_signature
 from . import live_docs
 
@@ -23,7 +24,9 @@ def _publish(
     key = full_name.removeprefix(PACKAGE + ".")
     label = full_name if key == full_name else f"np.{key}"
     with table.lock:
-        function = FUNCTIONS[key] = Function(original, entry, label, source)
+        function = Function(original, entry, label, source)
+        if not (entry.is_foreign and key in CATALOG):  # such as relu in a user's nn.py
+            FUNCTIONS[key] = function
         public = function.public
         public.__module__, public.__qualname__ = module, name
         public.__name__ = name.rpartition(".")[2]
@@ -37,7 +40,9 @@ def _publish(
 
 def entry_for(module: str, name: str) -> Entry:
     key = f"{module}.{name}".removeprefix(PACKAGE + ".")
-    return CATALOG.get(key) or Entry(key, Family.UNCLASSIFIED, (), Output.OBJECT)
+    is_foreign = module.partition(".")[0] != PACKAGE
+    unclassified = Entry(key, Family.UNCLASSIFIED, (), Output.OBJECT, is_foreign=is_foreign)
+    return unclassified if is_foreign else CATALOG.get(key, unclassified)
 
 
 class _MirroredUfunc(jnp.ufunc):
@@ -66,7 +71,7 @@ def mirror_function(original: Any, entry: Entry, module: str, name: str, source:
     ufunc.__doc__, ufunc.__wrapped__ = function.public.__doc__, original
     function.public = ufunc
     for method in UFUNC_METHODS:
-        method_entry = ufunc_method_entry(entry.name, method)
+        method_entry = ufunc_method_entry(entry, method)
         twin = _publish(getattr(original, method), method_entry, module, f"{name}.{method}", source)
         setattr(ufunc, method, twin.public)
     return ufunc
@@ -95,13 +100,13 @@ def dispatchable(
     def decorate(func: Callable[..., Any]) -> Any:
         entry = entry_for(func.__module__, func.__qualname__)
         if family is not None or operands is not None:
-            parameters = Function(func, entry, entry.name).parameters
+            parameters = Parameters(func, entry)
             names = parameters.primary if operands is None else operands
             if unknown := set(names) - set(parameters.order):
                 raise TypeError(f"{entry.name} has no parameter {unknown.pop()!r}.")
             found = tuple(Operand(parameters.order[name], Role.DATA, True) for name in names)
-            entry = Entry(
-                entry.name, family or entry.family, found, Output.OBJECT, frozenset(traits)
+            entry = entry._replace(
+                family=family or entry.family, operands=found, traits=frozenset(traits)
             )
         function = _publish(func, entry, func.__module__, func.__qualname__, None)
         live_docs.write(function)

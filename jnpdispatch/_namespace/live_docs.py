@@ -27,9 +27,9 @@ class _Page:
         entry, snapshot = self.function.entry, table.current
         if entry.operands or entry.family is Family.UNCLASSIFIED:
             for lineage in lineages:
-                level, rules = support(snapshot, lineage, entry, self.targets)
+                level, rules = support(snapshot, lineage, self.function)
                 notes = [rule.note for rule in rules if rule.note]
-                if level == "refuses" or not notes:
+                if level != "keeps structure" or not notes:
                     notes.insert(0, _WITHOUT_NOTE[level])
                 for rule in rules:
                     for name, meaning in rule.parameters.items():

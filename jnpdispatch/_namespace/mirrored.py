@@ -1,6 +1,6 @@
 """The mirror of ``jax.numpy``, and the few functions that it lacks but containers need."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 
@@ -8,10 +8,15 @@ from .._dispatch.densify import to_dense
 from .functions import PACKAGE, own_function
 from .modules import undocumented_mirror
 
-np: Any = undocumented_mirror(jnp, PACKAGE)
-np.linalg = undocumented_mirror(jnp.linalg, f"{PACKAGE}.linalg")
-np.fft = undocumented_mirror(jnp.fft, f"{PACKAGE}.fft")
-np.to_dense = to_dense
+if TYPE_CHECKING:
+    import jnpdispatch as np  # whose stubs describe the mirror
+else:
+    np = undocumented_mirror(jnp, PACKAGE)
+    np.linalg = undocumented_mirror(jnp.linalg, f"{PACKAGE}.linalg")
+    np.fft = undocumented_mirror(jnp.fft, f"{PACKAGE}.fft")
+    np.to_dense = to_dense
+
+__all__ = ["getitem", "np", "update_at"]
 
 
 @own_function("getitem")
@@ -49,5 +54,5 @@ def solve_triangular(
     return jax.scipy.linalg.solve_triangular(a, b, trans, lower, unit_diagonal)
 
 
-np.linalg.solve_triangular = solve_triangular
-np.linalg.__all__.append("solve_triangular")
+vars(np.linalg)["solve_triangular"] = solve_triangular
+vars(np.linalg)["__all__"].append("solve_triangular")

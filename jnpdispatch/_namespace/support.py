@@ -1,12 +1,12 @@
 """What the table says that each type does with each function."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from .._catalog import Entry
 from .._dispatch import table
+from .._dispatch.definition import Definition
 from .._dispatch.function import FUNCTIONS
-from .._dispatch.table import Kind, Rule, Snapshot, Target, find_class, type_name
+from .._dispatch.table import Kind, Rule, Snapshot, TypeRef, find_class, type_name
 
 
 class Support(NamedTuple):
@@ -19,25 +19,29 @@ def lineage_of(snapshot: Snapshot, kind: Kind) -> tuple[Kind, ...]:
     return snapshot.lineage(cls) if cls else (kind,)
 
 
-def support(
-    snapshot: Snapshot, lineage: tuple[Kind, ...], entry: Entry, targets: list[Target]
-) -> Support:
+def support(snapshot: Snapshot, lineage: tuple[Kind, ...], function: Definition) -> Support:
     rules = [
         rule
-        for signature, rule in snapshot.signatures.get(entry.name, {}).items()
+        for signature, rule in snapshot.signatures.get(function.key, {}).items()
         if any(kind.ref in signature.types for kind in lineage)
     ]
-    keys = ((kind.ref, target) for kind in lineage for target in targets)
-    first = next(filter(None, map(snapshot.rules.get, keys)), None)
-    first = first or next(filter(None, map(snapshot.defaults.get, targets)), None)
-    if first:
+    keys = ((kind.ref, target) for kind in lineage for target in function.targets)
+    own = next(filter(None, map(snapshot.rules.get, keys)), None)
+    default = next(filter(None, map(snapshot.defaults.get, function.targets)), None)
+    # A rule that only converts leaves the defaults to answer.
+    if first := (default or own) if own and own.via else (own or default):
         rules.append(first)
-    if rules:
+    if not rules:
+        return Support("densifies" if lineage[0].materialize else "refuses", rules)
+    if (via := rules[0].via) is None:
         return Support(rules[0].support, rules)
-    return Support("densifies" if lineage[0].materialize else "refuses", rules)
+    kinds = [kind for kind in snapshot.kinds.values() if table.same_type(via, kind.ref)]
+    if not kinds:
+        return Support("densifies", rules)
+    return Support(support(snapshot, lineage_of(snapshot, kinds[0]), function).level, rules)
 
 
-def support_matrix(types: Iterable[Any] | None = None) -> dict[str, dict[str, str]]:
+def support_matrix(types: Iterable[TypeRef] | None = None) -> dict[str, dict[str, str]]:
     """For each function that takes arrays, what each type does with it.
 
     Args:
@@ -46,6 +50,7 @@ def support_matrix(types: Iterable[Any] | None = None) -> dict[str, dict[str, st
     Returns:
       ``{function: {type: level}}``. The level is ``"keeps structure"`` where the type has a
       handler (which may still pass some arguments on), else ``"densifies"`` or ``"refuses"``.
+      A type that is only converted has the level of what it is converted to.
     """
     snapshot = table.current
     wanted = list(snapshot.kinds if types is None else types)
@@ -57,8 +62,7 @@ def support_matrix(types: Iterable[Any] | None = None) -> dict[str, dict[str, st
     }
     return {
         key: {
-            name: support(snapshot, lineage, function.entry, function.targets).level
-            for name, lineage in lineages.items()
+            name: support(snapshot, lineage, function).level for name, lineage in lineages.items()
         }
         for key, function in sorted(FUNCTIONS.items())
         if function.parameters.operands

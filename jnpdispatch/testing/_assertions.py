@@ -21,7 +21,7 @@ def on_host(x: Any) -> Any:
     return array.astype(numpy.float32) if is_exotic else array
 
 
-def _is_scalar(x: Any) -> bool:
+def _is_scalar(x: object) -> bool:
     return not extend.is_container(x) and not isinstance(x, list | tuple) and not np.ndim(x)
 
 

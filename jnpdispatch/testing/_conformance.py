@@ -61,7 +61,7 @@ class _NoReference(Exception):
     """JAX itself cannot do this on dense arrays, so there is nothing to compare with."""
 
 
-def _is_float(leaf: Any) -> bool:
+def _is_float(leaf: object) -> bool:
     return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jnp.inexact)
 
 

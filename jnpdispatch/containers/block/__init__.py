@@ -1,6 +1,6 @@
 """Block arrays and block matrices."""
 
-from . import array_rules, creation, matrix_linalg, matrix_rules, reductions
+from . import rules
 from .array import BlockArray, blockarray
 from .matrix import BlockMatrix
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, overload
 
 import jax
@@ -14,60 +13,7 @@ import numpy
 from jnpdispatch import extend
 from jnpdispatch.extend import namespace as np
 
-_MOST_SHOWN = 6
-_NUMBERS = (float, complex, numpy.ndarray, numpy.generic)
-
-
-def as_block(value: Any) -> Any:
-    """Convert data to an array, and leave what JAX's transforms pass in its place alone.
-
-    A Python ``int`` may be either, as in ``in_axes=BlockArray([0, None])``, so it is left too.
-    """
-    if extend.is_container(value):
-        return value
-    return np.asarray(value) if isinstance(value, (*_NUMBERS, list, tuple, range)) else value
-
-
-def summarize(block: Any) -> str:
-    """A few characters that tell a block's type, dtype and shape."""
-    if extend.is_container(block) or not hasattr(block, "shape") or not hasattr(block, "dtype"):
-        return repr(block)
-    return f"{block.dtype}[{','.join(map(str, block.shape))}]"
-
-
-def abbreviate(items: Any, show: Callable[[Any], str]) -> str:
-    if len(items) <= _MOST_SHOWN:
-        return ", ".join(map(show, items))
-    return ", ".join([*map(show, items[:3]), f"... {len(items) - 4} more", show(items[-1])])
-
-
-def register_pytree(cls: Any, name: str, aux_to_bytes: Any, aux_from_bytes: Any) -> None:
-    jax.tree_util.register_pytree_with_keys(
-        cls, cls._flatten_with_keys, cls._unflatten, cls._flatten
-    )
-    with contextlib.suppress(ValueError):  # a class defined twice under one name, as in a notebook
-        jax.export.register_pytree_node_serialization(
-            cls,
-            serialized_name=name,
-            serialize_auxdata=aux_to_bytes,
-            deserialize_auxdata=aux_from_bytes,
-        )
-
-
-def on_one_device(values: Sequence[Any]) -> Sequence[Any]:
-    """Values from different blocks, brought together if the blocks live on different devices.
-
-    They are then committed to none, so that what is made of them can meet any block.
-    """
-    placements = {
-        frozenset(leaf.devices())
-        for leaf in jax.tree.leaves(values)
-        if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.committed
-    }
-    moved: Sequence[Any] = (
-        values if len(placements) <= 1 else jax.device_put(jax.device_get(values))
-    )
-    return moved
+from .structure import abbreviate, as_block, in_order, listed, on_one_device, positions, summarize
 
 
 def _flat_vector(x: BlockArray) -> Any:
@@ -98,19 +44,15 @@ class BlockArray(extend.Operators):
     _blocks: tuple[Any, ...]
 
     def __init__(self, blocks: Iterable[Any]) -> None:
-        self._blocks = tuple(map(as_block, blocks))
+        self._blocks = tuple(map(as_block, in_order(blocks, "BlockArray")))
         if not self._blocks:
             raise ValueError("A BlockArray needs at least one block.")
-        if any(isinstance(block, str | bytes | dict | set) for block in self._blocks):
+        if any(isinstance(block, str | bytes | Mapping | set) for block in self._blocks):
             raise TypeError("A BlockArray's blocks must be arrays, numbers or containers.")
         if any(
             isinstance(block, jax.Array) or extend.is_container(block) for block in self._blocks
         ):
             self._blocks = tuple(jnp.asarray(b) if isinstance(b, int) else b for b in self._blocks)
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        _register(cls)
 
     @classmethod
     def _unflatten(cls, _: None, blocks: Iterable[Any]) -> Self:
@@ -118,11 +60,8 @@ class BlockArray(extend.Operators):
         new._blocks = tuple(blocks)
         return new
 
-    def _flatten(self) -> tuple[tuple[Any, ...], None]:
-        return self._blocks, None
-
-    def _flatten_with_keys(self) -> tuple[list[Any], None]:
-        return [(jax.tree_util.SequenceKey(i), b) for i, b in enumerate(self._blocks)], None
+    def _restore(self, _: None, blocks: Sequence[Any]) -> None:
+        self._blocks = tuple(blocks)
 
     def _like(self, blocks: Iterable[Any]) -> Self:
         return self._unflatten(None, blocks)
@@ -205,22 +144,8 @@ class BlockArray(extend.Operators):
     def __repr__(self) -> str:
         return f"{type(self).__name__}([{abbreviate(self._blocks, summarize)}])"
 
-
-def positions(index: Any, count: int, owner: str) -> int | range:
-    """The block or blocks that an index names."""
-    if isinstance(index, slice):
-        chosen = range(count)[index]
-        if not chosen:
-            raise IndexError(f"{index} selects no block, and a {owner} needs at least one.")
-        return chosen
-    if isinstance(index, bool) or not isinstance(index, int | numpy.integer):
-        raise extend.DispatchError(
-            f"A {owner} is indexed in blocks, by Python or NumPy integers and slices, not by "
-            f"{type(index).__name__}. To reach elements, index np.ravel(x) or one block."
-        )
-    if not -count <= index < count:
-        raise IndexError(f"Block {index} is out of range for a {owner} with {count} blocks.")
-    return operator.index(index) % count
+    def __str__(self) -> str:
+        return extend.show_values(self, functools.partial(listed, type(self).__name__))
 
 
 def blockarray(blocks: Iterable[Any]) -> BlockArray:
@@ -228,13 +153,22 @@ def blockarray(blocks: Iterable[Any]) -> BlockArray:
     return BlockArray(blocks)
 
 
-def _register(cls: type) -> None:
-    register_pytree(cls, f"{cls.__module__}.{cls.__qualname__}", lambda _: b"", lambda _: None)
-
-
 def _from_state(blocks: list[Any]) -> BlockArray:
-    return BlockArray(map(np.asarray, blocks))
+    return BlockArray(map(np.asarray, in_order(blocks, "BlockArray")))
 
 
-_register(BlockArray)
-extend.serializable(BlockArray, "BlockArray", to_state=lambda x: x.blocks, from_state=_from_state)
+extend.pytree(
+    BlockArray,
+    flatten=lambda x: (x._blocks, None),
+    restore=BlockArray._restore,
+    key=jax.tree_util.SequenceKey,
+    to_bytes=lambda _: b"",
+    from_bytes=lambda _: None,
+)
+extend.serializable(
+    BlockArray,
+    "BlockArray",
+    to_state=lambda x: x.blocks,
+    from_state=_from_state,
+    errors=(TypeError, ValueError, OverflowError),
+)

@@ -5,23 +5,34 @@ from __future__ import annotations
 import io
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy
 
 from jnpdispatch import extend
-from jnpdispatch.extend import accumulator, checked_shape
+from jnpdispatch.extend import accumulator
 from jnpdispatch.extend import namespace as np
 
-from .coordinates import Indices, Shape, every_position, group, linearize
-from .device import add_at, as_index
+from .assembly import Values, as_values, assemble, concrete, leaf_of, nonzeros
+from .coordinates import Indices, Shape, every_position
+from .device import as_index
 from .entries import Entries
 from .layout import LAYOUT_VERSION
 from .pattern import Pattern
 
-_BYTES_PER_ENTRY = 24  # what a compiled program keeps alive: a pattern, a layout and indices
+
+class _State(NamedTuple):
+    """What is stored. A large matrix's transpose shares the original's pattern and leaf.
+
+    Products use those as they are, since moving the values costs several products. Anything else
+    goes through ``SparseArray._stored``, which moves them.
+    """
+
+    pattern: Pattern
+    leaf: Any  # of shape (*batch, 1, pattern.layout.size), or a placeholder
+    is_transposed: bool = False
 
 
 class SparseArray(extend.Operators):
@@ -40,33 +51,34 @@ class SparseArray(extend.Operators):
 
     __module__ = "jnpdispatch"
     __slots__ = ("__weakref__", "_state")
-    # (pattern, leaf), or a matrix that this is the transpose of. Products use that as it is,
-    # since moving its values into the transpose's order costs several products.
-    _state: Any
+    _state: _State
 
     def __init__(self, x: Any) -> None:
-        from .construct import asarray
-
-        self._state = asarray(x)._stored()
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        _register_pytree(cls)
+        x = extend.convert(x, SparseArray)
+        self._state = x._state if isinstance(x, SparseArray) else _State(*assemble(*nonzeros(x)))
 
     @classmethod
-    def _new(cls, state: Any) -> SparseArray:
+    def _new(cls, pattern: Pattern, leaf: Any, is_transposed: bool = False) -> Self:
         new = object.__new__(cls)
-        new._state = state
+        new._state = _State(pattern, leaf, is_transposed)
         return new
 
+    def _restore(self, pattern: Pattern, leaves: Sequence[Any]) -> None:
+        self._state = _State(pattern, leaves[0])
+
+    def _flipped(self) -> SparseArray:
+        """The transpose of a matrix with no batch axes, on the same storage."""
+        pattern, leaf, is_transposed = self._state
+        return SparseArray._new(pattern, leaf, not is_transposed)
+
     def _stored(self) -> tuple[Pattern, Any]:
+        """The array's own pattern, and its leaf in that pattern's order."""
         state = self._state
-        if isinstance(state, SparseArray):
-            state = np.einsum("ij->ji", state)._state
-            if not isinstance(state[1], jax.core.Tracer):
+        if state.is_transposed:
+            state = np.einsum("ij->ji", self._flipped())._state
+            if not isinstance(state.leaf, jax.core.Tracer):
                 self._state = state
-        stored: tuple[Pattern, Any] = state
-        return stored
+        return state.pattern, state.leaf
 
     @property
     def _pattern(self) -> Pattern:
@@ -74,7 +86,7 @@ class SparseArray(extend.Operators):
 
     @property
     def _batch(self) -> Shape:
-        pattern, leaf = self._stored()
+        pattern, leaf, _ = self._state
         return extend.batch_shape(leaf, (pattern.layout.size,), self)
 
     @property
@@ -86,19 +98,21 @@ class SparseArray(extend.Operators):
     @property
     def shape(self) -> Shape:
         """The batch axes, if any, and then the pattern's."""
-        if isinstance(self._state, SparseArray):
-            return self._state.shape[::-1]
-        return self._batch + self._pattern.shape
+        pattern, _, is_transposed = self._state
+        return self._batch + pattern.shape[:: -1 if is_transposed else 1]
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> numpy.dtype[Any]:
         """The dtype of the values."""
-        return self._state.dtype if isinstance(self._state, SparseArray) else self._leaf.dtype
+        pattern, leaf, _ = self._state
+        extend.batch_shape(leaf, (pattern.layout.size,), self)
+        dtype: numpy.dtype[Any] = leaf.dtype
+        return dtype
 
     @property
     def nnz(self) -> int:
         """The number of entries in the pattern, stored zeros included."""
-        return self._state.nnz if isinstance(self._state, SparseArray) else self._pattern.nnz
+        return self._state.pattern.nnz
 
     @property
     def sharding(self) -> Any:
@@ -113,12 +127,11 @@ class SparseArray(extend.Operators):
     @property
     def values(self) -> jax.Array:
         """The entries' values, in row-major order, after any batch axes."""
-        values: jax.Array = self._pattern.run(Pattern.unpack, self._leaf)
-        return values
+        return self._pattern.run(Pattern.unpack, self._leaf)
 
     def with_values(self, values: Any) -> SparseArray:
         """The same pattern with other values, in row-major order. Leading axes are batch axes."""
-        pattern, values = self._pattern, _as_values(values)
+        pattern, values = self._pattern, as_values(values, "SparseArray.with_values")
         if values.shape[-1:] != (pattern.nnz,):
             raise ValueError(
                 f"SparseArray.with_values: the pattern has {pattern.nnz} entries, but the values "
@@ -138,11 +151,7 @@ class SparseArray(extend.Operators):
 
         SciPy has no 16-bit floats, so those become ``float32``.
         """
-        import scipy.sparse
-
-        values = concrete(self.values, "SparseArray.to_scipy").ravel()
-        values = values.astype(accumulator(values.dtype))
-        result = scipy.sparse.coo_array((values, tuple(folded_coords(self))), shape=self.shape)
+        result = to_scipy_coo(self, "SparseArray.to_scipy")
         return result.tocsr() if self.ndim == 2 else result
 
     def to_bcoo(self) -> Any:
@@ -166,45 +175,18 @@ class SparseArray(extend.Operators):
         return _unpickle, (type(self), self._pattern, self.values)
 
     def __repr__(self) -> str:
-        name = type(self).__name__
-        try:
-            return f"{name}({self.dtype}[{','.join(map(str, self.shape))}], nnz={self.nnz})"
-        except (TypeError, ValueError):
-            pattern, leaf = self._stored()
-            return f"{name}(shape={pattern.shape}, nnz={pattern.nnz}, leaf={type(leaf).__name__})"
+        shape = ",".join(map(str, self.shape))
+        return f"{type(self).__name__}({self.dtype}[{shape}], nnz={self.nnz})"
+
+    __str__ = extend.show_values
 
 
-def _unpickle(cls: type[SparseArray], pattern: Pattern, values: Any) -> SparseArray:
-    return cls._new(from_pattern(pattern, values)._state)
+def _unpickle(cls: type[SparseArray], pattern: Pattern, values: Values) -> SparseArray:
+    return cls._new(pattern, leaf_of(pattern, values))
 
 
-def concrete(x: Any, who: str, what: str = "the values") -> Indices:
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(x)):
-        raise extend.DispatchError(
-            f"{who}: a SparseArray's pattern is fixed on the host, so {what} cannot be traced. "
-            "Inside jit even np.arange(3) is traced: use NumPy arrays (numpy.arange), or do this "
-            "outside the transform."
-        )
-    return numpy.asarray(x)
-
-
-def _as_values(values: Any) -> Any:
-    """A JAX array as it is, and anything else as a NumPy array of the dtype that JAX would give."""
-    if isinstance(values, numpy.ndarray):
-        return values.astype(
-            jax.dtypes.canonicalize_dtype(values.dtype.newbyteorder("=")), copy=False
-        )
-    return np.to_dense(values)
-
-
-def from_pattern(pattern: Pattern, values: Any) -> SparseArray:
-    if isinstance(values, numpy.ndarray):
-        # Our own copy: on the CPU, JAX may keep using the memory that it is given.
-        stored = pattern.by_slot(values, 0)
-        leaf = jax.device_put((stored.copy() if stored is values else stored)[..., None, :])
-    else:
-        leaf = pattern.run(Pattern.pack, values.astype(values.dtype))
-    return SparseArray._new((pattern, leaf))
+def from_pattern(pattern: Pattern, values: Values) -> SparseArray:
+    return SparseArray._new(pattern, leaf_of(pattern, values))
 
 
 def folded_coords(x: SparseArray) -> list[Indices]:
@@ -214,6 +196,16 @@ def folded_coords(x: SparseArray) -> list[Indices]:
         return list(pattern.coords)
     leading = [c.repeat(pattern.nnz) for c in every_position(batch)]
     return leading + [numpy.tile(c, math.prod(batch)) for c in pattern.coords]
+
+
+def to_scipy_coo(x: SparseArray, who: str) -> Any:
+    import scipy.sparse
+
+    if not x.ndim:
+        raise ValueError(f"{who}: SciPy has no sparse array without axes. Reshape it to (1,).")
+    values = concrete(x.values, who).ravel()
+    values = values.astype(accumulator(values.dtype))
+    return scipy.sparse.coo_array((values, tuple(folded_coords(x))), shape=x.shape)
 
 
 def entries(x: Any) -> Entries:
@@ -227,63 +219,21 @@ def entries(x: Any) -> Entries:
 
 
 def from_entries(found: Entries) -> SparseArray:
-    return SparseArray._new(found.store())
+    return SparseArray._new(*found.store())
 
 
 def from_coo(values: Any, coords: Sequence[Any], shape: Any) -> SparseArray:
     """Make a sparse array from its entries. Those at one position are added up.
 
     Args:
-      values: a value for each entry. They may be traced, and leading axes are batch axes.
-      coords: one concrete index array for each axis. An index out of range is an error.
+      values: a value for each entry. They may be traced. Axes before those of the coordinates are
+        batch axes.
+      coords: one concrete index array for each axis. An index out of range is an error. Arrays
+        with several axes, as element assembly makes them, broadcast with each other and with the
+        values.
       shape: the shape of the pattern.
     """
-    who = "np.sparse.from_coo"
-    shape, values = checked_shape(shape, who), _as_values(values)
-    axes = [concrete(c, who, "the coordinates") for c in coords]
-    if len(axes) != len(shape):
-        raise ValueError(
-            f"{who}: the shape {shape} needs {len(shape)} index arrays, not {len(axes)}."
-        )
-    if not values.ndim and axes:
-        values = jnp.broadcast_to(values, axes[0].shape)
-    for axis, (c, length) in enumerate(zip(axes, shape, strict=True)):
-        if c.shape != values.shape[-1:] or c.ndim != 1:
-            raise ValueError(
-                f"{who}: the values have shape {values.shape}, but axis {axis} has indices of "
-                f"shape {c.shape}."
-            )
-        if c.size and c.dtype.kind not in "iu":
-            raise TypeError(
-                f"{who}: indices must be integers, but those of axis {axis} are {c.dtype}."
-            )
-        if c.size and not 0 <= c.min() <= c.max() < length:
-            bad = c.min() if c.min() < 0 else c.max()
-            raise IndexRangeError(
-                f"{who}: the index {bad} is out of range for axis {axis} of the shape {shape}."
-            )
-    count = values.shape[-1]
-    order, firsts = group(linearize(axes, shape, count))
-    distinct = order[firsts]
-    pattern = Pattern([c[distinct] for c in axes], shape, len(firsts))
-    if not isinstance(values, jax.core.Tracer) and not getattr(values, "committed", False):
-        values = numpy.asarray(values)[..., order]
-        if pattern.nnz < count:
-            values = numpy.add.reduceat(values, firsts, -1, accumulator(values.dtype)).astype(
-                values.dtype
-            )
-        return from_pattern(pattern, values)
-    slots = numpy.empty(count, numpy.int64)
-    slots[order] = pattern.slots.repeat(numpy.diff(firsts, append=count))
-    wide = jnp.moveaxis(values, -1, 0).astype(accumulator(values.dtype))
-    total = add_at(jnp.zeros((pattern.layout.size, *wide.shape[1:]), wide.dtype), [slots], wide)
-    return SparseArray._new(
-        (pattern, jnp.moveaxis(total, 0, -1)[..., None, :].astype(values.dtype))
-    )
-
-
-class IndexRangeError(IndexError, ValueError):
-    """An entry lies outside the shape."""
+    return SparseArray._new(*assemble(values, coords, shape))
 
 
 def _scatter(pattern: Pattern, leaf: Any) -> Any:
@@ -306,7 +256,7 @@ def _to_coo(x: SparseArray) -> Any:
 
 
 def _weight(x: Any) -> int:
-    return _BYTES_PER_ENTRY * x.nnz if isinstance(x, SparseArray) else 0
+    return x._state.pattern.weight if isinstance(x, SparseArray) else 0
 
 
 def planned(
@@ -330,18 +280,9 @@ def _on_host(operand: Any, role: Any) -> Any:
     return numpy.asarray(operand) if role is extend.INDEX and is_concrete else operand
 
 
-def _register_pytree(cls: type[SparseArray]) -> None:
-    def flatten(x: SparseArray) -> Any:
-        pattern, leaf = x._stored()
-        return (leaf,), pattern
-
-    def flatten_with_keys(x: SparseArray) -> Any:
-        (leaf,), pattern = flatten(x)
-        return ((jax.tree_util.GetAttrKey("values"), leaf),), pattern
-
-    jax.tree_util.register_pytree_with_keys(
-        cls, flatten_with_keys, lambda pattern, leaves: cls._new((pattern, *leaves)), flatten
-    )
+def _flatten(x: SparseArray) -> tuple[tuple[Any], Pattern]:
+    pattern, leaf = x._stored()
+    return (leaf,), pattern
 
 
 def _pattern_to_bytes(pattern: Pattern) -> bytes:
@@ -360,12 +301,13 @@ def _pattern_from_bytes(data: bytes) -> Pattern:
     return Pattern(coords, tuple(shape), nnz)
 
 
-_register_pytree(SparseArray)
-jax.export.register_pytree_node_serialization(
+extend.pytree(
     SparseArray,
-    serialized_name="jnpdispatch.SparseArray",
-    serialize_auxdata=_pattern_to_bytes,
-    deserialize_auxdata=_pattern_from_bytes,
+    flatten=_flatten,
+    restore=SparseArray._restore,
+    key=lambda _: jax.tree_util.GetAttrKey("values"),
+    to_bytes=_pattern_to_bytes,
+    from_bytes=_pattern_from_bytes,
 )
 extend.container(
     SparseArray, layer="storage", materialize=_to_dense, to_coo=_to_coo, from_coo=from_coo
@@ -375,4 +317,5 @@ extend.serializable(
     "SparseArray",
     to_state=lambda x: {"values": x.values, "coords": x.coords, "shape": x._pattern.shape},
     from_state=lambda state: from_coo(state["values"], state["coords"], state["shape"]),
+    errors=(LookupError, TypeError, ValueError, OverflowError),
 )

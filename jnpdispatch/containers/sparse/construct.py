@@ -1,73 +1,43 @@
 """Making sparse arrays."""
 
 import operator
-import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy
+from jax.typing import DTypeLike
 
 from jnpdispatch import extend
-from jnpdispatch.extend import checked_shape
+from jnpdispatch.extend import accumulator, checked_shape
 from jnpdispatch.extend import namespace as np
 
-from .array import SparseArray, concrete, from_coo
-from .coordinates import every_position
+from .array import SparseArray, from_coo
+from .assembly import concrete, nonzeros
 from .device import pick, take
 from .pattern import Pattern
 
 _ELEMENTS_AT_ONCE = 2**20
 
 
-def _is_instance(x: Any, module: str, *names: str) -> bool:
-    return any(isinstance(x, getattr(sys.modules.get(module), name, ())) for name in names)
-
-
-def _host_dtype(dtype: Any) -> Any:
+def _host_dtype(dtype: DTypeLike | None) -> numpy.dtype[Any]:
     return jnp.result_type(float if dtype is None else dtype)
 
 
-def asarray(x: Any, dtype: Any = None) -> SparseArray:
+def asarray(x: Any, dtype: DTypeLike | None = None) -> SparseArray:
     """Convert a dense array, any ``scipy.sparse`` matrix, a ``BCOO``, a ``BCSR`` or a container.
 
     A dense array must be concrete, and its zeros are dropped. Stored zeros are kept.
     """
-    if _is_instance(x, "scipy.sparse", "sparray", "spmatrix"):
-        x = x.tocoo()
-        x = from_coo(x.data if dtype is None else x.data.astype(dtype), x.coords, x.shape)
-    elif _is_instance(x, "jax.experimental.sparse", "BCOO", "BCSR"):
-        x = _from_bcoo(x.to_bcoo() if hasattr(x, "to_bcoo") else x)
-    elif extend.is_container(x) and not isinstance(x, SparseArray):
-        x = extend.convert(x, SparseArray)
-    if not isinstance(x, SparseArray):
-        dense = concrete(x, "np.sparse.asarray", "a dense array (see np.sparse.extract)")
-        native = jax.dtypes.canonicalize_dtype(dense.dtype.newbyteorder("="))
-        dense = dense.astype(native if dtype is None else _host_dtype(dtype), copy=False)
-        kept = dense != 0
-        x = from_coo(dense[kept], numpy.nonzero(kept) if dense.ndim else (), dense.shape)
-    converted: SparseArray = x if dtype is None or x.dtype == dtype else x.astype(dtype)
-    return converted
+    if dtype is not None and extend.is_container(x) and hasattr(x, "tocoo"):
+        x = x.astype(accumulator(numpy.dtype(dtype)))  # before SciPy's 64 bits are narrowed
+    x = extend.convert(x, SparseArray)
+    converted = x if isinstance(x, SparseArray) else from_coo(*nonzeros(x, dtype))
+    return converted if dtype is None or converted.dtype == dtype else converted.astype(dtype)
 
 
-def _from_bcoo(x: Any) -> SparseArray:
-    indices = concrete(x.indices, "np.sparse.asarray", "the indices of a BCOO")
-    batch, sparse = x.shape[: x.n_batch], x.shape[x.n_batch : x.n_batch + x.n_sparse]
-    dense = x.shape[x.n_batch + x.n_sparse :]
-    full = (*batch, x.nse, *dense)
-    positions = every_position(full)
-    indices = numpy.broadcast_to(indices, (*batch, x.nse, x.n_sparse))[
-        tuple(positions[: x.n_batch + 1])
-    ]
-    indices = numpy.where(indices < 0, indices + numpy.array(sparse, int), indices)
-    real = numpy.flatnonzero(((indices >= 0) & (indices < sparse)).all(1))  # the rest is padding
-    coords = [*positions[: x.n_batch], *indices.T, *positions[x.n_batch + 1 :]]
-    values = take(jnp.broadcast_to(x.data, full).ravel(), real)
-    return from_coo(values, [c[real] for c in coords], x.shape)
-
-
-def zeros(shape: Any, dtype: Any = None) -> SparseArray:
+def zeros(shape: Any, dtype: DTypeLike | None = None) -> SparseArray:
     """A sparse array with no entries."""
     shape = checked_shape(shape, "np.sparse.zeros")
     return from_coo(numpy.zeros(0, _host_dtype(dtype)), [numpy.zeros(0, int)] * len(shape), shape)
@@ -77,24 +47,28 @@ def diagonal_rows(shape: Sequence[int], offset: int) -> Any:
     return numpy.arange(max(0, -offset), max(min(shape[0], shape[1] - offset), 0, -offset))
 
 
-def eye(n: int, m: int | None = None, k: int = 0, dtype: Any = None) -> SparseArray:
+def eye(n: int, m: int | None = None, k: int = 0, dtype: DTypeLike | None = None) -> SparseArray:
     """An ``n`` by ``m`` matrix with ones on diagonal ``k``."""
     shape = checked_shape((n, n if m is None else m), "np.sparse.eye")
     rows = diagonal_rows(shape, operator.index(k))
     return from_coo(numpy.ones(len(rows), _host_dtype(dtype)), (rows, rows + k), shape)
 
 
-def diags(diagonals: Any, offsets: Any = 0, shape: Any = None, dtype: Any = None) -> SparseArray:
+def diags(
+    diagonals: Any, offsets: Any = 0, shape: Any = None, dtype: DTypeLike | None = None
+) -> SparseArray:
     """A matrix from its diagonals, as ``scipy.sparse.diags_array`` makes it.
 
     Args:
       diagonals: an array or a scalar for each offset, or just one if ``offsets`` is an integer.
-        They may be traced.
+        They may be traced. One that is too long loses its end.
       offsets: 0 for the main diagonal, and positive above it.
       shape: by default, the square that the first diagonal fits.
       dtype: by default, that of the diagonals.
     """
     who = "np.sparse.diags"
+    if isinstance(diagonals, Mapping):
+        raise TypeError(f"{who}: pass the diagonals and their offsets as two lists, not a mapping.")
     offsets = concrete(offsets, who, "the offsets")
     diagonals = [np.to_dense(d) for d in (diagonals if offsets.ndim else [diagonals])]
     offsets = list(map(operator.index, offsets.ravel()))
@@ -111,14 +85,16 @@ def diags(diagonals: Any, offsets: Any = 0, shape: Any = None, dtype: Any = None
         raise ValueError(f"{who} makes a matrix, not the shape {shape}.")
     rows = [diagonal_rows(shape, offset) for offset in offsets]
     for diagonal, offset, along in zip(diagonals, offsets, rows, strict=True):
-        if diagonal.shape not in ((), (1,), along.shape):
+        if diagonal.ndim > 1 or 1 != diagonal.size < len(along):
             raise ValueError(
                 f"{who}: diagonal {offset} of the shape {shape} has {len(along)} elements, "
                 f"but its values have shape {diagonal.shape}."
             )
-    values = jnp.concatenate(
-        [jnp.broadcast_to(d, r.shape) for d, r in zip(diagonals, rows, strict=True)], dtype=dtype
-    )
+    fitted = [
+        jnp.broadcast_to(d[: len(r)] if d.size > 1 else d, r.shape)
+        for d, r in zip(diagonals, rows, strict=True)
+    ]
+    values = jnp.concatenate(fitted, dtype=dtype)
     columns = numpy.concatenate(list(map(operator.add, rows, offsets)))
     return from_coo(values, (numpy.concatenate(rows), columns), shape)
 
@@ -145,7 +121,7 @@ def extract(dense: Any, pattern: Any) -> SparseArray:
         raise ValueError(
             f"np.sparse.extract: the shape {dense.shape} does not fit the pattern's, {where.shape}."
         )
-    return SparseArray._new((where, where.run(_extract, dense)))
+    return SparseArray._new(where, where.run(_extract, dense))
 
 
 def _sampled_matmul(pattern: Pattern, a: Any, b: Any) -> Any:
@@ -165,4 +141,4 @@ def sampled_matmul(a: Any, b: Any, pattern: Any) -> SparseArray:
             f"np.sparse.sampled_matmul: the shapes {a.shape} and {b.shape} do not multiply to "
             f"the pattern's, {where.shape}."
         )
-    return SparseArray._new((where, where.run(_sampled_matmul, a, b)))
+    return SparseArray._new(where, where.run(_sampled_matmul, a, b))

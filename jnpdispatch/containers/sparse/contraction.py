@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy
+from jax.typing import DTypeLike
 
 from jnpdispatch import extend
 from jnpdispatch.extend import Call, accumulator
@@ -101,7 +102,7 @@ def _matrix_product(a: Factor, dense: Any, shared: str, own: str, kept: str) -> 
     return Factor(result.reshape(kept_shape + own_shape), kept + own)
 
 
-def _fits(call: Call, shape: tuple[int, ...], dtype: Any) -> bool:
+def _fits(call: Call, shape: tuple[int, ...], dtype: DTypeLike) -> bool:
     try:
         call.check_dense(shape, dtype)
     except extend.DensifyError:
@@ -146,7 +147,7 @@ def _contract(call: Call, factors: list[Factor], output: str, sizes: dict[str, i
     if not is_sparse(factors[0].array):
         subscripts = ",".join(factor.letters for factor in factors)
         return jnp.einsum(
-            f"{subscripts}->{output}", *(f.array for f in factors), precision=call.get("precision")
+            f"{subscripts}->{output}", *(f.array for f in factors), precision=call.options.precision
         )
     return _reduced(factors[0], output).array
 
@@ -199,10 +200,20 @@ def _einsum(call: Call) -> Any:
 def product(call: Call) -> Any:
     if call.name in ("matmul", "dot"):
         a, b = call.operands
-        if is_sparse(a) and is_sparse(a._state) and np.ndim(b) == 1 and a.shape[1:] == np.shape(b):
-            return call.apply([b, a._state])
-        if is_sparse(b) and is_sparse(b._state) and np.ndim(a) == 1 and b.shape[:1] == np.shape(a):
-            return call.apply([b._state, a])
+        if (
+            is_sparse(a)
+            and a._state.is_transposed
+            and np.ndim(b) == 1
+            and a.shape[1:] == np.shape(b)
+        ):
+            return call.apply([b, a._flipped()])
+        if (
+            is_sparse(b)
+            and b._state.is_transposed
+            and np.ndim(a) == 1
+            and b.shape[:1] == np.shape(a)
+        ):
+            return call.apply([b._flipped(), a])
     return _einsum(call)
 
 
@@ -232,7 +243,7 @@ def convolve(call: Call) -> Any:
 @rule("linalg.matrix_power", note="stays sparse, unless the power is negative.")
 @planned
 def matrix_power(call: Call) -> Any:
-    if call.get("n") != 0:
+    if call.options.n != 0:
         return extend.derived(call)
     result = call.abstract()
     return np.broadcast_to(eye(result.shape[-1], dtype=result.dtype), result.shape)

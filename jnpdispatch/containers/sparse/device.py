@@ -50,10 +50,11 @@ def pick(x: Any, coords: Coords) -> jax.Array:
     return jnp.asarray(x).at[tuple(map(as_index, coords, x.shape))].get(**_UNCHECKED)
 
 
-def add_at(target: jax.Array, coords: Any, values: Any, **hints: Any) -> Any:
+def add_at(target: jax.Array, coords: Coords, values: jax.Array, **hints: Any) -> jax.Array:
     """``target.at[coords].add(values)``. For booleans, adding is "or"."""
     if not values.size:
         return target
     if not len(coords):
         return target + values.sum(0, dtype=target.dtype)
-    return target.at[tuple(map(as_index, coords, target.shape))].add(values, **_UNCHECKED, **hints)
+    at = target.at[tuple(map(as_index, coords, target.shape))]
+    return (at.max if target.dtype == bool else at.add)(values, **_UNCHECKED, **hints)

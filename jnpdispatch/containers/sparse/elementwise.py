@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jnpdispatch.extend import namespace as np
 
 from .array import SparseArray, entries, planned
 from .construct import sample_dense, zeros
-from .coordinates import Shape, delinearize, group, join
+from .coordinates import Indices, Shape, delinearize, group, join
 from .entries import Entries
 from .pattern import Pattern
 
@@ -34,15 +34,15 @@ _ZERO_WITH_FIRST = (
 )
 
 
-def is_sparse(x: Any) -> bool:
+def is_sparse(x: object) -> TypeGuard[SparseArray]:
     return isinstance(x, SparseArray)
 
 
-def is_host_scalar(x: Any) -> bool:
+def is_host_scalar(x: object) -> bool:
     return isinstance(x, int | float | complex | numpy.generic)
 
 
-def is_host_zero(x: Any) -> bool:
+def is_host_zero(x: object) -> bool:
     return is_host_scalar(x) and bool(x == 0)
 
 
@@ -53,7 +53,7 @@ def sample(x: Any, pattern: Pattern) -> Any:
     return sample_dense(x, pattern.coords, pattern.nnz) if np.ndim(x) else x
 
 
-def _pattern_of(keys: Any, shape: Shape) -> Pattern:
+def _pattern_of(keys: Indices, shape: Shape) -> Pattern:
     order, firsts = group(keys)
     return Pattern(delinearize(keys[order[firsts]], shape), shape, len(firsts))
 
@@ -80,7 +80,7 @@ def _evaluate(call: Call, pattern: Pattern) -> Any:
 
     def wrap(result: Any) -> SparseArray:
         result = jnp.broadcast_to(result, (pattern.nnz,))
-        return SparseArray._new((pattern, pattern.pack(result.astype(result.dtype))))
+        return SparseArray._new(pattern, pattern.pack(result.astype(result.dtype)))
 
     return jax.tree.map(wrap, values)
 
@@ -94,7 +94,7 @@ def _on_stored_values(call: Call, like: SparseArray) -> Any:
         return pattern.without_padding(jax.lax.broadcast_to_rank(x._leaf, rank))
 
     def wrap(leaf: Any) -> SparseArray:
-        return SparseArray._new((pattern, pattern.without_padding(leaf.astype(leaf.dtype))))
+        return SparseArray._new(pattern, pattern.without_padding(leaf.astype(leaf.dtype)))
 
     return jax.tree.map(wrap, call.map(stored))
 
@@ -143,8 +143,8 @@ def _keeps_zero(call: Call) -> bool:
 def elementwise(call: Call) -> Any:
     if call.name in ("where", "select") or not _keeps_zero(call):
         return NotImplemented
-    if call.get("device") is not None:
-        return jax.device_put(call.apply(device=None), call.get("device"))
+    if call.options.device is not None:
+        return jax.device_put(call.apply(device=None), call.options.device)
     return _planned_result(call)
 
 
@@ -189,12 +189,12 @@ def like(call: Call) -> Any:
     result = call.with_arguments(device=None).abstract()
     if not is_host_zero(fill):
         call.check_dense(result.shape, result.dtype)
-        return jnp.full(result.shape, fill, result.dtype, device=call.get("device"))
-    if call.get("shape") is None:
-        made = SparseArray._new((x._pattern, jnp.zeros_like(x._leaf, result.dtype)))
+        return jnp.full(result.shape, fill, result.dtype, device=call.options.device)
+    if call.options.shape is None:
+        made = SparseArray._new(x._pattern, jnp.zeros_like(x._leaf, result.dtype))
     else:
         made = zeros(result.shape, result.dtype)
-    return made if call.get("device") is None else jax.device_put(made, call.get("device"))
+    return made if call.options.device is None else jax.device_put(made, call.options.device)
 
 
 @rule("allclose", "array_equal", "array_equiv", note="compares the entries, and one unstored zero.")

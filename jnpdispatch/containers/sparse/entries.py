@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy
+from jax.typing import DTypeLike
 
 from jnpdispatch.extend import accumulator
 
@@ -48,7 +49,7 @@ class Entries(NamedTuple):
         return cls.of(dense.ravel(), every_position(dense.shape), dense.shape)
 
     @classmethod
-    def concatenate(cls, parts: Sequence[Entries], shape: Shape, dtype: Any) -> Entries:
+    def concatenate(cls, parts: Sequence[Entries], shape: Shape, dtype: DTypeLike) -> Entries:
         starts = numpy.cumsum([0, *(len(part.data) for part in parts)])
         return cls(
             shape,

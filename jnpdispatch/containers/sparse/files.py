@@ -1,134 +1,110 @@
-"""SciPy's ``.npz`` and Matrix Market files, through SciPy."""
+"""``np.sparse.load`` and ``np.sparse.save``: what is common to the formats."""
 
 import bz2
 import gzip
 import io
 import os
-import re
-import zipfile
 import zlib
-from typing import Any
+from collections.abc import Callable
+from typing import IO, Any
 
+import jax
 import numpy
 
 from jnpdispatch import extend
 
-from .array import SparseArray
+from . import market, npz
+from .array import SparseArray, from_coo, to_scipy_coo
 from .construct import asarray
+from .coordinates import group, linearize
 
-_DECOMPRESSORS = {b"\x1f\x8b": gzip.decompress, b"BZ": bz2.decompress}
-_CORRUPTION = (
-    zipfile.BadZipFile,
-    zlib.error,
-    EOFError,
-    LookupError,
-    NotImplementedError,
-    OSError,
-    OverflowError,
-    RuntimeError,
-    TypeError,
-    ValueError,
-)
+File = str | os.PathLike[str] | IO[Any]
+
+_OPENERS: dict[bytes, Callable[[IO[bytes]], Any]] = {b"\x1f\x8b": gzip.open, b"BZ": bz2.open}
+_ALWAYS_ALLOWED = 2**28  # bytes; a constant array compresses a thousandfold
+_MOST_EXPANSION = 50  # the text of a matrix compresses 3 to 15 times
+_TAR_MAGIC = slice(257, 262)
 
 
-def _parse(data: bytes) -> Any:
-    import scipy.io
-    import scipy.sparse
-
-    data = _DECOMPRESSORS.get(data[:2], bytes)(data)
-    if data.startswith(b"PK"):
-        matrix = scipy.sparse.load_npz(io.BytesIO(data))
-        if hasattr(matrix, "check_format"):
-            matrix.check_format(full_check=True)  # SciPy's C++ trusts the index pointers
-        return matrix
-    is_utf16 = data[:2] in (b"\xff\xfe", b"\xfe\xff")
-    data = data.decode("utf-16").encode() if is_utf16 else data.removeprefix(b"\xef\xbb\xbf")
-    data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n").strip() + b"\n"
-    if b"\0" in data:
-        raise ValueError("it is not text")
-    _, _, declared, layout, field, _ = scipy.io.mminfo(io.BytesIO(data))
-    if declared > 2 * len(data):
-        raise ValueError(f"it declares {declared} entries, but has only {len(data)} bytes")
-    return scipy.io.mmread(io.BytesIO(_checked_entries(data, layout, field)), spmatrix=False)
+def _expanded(data: bytes, most_bytes: int) -> bytes:
+    if data[:2] not in _OPENERS:
+        return data
+    content = io.BytesIO()
+    try:
+        with _OPENERS[data[:2]](io.BytesIO(data)) as stream:
+            while piece := stream.read(2**22):
+                content.write(piece)
+                npz.check_size(content.tell(), most_bytes)
+    except (EOFError, OSError, zlib.error) as error:
+        raise ValueError(f"it is truncated or corrupt ({error})") from error
+    return content.getvalue()
 
 
-def _checked_entries(data: bytes, layout: str, field: str) -> bytes:
-    """The text, with Fortran's exponents respelt, once every entry is seen to be well formed.
+def _parse(data: bytes, most_bytes: int) -> Any:
+    data = _expanded(data, most_bytes)
+    if data[_TAR_MAGIC] == b"ustar" and b"\0" in data[:100]:
+        raise ValueError("it is a tar archive. Unpack it, and load the .mtx file in it")
+    return npz.read(data, most_bytes) if data.startswith(b"PK") else market.read(data)
 
-    SciPy stops reading a line at the first odd character, so that ``1,5`` would be 1.
-    """
-    header = re.match(rb"(?:[ \t]*(?:%[^\n]*)?\n)*[^\n]*\n", data)
-    assert header is not None
-    is_whole = field.endswith("integer")
-    value = (
-        rb"[-+]?\d++"
-        if is_whole
-        else rb"[-+]?(?:(?:\d++\.?\d*+|\.\d++)(?:[ed][-+]?\d++)?|inf(?:inity)?|nan)"
-    )
-    fields = [rb"\d++"] * 2 * (layout == "coordinate") + [value] * {"pattern": 0, "complex": 2}.get(
-        field, 1
-    )
-    lines = re.compile(rb"(?:[ \t]*+(?:%s[ \t]*+)?\n)*+" % rb"[ \t]++".join(fields), re.IGNORECASE)
-    good = lines.match(data, header.end())
-    if good and good.end() < len(data):
-        number, line = (
-            data.count(b"\n", 0, good.end()) + 1,
-            data[good.end() : good.end() + 60].split(b"\n")[0],
+
+def _narrowed(matrix: Any, name: object) -> SparseArray:
+    """Add up duplicates without narrowing them, and see that the sums fit in JAX's."""
+    dtype = jax.dtypes.canonicalize_dtype(matrix.dtype.newbyteorder("="))
+    order, firsts = group(linearize(matrix.coords, matrix.shape, matrix.nnz))
+    values = matrix.data[order]
+    if dtype.kind in "iu" and len(firsts) < len(values):
+        values = values.astype(object)  # Python's integers do not wrap
+    values = numpy.add.reduceat(values, firsts, dtype=values.dtype.type)
+    if dtype.kind in "iu":
+        fits = (
+            numpy.iinfo(dtype).min <= values.min(initial=0)
+            and values.max(initial=0) <= numpy.iinfo(dtype).max
         )
-        raise ValueError(
-            f"line {number} is not an entry of a {field} matrix: {line.decode('latin-1')!r}"
-        )
-    return data[: header.end()] + data[header.end() :].translate(bytes.maketrans(b"dD", b"ee"))
+    else:
+        with numpy.errstate(over="ignore"):
+            fits = (numpy.isinf(values.astype(dtype)) == numpy.isinf(values)).all()
+    if not fits:
+        remedy = "They need jax_enable_x64." if dtype != matrix.dtype else "Save them as floats."
+        raise OverflowError(f"np.sparse.load: the values in {name} do not fit in {dtype}. {remedy}")
+    return from_coo(values.astype(dtype), [c[order[firsts]] for c in matrix.coords], matrix.shape)
 
 
-def load(file: Any) -> SparseArray:
+def load(file: File, *, max_bytes: int | None = None) -> SparseArray:
     """Read SciPy's ``.npz`` or Matrix Market, gzipped or not, from a path or a binary file.
 
-    The format is told by the content, not by the name.
+    The format is told by the content, not by the name. Values that are too large for JAX's dtype
+    raise ``OverflowError``.
+
+    Args:
+      file: a path, or an open file.
+      max_bytes: the most that a compressed file may expand to. By default, 50 times its size, or
+        256 MiB if that is more.
     """
-    if hasattr(file, "read"):
-        name, data = getattr(file, "name", "the file"), file.read()
-    else:
+    if isinstance(file, str | bytes | os.PathLike):
         with open(name := os.fspath(file), "rb") as stream:
             data = stream.read()
+    else:
+        name, data = getattr(file, "name", "the file"), file.read()
+    if max_bytes is None:
+        max_bytes = max(_MOST_EXPANSION * len(data), _ALWAYS_ALLOWED)
     try:
-        matrix = _parse(data.encode() if isinstance(data, str) else data)
-        values = matrix if isinstance(matrix, numpy.ndarray) else matrix.data
-        result = asarray(matrix)
-    except _CORRUPTION as error:
+        matrix = _parse(data.encode() if isinstance(data, str) else data, max_bytes)
+    except ValueError as error:
         raise extend.FileFormatError(
             f"np.sparse.load cannot read {name} as SciPy's .npz or as Matrix Market: {error}"
         ) from error
-    if values.dtype.kind in "iu" and values.size and (values.astype(result.dtype) != values).any():
-        raise OverflowError(f"np.sparse.load: the integers in {name} need jax_enable_x64.")
-    return result
+    return _narrowed(matrix, name)
 
 
-def save(file: Any, matrix: Any) -> None:
+def save(file: File, matrix: Any) -> None:
     """Write Matrix Market to a ``.mtx`` or ``.mtx.gz`` path, and else SciPy's ``.npz``.
 
     ``.npz`` is added to a path with none of those endings. Writing to a path is atomic.
     """
-    import scipy.io
-    import scipy.sparse
-
-    name = "" if hasattr(file, "write") else os.fsdecode(file).lower()
-    converted, content = asarray(matrix).to_scipy(), io.BytesIO()
-    is_market = name.endswith((".mtx", ".mtx.gz"))
-    if is_market:
-        if converted.ndim != 2:
-            raise ValueError(
-                f"np.sparse.save: Matrix Market holds matrices, not the shape {converted.shape}."
-            )
-        if converted.dtype.kind in "biu" and converted.dtype != numpy.uint64:
-            converted = converted.astype(numpy.int64)
-        scipy.io.mmwrite(content, converted, symmetry="general")
-    else:
-        scipy.sparse.save_npz(content, converted)
+    name = os.fsdecode(file).lower() if isinstance(file, str | bytes | os.PathLike) else ""
+    is_market, content = name.endswith((".mtx", ".mtx.gz")), io.BytesIO()
+    (market if is_market else npz).write(content, to_scipy_coo(asarray(matrix), "np.sparse.save"))
     has_ending = is_market or name.endswith((".npz", ".npz.gz"))
+    is_gzip = has_ending and name.endswith(".gz")
     with extend.open_for_saving(file, "" if has_ending else ".npz") as stream:
-        stream.write(
-            gzip.compress(content.getbuffer())
-            if has_ending and name.endswith(".gz")
-            else content.getbuffer()
-        )
+        stream.write(gzip.compress(content.getbuffer()) if is_gzip else content.getbuffer())

@@ -5,12 +5,12 @@ They are registered by name, since importing their modules takes about a second.
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from jnpdispatch import extend
 from jnpdispatch.extend import Call
 
+from . import bcoo
 from .array import SparseArray
 from .construct import asarray
 from .elementwise import is_host_scalar, is_sparse
@@ -18,7 +18,7 @@ from .elementwise import is_host_scalar, is_sparse
 BCOO, BCSR = "jax.experimental.sparse.BCOO", "jax.experimental.sparse.BCSR"
 SCIPY = ("scipy.sparse.sparray", "scipy.sparse.spmatrix")
 
-# What jax.experimental.sparse gets right, once duplicates are summed.
+# What jax.experimental.sparse gets right on canonical input.
 _NATIVE = (
     "add",
     "subtract",
@@ -49,37 +49,21 @@ _NATIVE = (
     "getitem",
 )
 _LINEAR = frozenset(_NATIVE) - {"multiply", "divide", "getitem"}
+# How sparsify says that it lacks a case. The arguments have been checked by then.
+_UNSUPPORTED = (
+    AssertionError,
+    AttributeError,
+    NotImplementedError,
+    OverflowError,
+    TypeError,
+    ValueError,
+)
 
 
-def _is_bcoo(x: Any) -> bool:
+def _is_bcoo(x: object) -> bool:
     from jax.experimental import sparse
 
     return isinstance(x, sparse.BCOO)
-
-
-def _todense(x: Any) -> Any:
-    x = x.to_bcoo() if hasattr(x, "to_bcoo") else x
-    return (
-        _with_data(x, x.data.astype(jnp.int32)).todense() != 0 if x.dtype == bool else x.todense()
-    )
-
-
-def _with_data(x: Any, data: Any) -> Any:
-    return type(x)(
-        (data, x.indices),
-        shape=x.shape,
-        indices_sorted=x.indices_sorted,
-        unique_indices=x.unique_indices,
-    )
-
-
-def _canonical(x: Any) -> Any:
-    """Without duplicates, and with zeros for padding, so that the values can be mapped."""
-    if x.dtype == bool:
-        return _with_data(
-            summed := _canonical(_with_data(x, x.data.astype(jnp.int32))), summed.data != 0
-        )
-    return x if x.unique_indices else x.sum_duplicates(nse=x.nse, remove_zeros=False)
 
 
 def _maps_values(call: Call) -> bool:
@@ -94,60 +78,85 @@ def _maps_values(call: Call) -> bool:
     return call.name == "multiply" or (_is_bcoo(call.operands[0]) and others[0].real > 0)
 
 
-def _native(call: Call) -> Any:
+def _mapped(call: Call) -> Any:
+    x = bcoo.canonical(next(filter(_is_bcoo, call.operands)))
+    return bcoo.with_data(x, call.map(lambda _: x.data))
+
+
+def _sparsified(call: Call) -> Any:
     from jax.experimental import sparse
 
-    if _maps_values(call):
-        x = _canonical(next(filter(_is_bcoo, call.operands)))
-        return _with_data(x, call.map(lambda _: x.data))
     if call.name not in _NATIVE or (call.name == "divide" and _is_bcoo(call.operands[1])):
         return NotImplemented
-    result = call.abstract()
-    if result.dtype == bool:
+    if call.abstract().dtype == bool:
         return NotImplemented
 
     def run(matrices: list[Any]) -> Any:
         inner = call.with_operands(matrices.pop(0) if _is_bcoo(x) else x for x in call.operands)
         return call.original(*inner.args, **inner.kwargs)
 
-    matrices = [x if call.name in _LINEAR else _canonical(x) for x in call.operands if _is_bcoo(x)]
+    matrices = [bcoo.canonical(x, call.name in _LINEAR) for x in call.operands if _is_bcoo(x)]
     try:
         answer = sparse.sparsify(run)(matrices)
-    except (AttributeError, NotImplementedError, OverflowError, TypeError, ValueError):
-        return (
-            NotImplemented  # the arguments are valid, so it lacks this case, and says so variously
-        )
-    return answer if answer.shape else jnp.asarray(_todense(answer) if _is_bcoo(answer) else answer)
-
-
-def on_bcoo(call: Call) -> Any:
-    if call.has_default:
+    except _UNSUPPORTED:
         return NotImplemented
-    is_traced = any(_is_bcoo(x) and isinstance(x.indices, jax.core.Tracer) for x in call.operands)
+    if not answer.shape:
+        return jnp.asarray(bcoo.to_dense(answer) if _is_bcoo(answer) else answer)
+    return answer
+
+
+def natively(call: Call) -> Any:
     if not any(map(is_sparse, call.operands)):
-        if (answer := _native(call)) is not NotImplemented:
-            return answer
-    elif is_traced and call.name in _NATIVE:
+        return _mapped(call) if _maps_values(call) else _sparsified(call)
+    if call.name in _NATIVE and any(_is_bcoo(x) and bcoo.is_traced(x) for x in call.operands):
         return call.apply(x.to_bcoo() if is_sparse(x) else x for x in call.operands)
-    return NotImplemented if is_traced else call.map(asarray)
+    return NotImplemented
 
 
-def on_bcsr(call: Call) -> Any:
-    return NotImplemented if call.has_default else call.map(lambda x: x.to_bcoo())
+def bcoo_as_sparse_array(call: Call) -> Any:
+    is_traced = any(_is_bcoo(x) and bcoo.is_traced(x) for x in call.operands)
+    return NotImplemented if is_traced else as_sparse_array(call)
 
 
-def on_scipy(call: Call) -> Any:
+def as_sparse_array(call: Call) -> Any:
     return NotImplemented if call.has_default else call.map(asarray)
 
 
-extend.container(BCOO, materialize=_todense, outranks=[SparseArray])
-extend.container(BCSR, materialize=_todense, outranks=[SparseArray, BCOO])
+def as_bcoo(call: Call) -> Any:
+    if call.has_default:
+        return NotImplemented
+    return call.map(lambda x: bcoo.canonical(x, is_linear=True))
+
+
+def _scipy_to_coo(x: Any) -> Any:
+    x = x.tocoo()
+    return x.data, x.coords, x.shape
+
+
+for _name, _outranked in (BCOO, [SparseArray]), (BCSR, [SparseArray, BCOO]):
+    extend.container(_name, materialize=bcoo.to_dense, to_coo=bcoo.to_coo, outranks=_outranked)
 extend.rule(
-    BCOO, extend.ANY, note="by ``jax.experimental.sparse`` if it can; else as a SparseArray."
-)(on_bcoo)
-extend.rule(BCSR, extend.ANY, note="as a BCOO.")(on_bcsr)
+    BCOO,
+    *_NATIVE,
+    extend.ELEMENTWISE,
+    note="by ``jax.experimental.sparse`` if it can; else as a SparseArray.",
+)(natively)
+extend.rule(BCOO, extend.ANY, via=SparseArray, note="It goes through SparseArray.")(
+    bcoo_as_sparse_array
+)
+extend.rule(BCSR, extend.ANY, via=BCOO, note="It goes through BCOO.")(as_bcoo)
 for _name in SCIPY:
-    extend.container(_name, materialize=asarray, outranks=[SparseArray, BCOO, BCSR, *SCIPY])
-    extend.rule(_name, extend.ANY, note="(SciPy) as a SparseArray.")(on_scipy)
+    extend.container(
+        _name, materialize=asarray, to_coo=_scipy_to_coo, outranks=[SparseArray, BCOO, BCSR, *SCIPY]
+    )
+    extend.rule(_name, extend.ANY, via=SparseArray, note="(SciPy) It goes through SparseArray.")(
+        as_sparse_array
+    )
 for _name in (BCOO, BCSR, *SCIPY):
-    extend.serializable(_name, _name.rpartition(".")[2], to_state=asarray, from_state=asarray)
+    extend.serializable(
+        _name,
+        _name.rpartition(".")[2],
+        to_state=asarray,
+        from_state=asarray,
+        errors=(TypeError, ValueError),
+    )

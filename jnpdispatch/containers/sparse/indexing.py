@@ -11,7 +11,8 @@ from jnpdispatch import extend
 from jnpdispatch.extend import Call
 from jnpdispatch.extend import namespace as np
 
-from .array import SparseArray, concrete, entries, from_entries, planned
+from .array import SparseArray, entries, from_entries, planned
+from .assembly import concrete
 from .coordinates import Coords, Indices, Shape, every_position, join, linearize
 from .device import as_index
 from .elementwise import is_sparse, rule
@@ -121,18 +122,20 @@ class Selection:
 
 def host_index(call: Call) -> Call:
     """The call with sparse masks replaced by their positions, which compiling would trace."""
-    index = call.get("index")
+    index = call.options.index
     items = index if isinstance(index, tuple) else (index,)
     if not any(map(is_sparse, items)):
         return call
     for item in filter(is_sparse, items):
         concrete(item._leaf, str(call), "a mask (use np.where)")
-    return call.with_arguments(index=tuple(extend.expand_index(index, np.shape(call.get("array")))))
+    return call.with_arguments(
+        index=tuple(extend.expand_index(index, np.shape(call.options.array)))
+    )
 
 
 def read_items(call: Call) -> list[Any] | None:
     """The expanded index, or None for the rare forms that are left to JAX."""
-    x, index = call.get("array"), call.get("index")
+    x, index = call.options.array, call.options.index
     if not is_sparse(x) or not call.uses_only(*HINTS, "values"):
         return None
     for item in index if isinstance(index, tuple) else (index,):
@@ -144,11 +147,11 @@ def read_items(call: Call) -> list[Any] | None:
 
 @planned
 def _get(call: Call) -> Any:
-    x, items = call.get("array"), read_items(call)
+    x, items = call.options.array, read_items(call)
     if items is None:
         return NotImplemented
     if x._batch and _is_batch_only(items):
-        return SparseArray._new((x._pattern, x._leaf[items[0]]))
+        return SparseArray._new(x._pattern, x._leaf[items[0]])
     found, hits = entries(x), []
     axes = [i for i, item in enumerate(items) if item is not None and item is not ...]
     for axis, i in enumerate(axes):

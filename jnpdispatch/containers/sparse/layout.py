@@ -2,7 +2,15 @@
 
 A large matrix stores its well-filled diagonals as such, and its other entries in chunks of rows.
 Each part has three kernels, for ``A @ x``, ``A.T @ y`` and the entries of ``outer(y, x)``. In all
-of them ``x`` and ``y`` are vectors or have columns.
+of them ``x`` and ``y`` are vectors or have columns. The parts lie end to end in the leaf::
+
+    a b . c            diagonals                  chunks of 1, then of 2, ...
+    . d . .     ->     [a d 0 h] [b 0 g]          [c] [e f]
+    e f . g             offset 0  offset 1
+    . . . h            (each 0 is padding)
+
+Invariant: the order is a function of the pattern alone, and is released. Checkpoints and exported
+programs hold leaves in it, and ``tests/test_released.py`` pins it. Padding is never read.
 """
 
 import functools
@@ -27,23 +35,23 @@ _MOST_DIAGONALS = 128
 _LEAST_FILL = 0.4
 
 
-def _total(terms: Iterable[Any]) -> Any:
+def _total(terms: Iterable[jax.Array]) -> jax.Array:
     return functools.reduce(operator.add, terms)
 
 
-def _column(vector: Any, like: Any) -> Any:
+def _column(vector: jax.Array, like: jax.Array) -> jax.Array:
     return vector[:, None] if like.ndim == 2 else vector
 
 
-def _dot_rows(a: Any, b: Any) -> Any:
+def _dot_rows(a: jax.Array, b: jax.Array) -> jax.Array:
     return (a * b).sum(1) if a.ndim == 2 else a * b
 
 
-def _zeros(length: int, like: Any) -> jax.Array:
+def _zeros(length: int, like: jax.Array) -> jax.Array:
     return jnp.zeros_like(like, shape=(length, *like.shape[1:]))
 
 
-def _window(x: Any, start: int, length: int) -> Any:
+def _window(x: jax.Array, start: int, length: int) -> jax.Array:
     """``x[start : start + length]``, with zeros outside ``x``."""
     before, after = max(-start, 0), max(start + length - len(x), 0)
     if before or after:
@@ -57,9 +65,9 @@ class Part(Protocol):
     temporaries: int  # per column of x, in ``forward``
     gathers: bool  # whether ``backward`` transposes well by itself
 
-    def forward(self, data: Any, x: Any) -> Any: ...
-    def backward(self, data: Any, y: Any) -> Any: ...
-    def outer(self, y: Any, x: Any) -> Any: ...
+    def forward(self, data: jax.Array, x: jax.Array) -> jax.Array: ...
+    def backward(self, data: jax.Array, y: jax.Array) -> jax.Array: ...
+    def outer(self, y: jax.Array, x: jax.Array) -> jax.Array: ...
 
 
 class RowMajor:
@@ -71,16 +79,16 @@ class RowMajor:
         self.rows, self.columns, self.shape = rows, columns, shape
         self.size = self.temporaries = len(rows)
 
-    def forward(self, data: Any, x: Any) -> Any:
+    def forward(self, data: jax.Array, x: jax.Array) -> jax.Array:
         products = _column(data, x) * take(x, self.columns)
         return add_at(_zeros(self.shape[0], x), [self.rows], products, indices_are_sorted=True)
 
-    def backward(self, data: Any, y: Any) -> Any:
+    def backward(self, data: jax.Array, y: jax.Array) -> jax.Array:
         return add_at(
             _zeros(self.shape[1], y), [self.columns], _column(data, y) * take(y, self.rows)
         )
 
-    def outer(self, y: Any, x: Any) -> Any:
+    def outer(self, y: jax.Array, x: jax.Array) -> jax.Array:
         return _dot_rows(take(y, self.rows), take(x, self.columns))
 
 
@@ -122,8 +130,8 @@ class Diagonals:
         return bits
 
     def _shifted_sum(
-        self, data: Any, x: Any, bits: Indices, origins: list[int], shifts: list[int]
-    ) -> Any:
+        self, data: jax.Array, x: jax.Array, bits: Indices, origins: list[int], shifts: list[int]
+    ) -> jax.Array:
         length, masks = bits.shape[1], constant(bits)
         low = min(shifts)
         padded = lax.optimization_barrier(_window(x, low, max(shifts) - low + length))
@@ -136,14 +144,14 @@ class Diagonals:
             terms.append(_column(values, x) * shifted)
         return _total(terms)
 
-    def forward(self, data: Any, x: Any) -> Any:
+    def forward(self, data: jax.Array, x: jax.Array) -> jax.Array:
         return self._shifted_sum(data, x, self.bits, self.origins, self.offsets)
 
-    def backward(self, data: Any, y: Any) -> Any:
+    def backward(self, data: jax.Array, y: jax.Array) -> jax.Array:
         origins = list(map(operator.sub, self.origins, self.offsets))
         return self._shifted_sum(data, y, self._column_bits(), origins, [-k for k in self.offsets])
 
-    def outer(self, y: Any, x: Any) -> Any:
+    def outer(self, y: jax.Array, x: jax.Array) -> jax.Array:
         masks, pieces = constant(self.bits), []
         for d, (offset, first, length) in enumerate(
             zip(self.offsets, self.firsts, self.lengths, strict=True)
@@ -179,7 +187,7 @@ class Chunks:
         self.entry_of_slot = ranges(starts, lengths[order].astype(int))[1]
         self.columns = columns[self.entry_of_slot]
 
-    def forward(self, data: Any, x: Any) -> Any:
+    def forward(self, data: jax.Array, x: jax.Array) -> jax.Array:
         columns, start, sums = as_index(self.columns, self.shape[1]), 0, []
         for width, count in self.groups:
             values, at = (
@@ -195,7 +203,7 @@ class Chunks:
         others = numpy.flatnonzero(chunk_of_row[self.rows] != numpy.arange(len(self.rows)))
         return add_at(take_or(partial, chunk_of_row), [self.rows[others]], take(partial, others))
 
-    def _spread(self, y: Any) -> Any:
+    def _spread(self, y: jax.Array) -> jax.Array:
         """The element of ``y`` in each slot's row."""
         by_group = lax.optimization_barrier(
             lax.split(take(y, self.rows), [n for _, n in self.groups])
@@ -204,7 +212,7 @@ class Chunks:
             [jnp.repeat(p, w, 0) for (w, _), p in zip(self.groups, by_group, strict=True)]
         )
 
-    def backward(self, data: Any, y: Any) -> Any:
+    def backward(self, data: jax.Array, y: jax.Array) -> jax.Array:
         # A scatter is serial on the CPU, but XLA runs independent ones side by side.
         products, middle = _column(data, y) * self._spread(y), self.size // 2
         halves = zip(
@@ -216,7 +224,7 @@ class Chunks:
             lax.optimization_barrier([add_at(_zeros(self.shape[1], y), [c], p) for c, p in halves])
         )
 
-    def outer(self, y: Any, x: Any) -> Any:
+    def outer(self, y: jax.Array, x: jax.Array) -> jax.Array:
         return _dot_rows(self._spread(y), take(x, self.columns))
 
 

@@ -13,6 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy
 
+from jnpdispatch import extend
+
 from .coordinates import Coords, Indices, Shape, index_dtype, linearize
 from .device import constant, take, take_or
 from .layout import Layout
@@ -31,7 +33,6 @@ class Pattern:
     nnz: int
     _axes: list[Indices]
     _row_lengths: Indices | None  # replaces the first axis where that is smaller
-    _programs: dict[Callable[..., Any], Any]
 
     def __new__(cls, coords: Coords, shape: Shape, nnz: int) -> Pattern:
         shape = tuple(map(int, shape))
@@ -47,7 +48,6 @@ class Pattern:
             digest.update(array.data)
         new = super().__new__(cls)
         new.shape, new.nnz, new._axes, new._row_lengths = shape, nnz, axes, row_lengths
-        new._programs = {}
         with _alive_lock:
             return _alive.setdefault(digest.digest(), new)
 
@@ -82,27 +82,30 @@ class Pattern:
         stored[..., self.layout.slots] = by_entry
         return stored
 
-    def without_padding(self, data: Any) -> Any:
+    def without_padding(self, data: jax.Array) -> jax.Array:
         """Stored values with any padding set to zero."""
         if self.layout.size == self.nnz:
             return data
         is_entry = constant(self.by_slot(numpy.ones(self.nnz, bool), False))
         return jnp.where(jnp.broadcast_to(is_entry, data.shape), data, jnp.zeros((), data.dtype))
 
-    def run(self, function: Callable[..., Any], *arrays: Any) -> Any:
-        """``function(self, *arrays)``, compiled. The program lives no longer than the pattern."""
-        if function not in self._programs:
-            me = weakref.ref(self)
-            self._programs[function] = jax.jit(lambda *xs: function(me(), *xs), inline=True)
-        return self._programs[function](*arrays)
+    @property
+    def weight(self) -> int:
+        """The bytes that a program for this pattern keeps alive: it, its layout, and indices."""
+        return 24 * self.nnz
 
-    def pack(self, values: Any) -> Any:
+    def run(self, function: Callable[..., jax.Array], *arrays: Any) -> jax.Array:
+        """``function(self, *arrays)``, compiled."""
+        result: jax.Array = extend.run_compiled(function, self, *arrays, weight=self.weight)
+        return result
+
+    def pack(self, values: jax.Array) -> jax.Array:
         """The leaf for values in row-major order."""
         if self.layout.slots is not None:
             values = take_or(values, self.by_slot(numpy.arange(self.nnz), -1), axis=-1)
         return values[..., None, :]
 
-    def unpack(self, leaf: Any) -> Any:
+    def unpack(self, leaf: jax.Array) -> jax.Array:
         data = leaf[..., 0, :]
         return data if self.layout.slots is None else take(data, self.layout.slots, -1)
 

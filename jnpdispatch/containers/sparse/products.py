@@ -14,7 +14,7 @@ from .layout import Layout, Part
 _FEWEST_COLUMNS = 4
 
 
-def multiply(layout: Layout, data: Any, x: Any, transposed: bool) -> Any:
+def multiply(layout: Layout, data: jax.Array, x: jax.Array, transposed: bool) -> Any:
     """``A @ x`` or ``A.T @ x``, for values in storage order and an ``x`` of the same dtype."""
     pieces = lax.split(data, [part.size for part in layout.parts])
     product = _product if jnp.issubdtype(x.dtype, jnp.inexact) else _product.fun
@@ -25,7 +25,7 @@ def multiply(layout: Layout, data: Any, x: Any, transposed: bool) -> Any:
     return functools.reduce(jnp.add, results)
 
 
-def _in_tiles(f: Callable[..., Any], part: Part, temporaries: int, *matrices: Any) -> Any:
+def _in_tiles(f: Callable[..., Any], part: Part, temporaries: int, *matrices: jax.Array) -> Any:
     """Apply ``f`` to a few columns at a time, so that temporaries stay near the operands' size."""
     columns = matrices[0].shape[1] if matrices[0].ndim == 2 else 1
     budget = 2 * (part.size + sum(part.shape) * columns)
@@ -35,7 +35,7 @@ def _in_tiles(f: Callable[..., Any], part: Part, temporaries: int, *matrices: An
     count = -(-columns // tile)
     tile = -(-columns // count)
 
-    def cut(x: Any) -> Any:
+    def cut(x: jax.Array) -> Any:
         padded = jnp.pad(x, [(0, 0), (0, count * tile - columns)])
         return padded.reshape(len(x), count, tile).swapaxes(0, 1)
 
@@ -44,7 +44,7 @@ def _in_tiles(f: Callable[..., Any], part: Part, temporaries: int, *matrices: An
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _product(part: Part, transposed: bool, data: Any, x: Any) -> Any:
+def _product(part: Part, transposed: bool, data: jax.Array, x: jax.Array) -> Any:
     kernel = part.backward if transposed else part.forward
     temporaries = part.size if transposed and part.gathers else part.temporaries
     return _in_tiles(functools.partial(kernel, data), part, temporaries, x)
@@ -58,17 +58,17 @@ def _product_jvp(part: Part, transposed: bool, primals: Any, tangents: Any) -> A
     (data, x), (data_dot, x_dot) = primals, tangents
     y = _product(part, transposed, data, x)
 
-    def transpose(kernel: Callable[[Any], Any], columns: Any, tangent: Any) -> Any:
+    def transpose(kernel: Callable[[Any], Any], columns: jax.Array, tangent: jax.Array) -> Any:
         like = jnp.zeros_like(y, shape=(len(y), *columns.shape[1:]))
         return jax.linear_transpose(kernel, like)(tangent)[0]
 
-    def along_x(x_dot: Any) -> Any:
+    def along_x(x_dot: jax.Array) -> Any:
         if transposed and part.gathers:
             return part.backward(data, x_dot)
         kernel = part.forward if transposed else part.backward
         return transpose(functools.partial(kernel, data), x_dot, x_dot)
 
-    def along_data(x: Any) -> Any:
+    def along_data(x: jax.Array) -> Any:
         return transpose(
             lambda y: part.outer(x, y) if transposed else part.outer(y, x), x, data_dot
         )

@@ -8,13 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy
-from numpy.lib.array_utils import normalize_axis_index
 
 from jnpdispatch import extend
 from jnpdispatch.extend import Call
 from jnpdispatch.extend import namespace as np
 
-from .array import SparseArray, concrete, entries, from_entries, planned
+from .array import SparseArray, entries, from_entries, planned
+from .assembly import concrete
 from .coordinates import Indices, Shape, join, ranges
 from .elementwise import is_host_zero, is_sparse, rule
 from .entries import Entries
@@ -52,7 +52,7 @@ def moves(*names: str, options: tuple[str, ...] = ()) -> Callable[[Move], Move]:
 
 
 def _permute(call: Call, x: Entries, shape: Shape) -> Entries:
-    return x.transpose(range(len(shape))[::-1] if call.get("axes") is None else call.get("axes"))
+    return x.transpose(range(len(shape))[::-1] if call.options.axes is None else call.options.axes)
 
 
 _planned_permute = _as_rule(_permute, ("axes",))
@@ -60,12 +60,10 @@ _planned_permute = _as_rule(_permute, ("axes",))
 
 @rule("transpose", note="stays sparse.")
 def transpose(call: Call) -> Any:
-    (x,), axes = call.operands, call.get("axes")
+    (x,), axes = call.operands, call.options.axes
     if x.ndim == 2 and (axes is None or tuple(axes) in ((1, 0), (-1, -2))):
-        if is_sparse(x._state):
-            return x._state
         if x.nnz >= TUNED_FROM and not x._batch:
-            return SparseArray._new(x)
+            return x._flipped()
     elif (
         axes is not None
         and len(axes) == x.ndim > 1
@@ -81,7 +79,7 @@ def transpose(call: Call) -> Any:
 
 @moves("reshape", options=("order", "copy"))
 def reshape(call: Call, x: Entries, shape: Shape) -> Entries:
-    if call.get("order") == "C":
+    if call.options.order == "C":
         return x.reshape(shape)
     backwards = x.transpose(range(len(x.shape))[::-1]).reshape(shape[::-1])
     return backwards.transpose(range(len(shape))[::-1])
@@ -93,9 +91,9 @@ def broadcast(call: Call, x: Entries, shape: Shape) -> Entries:
 
 
 def _flat_or_axis(call: Call, x: Entries) -> tuple[Entries, int]:
-    if call.get("axis") is None:
+    if call.options.axis is None:
         return x.reshape((math.prod(x.shape),)), 0
-    return x, normalize_axis_index(call.get("axis"), len(x.shape))
+    return x, call.options.one_axis(len(x.shape))
 
 
 def along(x: Entries, axis: int, origins: Indices) -> Entries:
@@ -106,11 +104,11 @@ def along(x: Entries, axis: int, origins: Indices) -> Entries:
 
 @moves("roll", options=("axis",))
 def roll(call: Call, x: Entries, shape: Shape) -> Entries:
-    axes = call.get("axis")
+    axes = call.options.axis
     if axes is None:
         x, axes = x.reshape((math.prod(shape),)), 0
     for shift, axis in zip(
-        *numpy.broadcast_arrays(numpy.ravel(call.get("shift")), axes), strict=True
+        *numpy.broadcast_arrays(numpy.ravel(call.options.shift), axes), strict=True
     ):
         length = max(x.shape[axis], 1)
         x = x.moved(axis, (x.coords[axis] + int(shift) % length) % length, x.shape[axis])
@@ -119,9 +117,9 @@ def roll(call: Call, x: Entries, shape: Shape) -> Entries:
 
 @moves("pad", options=("mode", "constant_values"))
 def pad(call: Call, x: Entries, shape: Shape) -> Entries | None:
-    mode, widths = call.get("mode"), call.get("pad_width")
+    mode, widths = call.options.mode, call.options.pad_width
     is_zero = mode in ("constant", "empty") and all(
-        map(is_host_zero, jax.tree.leaves(call.get("constant_values")))
+        map(is_host_zero, jax.tree.leaves(call.options.constant_values))
     )
     if isinstance(widths, dict) or not (
         is_zero or mode in ("edge", "reflect", "symmetric", "wrap")
@@ -131,7 +129,7 @@ def pad(call: Call, x: Entries, shape: Shape) -> Entries | None:
         if is_zero:
             x = x.moved(axis, x.coords[axis] + pair[0], shape[axis])
         else:
-            x = along(x, axis, numpy.pad(numpy.arange(x.shape[axis]), pair, mode))
+            x = along(x, axis, numpy.pad(numpy.arange(x.shape[axis]), pair, mode))  # type: ignore[call-overload]
     return x
 
 
@@ -147,7 +145,7 @@ def tile(call: Call, x: Entries, shape: Shape) -> Entries:
 
 @moves("repeat", options=("axis",))
 def repeat(call: Call, x: Entries, shape: Shape) -> Entries:
-    (x, axis), repeats = _flat_or_axis(call, x), numpy.ravel(call.get("repeats"))
+    (x, axis), repeats = _flat_or_axis(call, x), numpy.ravel(call.options.repeats)
     at = x.coords[axis]
     if len(repeats) == 1:
         chosen, places = ranges(at * repeats, numpy.broadcast_to(repeats, at.shape))
@@ -158,17 +156,19 @@ def repeat(call: Call, x: Entries, shape: Shape) -> Entries:
 
 @moves("take", options=("axis", "mode", "unique_indices", "indices_are_sorted", "fill_value"))
 def take(call: Call, x: Entries, shape: Shape) -> Entries | None:
-    (x, axis), mode = _flat_or_axis(call, x), call.get("mode")
-    if is_sparse(call.get("indices")):
+    (x, axis), mode = _flat_or_axis(call, x), call.options.mode
+    if is_sparse(call.options.indices):
         return None
-    indices, length = numpy.ravel(call.get("indices")).astype(numpy.int64), x.shape[axis]
+    indices, length = numpy.ravel(call.options.indices).astype(numpy.int64), x.shape[axis]
     if mode == "wrap":
         indices = indices % max(length, 1)
     elif mode == "clip":
         indices = indices.clip(0, length - 1)
     else:
         indices = numpy.where(indices < 0, indices + length, indices)
-        if ((indices < 0) | (indices >= length)).any() and not is_host_zero(call.get("fill_value")):
+        if ((indices < 0) | (indices >= length)).any() and not is_host_zero(
+            call.options.fill_value
+        ):
             return None  # those are filled with NaN
     return along(x, axis, indices).reshape(shape)
 
@@ -176,21 +176,21 @@ def take(call: Call, x: Entries, shape: Shape) -> Entries | None:
 @moves("delete", options=("axis", "assume_unique_indices"))
 def delete(call: Call, x: Entries, shape: Shape) -> Entries | None:
     x, axis = _flat_or_axis(call, x)
-    if is_sparse(call.get("obj")):
+    if is_sparse(call.options.obj):
         return None
     call.check_dense(x.shape[axis : axis + 1], numpy.int32)
-    return along(x, axis, numpy.delete(numpy.arange(x.shape[axis]), call.get("obj")))
+    return along(x, axis, numpy.delete(numpy.arange(x.shape[axis]), call.options.obj))
 
 
 @moves("tril", "triu", options=("k",))
 def triangle(call: Call, x: Entries, shape: Shape) -> Entries:
-    above = x.coords[-1] - x.coords[-2] - concrete(call.get("k"), str(call), "k")
+    above = x.coords[-1] - x.coords[-2] - concrete(call.options.k, str(call), "k")
     return x.select(above <= 0 if call.name == "tril" else above >= 0)
 
 
 @moves("diag", "diagflat", "diagonal", options=("k", "offset", "axis1", "axis2"))
 def diagonal(call: Call, x: Entries, shape: Shape) -> Entries:
-    offset = call.get("k", call.get("offset"))
+    offset = call.get("k", call.options.offset)
     if call.name == "diagflat" or len(x.shape) == 1:
         at = x.keys()
         return x._replace(shape=shape, coords=[at + max(-offset, 0), at + max(offset, 0)])
@@ -205,7 +205,7 @@ def diagonal(call: Call, x: Entries, shape: Shape) -> Entries:
 @rule("concatenate", note="stays sparse; every element of a dense operand is stored.")
 @planned
 def concatenate(call: Call) -> Any:
-    if is_sparse(call.get("arrays")) or not call.uses_only("axis", "dtype"):
+    if is_sparse(call.options.arrays) or not call.uses_only("axis", "dtype"):
         return NotImplemented
     result, parts, start = call.abstract(), [], 0
     for operand in call.operands:
@@ -220,7 +220,7 @@ def nonzero(call: Call) -> Any:
     (x,) = call.operands
     if not x.ndim or not call.uses_only("size", "fill_value"):
         return NotImplemented
-    found, size, fill = entries(x), call.get("size"), call.get("fill_value")
+    found, size, fill = entries(x), call.options.size, call.options.fill_value
     found = found.reshape((x.size,)) if call.name == "flatnonzero" else found
     dtype = jnp.result_type(int)
     if max(found.shape) - 1 > jnp.iinfo(dtype).max:

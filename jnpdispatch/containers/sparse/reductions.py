@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy
-from numpy.lib.array_utils import normalize_axis_tuple
+from jax.typing import DTypeLike
 
 from jnpdispatch import extend
 from jnpdispatch.extend import Call, accumulator
@@ -62,7 +62,7 @@ class Groups:
         where = self.entries.coords, self.entries.nnz
         return entries(x).sample(*where) if is_sparse(x) else sample_dense(x, *where)
 
-    def reduce(self, reduction: Callable[..., Any], values: Any, identity: Any) -> Any:
+    def reduce(self, reduction: Callable[..., Any], values: jax.Array, identity: Any) -> Any:
         """Apply one of jnp's reductions to each group's selected values.
 
         Groups of about one size are padded into a matrix. Unlike a scatter, that is as accurate
@@ -85,10 +85,10 @@ class Groups:
             )
         return take(jnp.concatenate(results), numpy.argsort(numpy.argsort(levels, kind="stable")))
 
-    def total(self, values: Any) -> Any:
+    def total(self, values: jax.Array) -> Any:
         return self.reduce(lambda v, axis=None: jnp.sum(v, axis, v.dtype), values, 0)
 
-    def counts(self, dtype: Any) -> tuple[Any, Any]:
+    def counts(self, dtype: DTypeLike) -> tuple[Any, Any]:
         """How many selected elements each group has, and how many of those are unstored."""
         if self.mask is None:
             unstored = float(self.length) - self.sizes
@@ -105,7 +105,7 @@ class Groups:
         )
 
     def with_zero(
-        self, reduction: Callable[..., Any], values: Any, identity: Any, **options: Any
+        self, reduction: Callable[..., Any], values: jax.Array, identity: Any, **options: Any
     ) -> Any:
         """A reduction for which one zero does as well as many."""
         stored = self.reduce(reduction, values, identity)
@@ -124,14 +124,14 @@ class Groups:
             self.ids[self.entries.keys(self.axes) == ranks], minlength=len(self.sizes)
         )
 
-    def result(self, per_group: Any, shape: tuple[int, ...]) -> Any:
+    def result(self, per_group: jax.Array, shape: tuple[int, ...]) -> Any:
         if self.is_dense:
             return per_group.reshape(shape)
         where = self.entries.select(self.firsts).transpose(self.kept)
         return from_entries(Entries.of(per_group, where.coords, where.shape).reshape(shape))
 
 
-def _identity(name: str, dtype: Any) -> Any:
+def _identity(name: str, dtype: DTypeLike) -> Any:
     is_max = "max" in name
     if dtype == bool:
         return not is_max
@@ -140,7 +140,7 @@ def _identity(name: str, dtype: Any) -> Any:
     return math.nan if name.startswith("nan") else -math.inf if is_max else math.inf
 
 
-def _without_nan(call: Call, values: Any, fill: int) -> Any:
+def _without_nan(call: Call, values: jax.Array, fill: int) -> Any:
     return (
         jnp.where(jnp.isnan(values), jnp.asarray(fill, values.dtype), values)
         if call.name.startswith("nan")
@@ -148,39 +148,39 @@ def _without_nan(call: Call, values: Any, fill: int) -> Any:
     )
 
 
-def _sum(call: Call, groups: Groups, dtype: Any) -> Any:
+def _sum(call: Call, groups: Groups, dtype: DTypeLike) -> Any:
     values = (
         groups.values != 0 if call.name == "count_nonzero" else _without_nan(call, groups.values, 0)
     )
     total = groups.total(values.astype(accumulator(dtype)))
     return (
         total
-        if call.get("initial") is None
-        else total + jnp.asarray(call.get("initial"), total.dtype)
+        if call.options.initial is None
+        else total + jnp.asarray(call.options.initial, total.dtype)
     )
 
 
-def _product(call: Call, groups: Groups, dtype: Any) -> Any:
+def _product(call: Call, groups: Groups, dtype: DTypeLike) -> Any:
     values = _without_nan(call, groups.values, 1).astype(accumulator(dtype))
     # Multiplying by the zero first keeps an overflow from turning it into NaN.
     values = jnp.where(
         take(groups.has_zero(), groups.ids), values * jnp.zeros((), values.dtype), values
     )
     return groups.with_zero(
-        lambda v, **how: jnp.prod(v, dtype=v.dtype, **how), values, 1, initial=call.get("initial")
+        lambda v, **how: jnp.prod(v, dtype=v.dtype, **how), values, 1, initial=call.options.initial
     )
 
 
-def _extreme(call: Call, groups: Groups, dtype: Any) -> Any:
+def _extreme(call: Call, groups: Groups, dtype: DTypeLike) -> Any:
     identity = _identity(call.name, dtype)
-    return groups.with_zero(call.original, groups.values, identity, initial=call.get("initial"))
+    return groups.with_zero(call.original, groups.values, identity, initial=call.options.initial)
 
 
-def _truth(call: Call, groups: Groups, dtype: Any) -> Any:
+def _truth(call: Call, groups: Groups, dtype: DTypeLike) -> Any:
     return groups.with_zero(call.original, groups.values, call.name == "all")
 
 
-def _position(call: Call, groups: Groups, dtype: Any) -> Any:
+def _position(call: Call, groups: Groups, dtype: DTypeLike) -> Any:
     beyond = jnp.iinfo(dtype).max
     if groups.length > beyond:
         raise call.error(
@@ -201,7 +201,7 @@ def _position(call: Call, groups: Groups, dtype: Any) -> Any:
     return jnp.where(first == beyond, -1, first)
 
 
-def _moments(call: Call, groups: Groups, dtype: Any) -> Any:
+def _moments(call: Call, groups: Groups, dtype: DTypeLike) -> Any:
     is_mean = call.name.endswith("mean")
     keeps_complex = not is_mean and jnp.iscomplexobj(groups.values)
     wide = groups.values.dtype if keeps_complex else accumulator(dtype)
@@ -212,10 +212,10 @@ def _moments(call: Call, groups: Groups, dtype: Any) -> Any:
     count, unstored = groups.counts(real)
     if call.name.startswith("nan"):
         count = count - groups.total(skipped.astype(real))
-    if call.get("mean") is None:
+    if call.options.mean is None:
         mean = groups.total(values) / count.astype(wide)
     else:
-        mean = jnp.broadcast_to(jnp.ravel(call.get("mean")), count.shape).astype(wide)
+        mean = jnp.broadcast_to(jnp.ravel(call.options.mean), count.shape).astype(wide)
     if is_mean:
         return mean
 
@@ -224,15 +224,8 @@ def _moments(call: Call, groups: Groups, dtype: Any) -> Any:
 
     squares = groups.total(square(jnp.where(skipped, 0, values - take(mean, groups.ids))))
     squares += unstored * square(jnp.where(unstored > 0, mean, 0))
-    freedom = count - jnp.asarray(_ddof(call), real)
-    variance = squares / jnp.where(freedom > 0, freedom, jnp.nan)
+    variance = squares / extend.degrees_of_freedom(call, count)
     return jnp.sqrt(variance) if call.name.endswith("std") else variance
-
-
-def _ddof(call: Call) -> Any:
-    return next(
-        (value for value in (call.get("correction"), call.get("ddof")) if value is not None), 0
-    )
 
 
 _REDUCERS: dict[str, Callable[[Call, Groups, Any], Any]] = {
@@ -247,26 +240,26 @@ _REDUCERS: dict[str, Callable[[Call, Groups, Any], Any]] = {
 
 def _zero_for_empty_groups(call: Call, length: int) -> bool:
     """Whether a group of nothing but unstored zeros gives zero, as a sparse result needs."""
-    if call.get("initial") is not None and not is_host_zero(call.get("initial")):
+    if call.options.initial is not None and not is_host_zero(call.options.initial):
         return False
     if _REDUCERS[call.name] is _sum:
         return True
-    ddof = _ddof(call)
-    plain = call.get("where") is None and call.get("mean") is None
+    ddof = call.options.correction or call.options.ddof or 0
+    plain = call.options.where is None and call.options.mean is None
     return plain and isinstance(ddof, int | float) and length > max(ddof, 0)
 
 
 @rule(*_REDUCERS, note="counts unstored zeros; dense if at most one axis is left.")
 @planned
 def reduce(call: Call) -> Any:
-    x, axis, reducer = call.operands[0], call.get("axis"), _REDUCERS[call.name]
+    x, reducer = call.operands[0], _REDUCERS[call.name]
     if not is_sparse(x) or not call.uses_only(*_OPTIONS):
         return NotImplemented
     result = call.abstract()
-    axes = tuple(sorted(range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim)))
+    axes = tuple(sorted(call.options.all_axes(x.ndim)))
     if reducer is _moments and not jnp.issubdtype(result.dtype, jnp.inexact):
         return NotImplemented
-    if (mean := call.get("mean")) is not None:
+    if (mean := call.options.mean) is not None:
         lengths = (1,) * (x.ndim - np.ndim(mean)) + np.shape(mean)
         if is_sparse(mean) or any(lengths[axis] != 1 for axis in axes):
             return NotImplemented
@@ -274,7 +267,7 @@ def reduce(call: Call) -> Any:
         call.check_dense(result.shape, result.dtype)
     elif not _zero_for_empty_groups(call, math.prod(x.shape[axis] for axis in axes)):
         return NotImplemented
-    groups = Groups(x, axes, call.get("where"))
+    groups = Groups(x, axes, call.options.where)
     return groups.result(reducer(call, groups, result.dtype).astype(result.dtype), result.shape)
 
 

@@ -18,14 +18,15 @@ from jnpdispatch import extend
 from jnpdispatch.extend import Call, accumulator
 from jnpdispatch.extend import namespace as np
 
-from .array import SparseArray, concrete, from_coo
+from .array import SparseArray, from_coo
+from .assembly import concrete
 from .construct import asarray
 from .coordinates import index_dtype, ranges
 
 _WIDEST_CHUNK = 8
+_KEYS = tuple(map(jax.tree_util.GetAttrKey, ("values", "columns", "rows")))
 
 
-@jax.tree_util.register_pytree_with_keys_class
 class ShardedMatrix(extend.Operators):
     """A sparse matrix whose rows are split over the devices of a mesh. See :func:`shard`."""
 
@@ -52,7 +53,9 @@ class ShardedMatrix(extend.Operators):
     @property
     def dtype(self) -> Any:
         """The dtype of the values."""
-        return self._leaves[0].dtype
+        if extend.is_placeholder(values := self._leaves[0]):
+            extend.batch_shape(values, (), self)  # raises, with advice
+        return values.dtype
 
     @property
     def nnz(self) -> int:
@@ -65,12 +68,14 @@ class ShardedMatrix(extend.Operators):
         return NamedSharding(self._static.mesh, jax.P(self._static.axis))
 
     def tree_flatten_with_keys(self) -> Any:
-        keys = map(jax.tree_util.GetAttrKey, ("values", "columns", "rows"))
-        return list(zip(keys, self._leaves, strict=True)), self._static
+        return list(zip(_KEYS, self._leaves, strict=True)), self._static
 
     @classmethod
     def tree_unflatten(cls, static: _Static, leaves: Any) -> ShardedMatrix:
         return cls(tuple(leaves), static)
+
+    def _restore(self, static: _Static, leaves: Any) -> None:
+        self._leaves, self._static = tuple(leaves), static
 
     def __reduce__(self) -> Any:
         return asarray, (_gather(self),)  # a mesh does not outlive its process
@@ -151,16 +156,20 @@ def shard(matrix: Any, mesh: Mesh, axis_name: str | None = None) -> ShardedMatri
     )
 
 
-def _gather(x: ShardedMatrix) -> SparseArray:
+def _to_coo(x: ShardedMatrix) -> Any:
     values, columns, rows = x._leaves
     columns, starts = numpy.asarray(columns), numpy.arange(len(rows)) * x._static.rows_each
     rows = numpy.broadcast_to((numpy.asarray(rows) + starts[:, None])[:, None], columns.shape)
     real = columns >= 0
     coords = (rows[real], columns[real])[:: -1 if x._static.transposed else 1]
-    return from_coo(numpy.asarray(values)[real], coords, x.shape)
+    return numpy.asarray(values)[real], coords, x.shape
 
 
-def _is_traced(x: Any) -> bool:
+def _gather(x: ShardedMatrix) -> SparseArray:
+    return from_coo(*_to_coo(x))
+
+
+def _is_traced(x: object) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(x))
 
 
@@ -183,15 +192,15 @@ def _multiply(matrix: ShardedMatrix, x: Any, transposed: bool) -> Any:
     wide = jnp.int32 if dtype == bool else accumulator(dtype)
     x = x.astype(wide)
 
-    def terms(values: Any, columns: Any, factor: Any) -> Any:
+    def terms(values: Any, columns: jax.Array, factor: jax.Array) -> Any:
         real = (columns >= 0)[:, None]
         return jnp.where(real, values.astype(wide)[:, None], 0) * jnp.where(real, factor, 0)
 
-    def forward(values: Any, columns: Any, rows: Any, x: Any) -> Any:
+    def forward(values: Any, columns: jax.Array, rows: jax.Array, x: Any) -> Any:
         partial = sum(terms(v, c, x[c]) for v, c in zip(values[0], columns[0], strict=True))
         return jax.ops.segment_sum(partial, rows[0], static.rows_each, indices_are_sorted=True)
 
-    def backward(values: Any, columns: Any, rows: Any, y: Any) -> Any:
+    def backward(values: Any, columns: jax.Array, rows: jax.Array, y: jax.Array) -> Any:
         products = jnp.concatenate(
             [terms(v, c, y[rows[0]]) for v, c in zip(values[0], columns[0], strict=True)]
         )
@@ -211,8 +220,25 @@ def _multiply(matrix: ShardedMatrix, x: Any, transposed: bool) -> Any:
     return result.astype(dtype)
 
 
-extend.container(ShardedMatrix, materialize=_to_dense, outranks=[SparseArray])
-extend.serializable(ShardedMatrix, "ShardedMatrix", to_state=_gather, from_state=asarray)
+extend.pytree(
+    ShardedMatrix,
+    flatten=lambda x: (x._leaves, x._static),
+    restore=ShardedMatrix._restore,
+    key=_KEYS.__getitem__,
+)
+extend.container(
+    ShardedMatrix,
+    materialize=_to_dense,
+    to_coo=lambda x: NotImplemented if _is_traced(x) else _to_coo(x),
+    outranks=[SparseArray],
+)
+extend.serializable(
+    ShardedMatrix,
+    "ShardedMatrix",
+    to_state=_gather,
+    from_state=asarray,
+    errors=(TypeError, ValueError),
+)
 
 
 @extend.rule(ShardedMatrix, "matmul", "dot", note="times a dense vector or matrix, on its devices.")
@@ -245,14 +271,17 @@ def map_values(call: Call) -> Any:
 
 @extend.rule(ShardedMatrix, "transpose", note="moves nothing.")
 def transpose(call: Call) -> Any:
-    (x,), axes = call.operands, call.get("axes")
+    (x,), axes = call.operands, call.options.axes
     if axes is not None and tuple(axes) not in ((1, 0), (-1, -2)):
         return NotImplemented
     return ShardedMatrix(x._leaves, x._static._replace(transposed=not x._static.transposed))
 
 
 @extend.rule(
-    ShardedMatrix, extend.ANY, note="is gathered into a SparseArray; if traced, made dense."
+    ShardedMatrix,
+    extend.ANY,
+    via=SparseArray,
+    note="is gathered into a SparseArray; if traced, made dense.",
 )
 def gather(call: Call) -> Any:
     if call.has_default or any(

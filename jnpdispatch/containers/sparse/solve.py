@@ -1,166 +1,195 @@
-"""Direct solves, by SciPy's SuperLU on the host."""
+"""Direct solves: programs that call SuperLU on the host, and their derivatives."""
 
 from __future__ import annotations
 
 import functools
-import threading
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy
+from jax import lax
 
+from jnpdispatch import extend
 from jnpdispatch.extend import Call, accumulator
 from jnpdispatch.extend import namespace as np
 
+from . import superlu
 from .array import SparseArray, planned
 from .construct import asarray, eye
-from .coordinates import Indices
 from .elementwise import is_sparse, rule
 from .pattern import Pattern
 
 
-class _Factorization:
-    """The host side of a solve. It keeps the factors of the last values that it saw."""
+def _to_words(x: jax.Array) -> jax.Array:
+    """Each element's bits, along a new last axis.
 
-    def __init__(self, pattern: Pattern) -> None:
-        self.pattern = pattern
-        self.lock = threading.Lock()
-        self.values: Indices | None = None
-        self.factors: Any = None
-
-    def update(self, values: Indices) -> None:
-        import scipy.sparse.csgraph
-        import scipy.sparse.linalg
-
-        if (
-            self.values is not None
-            and self.values.dtype == values.dtype
-            and numpy.array_equal(self.values, values)
-        ):
-            return
-        self.values, self.factors = values.copy(), None
-        matrix = scipy.sparse.csc_array((values, self.pattern.coords), shape=self.pattern.shape)
-        matrix.eliminate_zeros()
-        # SuperLU can crash on non-finite values, and on a matrix that is singular by its pattern.
-        if (
-            numpy.isfinite(values).all()
-            and scipy.sparse.csgraph.structural_rank(matrix) == matrix.shape[0]
-        ):
-            try:
-                self.factors = scipy.sparse.linalg.splu(matrix)
-            except RuntimeError as error:
-                if "singular" not in str(error):
-                    raise
-
-    def solve(self, transposed: bool, values: Any, b: Any) -> Indices:
-        """Both have the same leading axes, of length one in ``values`` where it is shared."""
-        values, b = numpy.asarray(values), numpy.asarray(b)
-        b = numpy.broadcast_to(
-            b, numpy.broadcast_shapes(values.shape[:-1], b.shape[:-2]) + b.shape[-2:]
-        )
-        x = numpy.full(b.shape, numpy.nan, b.dtype)
-        for item in numpy.ndindex(values.shape[:-1]):
-            shared = tuple(
-                slice(None) if n == 1 else i for i, n in zip(item, values.shape, strict=False)
-            )
-            sides = numpy.moveaxis(b[shared], -2, 0)
-            with self.lock:
-                self.update(values[item])
-                if self.factors is not None and sides.size:
-                    solved = self.factors.solve(
-                        sides.reshape(len(sides), -1), "T" if transposed else "N"
-                    )
-                    x[shared] = numpy.moveaxis(solved.reshape(sides.shape), 0, -2)
-        return x
+    A callback may run on a thread where x64 is off, and JAX would then narrow wider elements.
+    """
+    parts = jnp.stack([x.real, x.imag], -1) if jnp.iscomplexobj(x) else x
+    return lax.bitcast_convert_type(parts, jnp.uint32).reshape(*x.shape, x.dtype.itemsize // 4)
 
 
-def _solve(matrix: SparseArray, factorization: _Factorization, b: Any) -> Any:
+def _from_words(words: jax.Array, dtype: numpy.dtype[Any]) -> jax.Array:
+    real = jnp.finfo(dtype).dtype
+    grouped = words.reshape(*words.shape[:-1], -1, 2) if real.itemsize == 8 else words
+    parts = lax.bitcast_convert_type(grouped, real)
+    return parts[..., 0] if real == dtype else lax.complex(parts[..., 0], parts[..., 1])
+
+
+def _solve(matrix: SparseArray, keeper: superlu.Keeper | None, b: jax.Array) -> Any:
     """Solve for the columns of ``b``, with a matrix of the same dtype and no batch axes."""
     if not b.size:
         return b
-    values = jax.lax.stop_gradient(matrix.values)
+    values, dtype, pattern = _to_words(lax.stop_gradient(matrix.values)), b.dtype, matrix._pattern
 
-    def on_host(transposed: bool, _: Any, b: Any) -> Any:
-        solve = functools.partial(factorization.solve, transposed)
-        return jax.pure_callback(
-            solve, jax.ShapeDtypeStruct(b.shape, b.dtype), values, b, vmap_method="expand_dims"
-        )
+    def on_host(transposed: bool, *words: Any) -> Any:
+        values, b = (numpy.ascontiguousarray(w).view(dtype)[..., 0] for w in words)
+        return superlu.solve(pattern, values, b, transposed, keeper)[..., None].view(numpy.uint32)
 
-    return jax.lax.custom_linear_solve(
-        lambda x: matrix @ x, b, functools.partial(on_host, False), functools.partial(on_host, True)
-    )
+    def call_host(transposed: bool, _: object, b: jax.Array) -> jax.Array:
+        words, callback = _to_words(b), functools.partial(on_host, transposed)
+        like = jax.ShapeDtypeStruct(words.shape, words.dtype)
+        solved = jax.pure_callback(callback, like, values, words, vmap_method="expand_dims")
+        return _from_words(solved, dtype)
+
+    solvers = (functools.partial(call_host, transposed) for transposed in (False, True))
+    return lax.custom_linear_solve(lambda x: matrix @ x, b, *solvers)
 
 
-def _solve_like_jnp(matrix: SparseArray, factorization: _Factorization, b: Any) -> Any:
-    dtype = jax.eval_shape(
-        jnp.linalg.solve, jax.ShapeDtypeStruct(matrix.shape, matrix.dtype), b
-    ).dtype
+@functools.lru_cache(256)
+def _solved_dtype(matrix: jax.ShapeDtypeStruct, b: jax.ShapeDtypeStruct, x64: bool) -> Any:
+    return jax.eval_shape(jnp.linalg.solve, matrix, b).dtype
+
+
+def _result_dtype(matrix: SparseArray, b: Any) -> Any:
+    """That of ``jnp.linalg.solve``, whose errors this raises too. Tracing it each time is slow."""
+    like_b = jax.ShapeDtypeStruct(b.shape, b.dtype, weak_type=b.weak_type)
+    x64 = jax.config.read("jax_enable_x64")
+    return _solved_dtype(jax.ShapeDtypeStruct(matrix.shape, matrix.dtype), like_b, x64)
+
+
+def _solve_like_jnp(matrix: SparseArray, b: Any, keeper: superlu.Keeper | None = None) -> Any:
+    dtype = _result_dtype(matrix, b)
     matrix, is_vector = matrix.astype(accumulator(dtype)), b.ndim == 1
     b = (b[:, None] if is_vector else b).astype(matrix.dtype)
     batch = jnp.broadcast_shapes(matrix._batch, b.shape[:-2])
 
     def solve(leaf: Any, b: Any) -> Any:
-        return _solve(SparseArray._new((matrix._pattern, leaf)), factorization, b)
+        return _solve(SparseArray._new(matrix._pattern, leaf), keeper, b)
 
     solve_all = jnp.vectorize(solve, signature="(o,s),(n,k)->(n,k)") if batch else solve
     x = solve_all(matrix._leaf, b).astype(dtype)
     return x[..., 0] if is_vector else x
 
 
+def _solve_leaf(pattern: Pattern, leaf: Any, b: Any) -> Any:
+    return _solve_like_jnp(SparseArray._new(pattern, leaf), b)
+
+
+def _factors(matrix: SparseArray, values: Any, dtype: Any) -> superlu.Factors | None:
+    """The factors that a solve in this dtype will look for, unless there is a batch of them."""
+    if matrix._batch or not matrix.nnz or not isinstance(values, jax.Array):
+        return None
+    return superlu.factors(matrix._pattern, numpy.asarray(values).astype(accumulator(dtype)))
+
+
+def _solve_and_keep(pattern: Pattern, leaf: Any, b: Any) -> Any:
+    return _solve_like_jnp(SparseArray._new(pattern, leaf), b, superlu.Keeper())
+
+
+def _solve_for(matrix: SparseArray, b: Any, owner: SparseArray) -> Any:
+    """Solve, and keep the factors while ``owner`` lives or, if it is traced, in the program."""
+    pattern, b = matrix._pattern, np.to_dense(b)
+    if isinstance(values := matrix.values, jax.core.Tracer):
+        return pattern.run(_solve_and_keep, matrix._leaf, b)
+    superlu.keep_while(owner, pattern, _factors(matrix, values, _result_dtype(matrix, b)))
+    return pattern.run(_solve_leaf, matrix._leaf, b)
+
+
 @rule("linalg.solve", note="by SuperLU on the host, with a dense result.")
-@planned
 def solve(call: Call) -> Any:
     matrix, b = call.operands
     if not is_sparse(matrix):
         return NotImplemented
-    result = call.abstract()
-    call.check_dense(result.shape, result.dtype)
     if len(matrix._pattern.shape) != 2:
         return NotImplemented
-    return _solve_like_jnp(matrix, _Factorization(matrix._pattern), np.to_dense(b))
+    if extend.is_container(b) or matrix._batch:  # else the result is no larger than b
+        result = call.abstract()
+        call.check_dense(result.shape, result.dtype)
+    return _solve_for(matrix, b, owner=matrix)
 
 
-@rule("linalg.solve_triangular", note="by SuperLU on the host, with a dense result.")
 @planned
-def solve_triangular(call: Call) -> Any:
-    matrix, b = call.operands
-    if not is_sparse(matrix) or matrix.ndim != 2:
-        return NotImplemented
+def _triangle(call: Call) -> Any:
+    """The matrix that ``solve_triangular`` solves with."""
     call.abstract()
-    unit, trans = bool(call.get("unit_diagonal")), call.get("trans")
-    matrix = np.tril(matrix, -unit) if call.get("lower") else np.triu(matrix, int(unit))
+    matrix = call.operands[0]
+    unit, trans = bool(call.options.unit_diagonal), call.options.trans
+    matrix = np.tril(matrix, -unit) if call.options.lower else np.triu(matrix, int(unit))
     if unit:
         matrix = matrix + eye(len(matrix), dtype=matrix.dtype)
     if trans not in (0, "N"):
         matrix = matrix.T if trans in (1, "T") else matrix.conj().T
-    return np.linalg.solve(matrix, b)
+    return matrix
 
 
-@jax.tree_util.register_pytree_node_class
+@rule("linalg.solve_triangular", note="by SuperLU on the host, with a dense result.")
+def solve_triangular(call: Call) -> Any:
+    matrix, b = call.operands
+    if not is_sparse(matrix) or matrix.ndim != 2:
+        return NotImplemented
+    return _solve_for(_triangle(call), b, owner=matrix)
+
+
 class Solver:
     """A factorised sparse matrix. ``solver(b)`` and ``solver.solve(b)`` solve for ``b``.
 
-    It is a pytree, so it can be passed through ``jit`` and differentiated in the matrix's values.
+    It is a pytree whose only leaf is the matrix's, so it can be passed through ``jit`` and
+    ``lax.cond``, pickled, and differentiated in the matrix's values. Make one with
+    :func:`factorize`. ``program(matrix, b)``, if given, replaces the direct solve.
     """
 
     __module__ = "jnpdispatch.sparse"
 
-    def __init__(self, matrix: SparseArray, program: Any) -> None:
-        self._matrix, self._program = matrix, program
+    def __init__(self, matrix: SparseArray, program: Callable[..., Any] | None = None) -> None:
+        self._restore(program, [matrix])
+
+    def _restore(self, program: Callable[..., Any] | None, children: Sequence[Any]) -> None:
+        (self._matrix,), self._program, self._keeper = children, program, superlu.Keeper()
+
+    @functools.cached_property
+    def _solve_traced(self) -> Callable[..., Any]:
+        """A program of this solver's own, so that solvers in one loop each keep their factors."""
+        return jax.jit(functools.partial(_solve_like_jnp, keeper=self._keeper))
 
     def solve(self, b: Any) -> Any:
-        """Solve for a vector, or for each column of a matrix."""
-        return self._program(self._matrix, np.to_dense(b))
+        """Solve for a vector, or for each column of a matrix.
+
+        The result is dense. For a ``BlockArray``, ``np.reshape(x, b.shape)`` gives blocks back.
+        """
+        matrix, b = self._matrix, np.to_dense(b)
+        if self._program is not None:
+            return self._program(matrix, b)
+        if isinstance(values := matrix.values, jax.core.Tracer):
+            return self._solve_traced(matrix, b)
+        dtype = _result_dtype(matrix, b)
+        if self._keeper.factors is None or self._keeper.factors.dtype != accumulator(dtype):
+            self._keeper.factors = _factors(matrix, values, dtype)
+        return matrix._pattern.run(_solve_leaf, matrix._leaf, b)
 
     __call__ = solve
 
-    def tree_flatten(self) -> Any:
+    def tree_flatten(self) -> tuple[tuple[SparseArray], Callable[..., Any] | None]:
         return (self._matrix,), self._program
 
     @classmethod
     def tree_unflatten(cls, program: Any, children: Any) -> Solver:
         return cls(children[0], program)
+
+    def __reduce__(self) -> Any:
+        return type(self), (self._matrix, self._program)
 
     def __repr__(self) -> str:
         return f"Solver({self._matrix!r})"
@@ -178,12 +207,10 @@ def factorize(matrix: Any) -> Solver:
         raise ValueError(
             f"np.sparse.factorize takes a square matrix, not the shape {matrix.shape}."
         )
-    factorization = _Factorization(matrix._pattern)
-    if (
-        not isinstance(values := matrix.values, jax.core.Tracer)
-        and not matrix._batch
-        and values.size
-        and jnp.issubdtype(matrix.dtype, jnp.inexact)
-    ):
-        factorization.update(numpy.asarray(values, accumulator(matrix.dtype)))
-    return Solver(matrix, jax.jit(lambda a, b: _solve_like_jnp(a, factorization, b)))
+    solver, values = Solver(matrix), matrix.values
+    if not isinstance(values, jax.core.Tracer) and jnp.issubdtype(matrix.dtype, jnp.inexact):
+        solver._keeper.factors = _factors(matrix, values, matrix.dtype)
+    return solver
+
+
+extend.pytree(Solver, flatten=Solver.tree_flatten, restore=Solver._restore)

@@ -8,8 +8,10 @@ import numpy
 
 from jnpdispatch import extend
 from jnpdispatch.extend import Call
+from jnpdispatch.extend import namespace as np
 
-from .array import SparseArray, concrete, entries, planned
+from .array import SparseArray, entries, planned
+from .assembly import concrete
 from .construct import sample_dense, zeros
 from .coordinates import locate
 from .elementwise import is_host_zero, is_sparse, rule, union
@@ -18,7 +20,7 @@ from .indexing import Selection, host_index, read_items
 
 
 def _update(call: Call, is_zero: bool = False) -> Any:
-    x, method, items = call.get("array"), call.get("method"), read_items(call)
+    x, method, items = call.options.array, call.options.method, read_items(call)
     if items is None or method == "apply":
         return NotImplemented
     for item in items:
@@ -34,14 +36,8 @@ def _update(call: Call, is_zero: bool = False) -> Any:
     if method in ("multiply", "divide"):
         at = reached.coords, reached.nnz
         factors = entries(given).sample(*at) if is_sparse(given) else sample_dense(given, *at)
-        return x._new(
-            (
-                x._pattern,
-                x._pattern.pack(
-                    _scatter(values, reached.source, method, factors).reshape(*x._batch, x.nnz)
-                ),
-            )
-        )
+        scaled = _scatter(values, reached.source, method, factors).reshape(*x._batch, x.nnz)
+        return x._new(x._pattern, x._pattern.pack(scaled))
     skips_zeros = method in ("set", "add", "subtract")
     if is_sparse(given) and not skips_zeros:
         return NotImplemented
@@ -55,7 +51,7 @@ def _update(call: Call, is_zero: bool = False) -> Any:
     pattern = union([mine, written], x.shape)
     values = Entries.of(values, mine.coords, mine.shape).sample(pattern.coords, pattern.nnz)
     values = _scatter(values, locate(written.keys(), pattern.keys), method, written.values)
-    return SparseArray._new((pattern, pattern.pack(values)))
+    return SparseArray._new(pattern, pattern.pack(values))
 
 
 def _scatter(values: Any, at: Any, method: str, updates: Any) -> Any:
@@ -74,4 +70,45 @@ _PLANNED = {False: planned(_update, trace_scalars=True), True: planned(_update_w
 
 @rule(extend.update_at, note="stays sparse, and gains the entries that are written.")
 def update(call: Call) -> Any:
-    return _PLANNED[is_host_zero(call.get("values"))](host_index(call))
+    return _PLANNED[is_host_zero(call.options.values)](host_index(call))
+
+
+def _repeated(values: Any, count: int) -> Any:
+    return jnp.resize(np.to_dense(values), (count,)) if np.ndim(values) else values
+
+
+def _is_known(call: Call) -> bool:
+    """Whether the target is sparse, and the places that are written are on the host."""
+    pairs = zip(call.operands, call.roles, strict=True)
+    indices = [x for x, role in pairs if role is extend.INDEX]
+    return is_sparse(call.operands[0]) and not any(
+        extend.is_container(x) or isinstance(x, jax.core.Tracer) for x in indices
+    )
+
+
+@rule("fill_diagonal", "put", "put_along_axis", note="stays sparse, for concrete indices.")
+def write(call: Call) -> Any:
+    if not _is_known(call) or not call.uses_only("inplace", "axis", "mode"):
+        return NotImplemented
+    call.abstract()
+    x, *indices, values = call.operands
+    if call.name == "fill_diagonal":
+        count = min(x.shape)
+        return x.at[(numpy.arange(count),) * x.ndim].set(_repeated(values, count))
+    at, mode = numpy.asarray(indices[0]), call.options.mode
+    if not (x.size and at.size and np.size(values)):
+        return x
+    if call.name == "put":
+        at = at.ravel().astype(numpy.int64)
+        at = at % x.size if mode == "wrap" else at.clip(0, x.size - 1) if mode == "clip" else at
+        # jnp.put moves an index that is out of range to the nearest end.
+        at = at.clip(-x.size, x.size - 1)
+        return x.ravel().at[at].set(_repeated(values, len(at))).reshape(x.shape)
+    if mode is not None:
+        return NotImplemented
+    if call.options.axis is None:
+        return x.ravel().at[at].set(values).reshape(x.shape)
+    axis = call.options.one_axis(x.ndim)
+    grid = list(numpy.indices([1 if i == axis else n for i, n in enumerate(x.shape)], sparse=True))
+    grid[axis] = at
+    return x.at[tuple(grid)].set(values)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy
+from jax.typing import DTypeLike
 
 from jnpdispatch.extend import checked_shape
 
@@ -15,7 +16,7 @@ from .index_map import IndexMap, Shape
 from .lazy import LazyArray
 
 
-def _unit(formula: Formula, index_map: IndexMap, dtype: Any) -> LazyArray:
+def _unit(formula: Formula, index_map: IndexMap, dtype: DTypeLike | None) -> LazyArray:
     return LazyArray._of(jnp.ones((), dtype), formula, index_map)
 
 
@@ -23,7 +24,7 @@ def constant(shape: Shape, value: Any) -> LazyArray:
     return LazyArray._of(value, Formula("full"), IndexMap(shape, ((),) * len(shape), ()))
 
 
-def full(shape: Any, fill_value: Any, dtype: Any = None) -> LazyArray:
+def full(shape: Any, fill_value: Any, dtype: DTypeLike | None = None) -> LazyArray:
     """An array with one value everywhere. The value is a scalar, and may be traced."""
     value = jnp.asarray(fill_value, dtype)
     if value.ndim:
@@ -34,35 +35,35 @@ def full(shape: Any, fill_value: Any, dtype: Any = None) -> LazyArray:
     return constant(checked_shape(shape, "np.lazy.full"), value)
 
 
-def ones(shape: Any, dtype: Any = None) -> LazyArray:
+def ones(shape: Any, dtype: DTypeLike | None = None) -> LazyArray:
     """An array of ones."""
     return full(shape, jnp.ones((), dtype))
 
 
-def zeros(shape: Any, dtype: Any = None) -> LazyArray:
+def zeros(shape: Any, dtype: DTypeLike | None = None) -> LazyArray:
     """An array of zeros. Beside a sparse array, it has no entries."""
     shape = checked_shape(shape, "np.lazy.zeros")
     return _unit(Formula("delta"), IndexMap(shape, ((0,),) * len(shape), (1,)), dtype)
 
 
-def _band(kind: str, n: int, m: int | None, k: int, dtype: Any) -> LazyArray:
+def _band(kind: str, n: int, m: int | None, k: int, dtype: DTypeLike | None) -> LazyArray:
     shape = checked_shape(
         (n, n if m is None else m), "np.lazy.eye" if kind == "delta" else "np.lazy.tri"
     )
     return _unit(Formula(kind), IndexMap(shape, ((1,), (-1,)), (operator.index(k),)), dtype)
 
 
-def eye(N: int, M: int | None = None, k: int = 0, dtype: Any = None) -> LazyArray:
+def eye(N: int, M: int | None = None, k: int = 0, dtype: DTypeLike | None = None) -> LazyArray:
     """An ``N`` by ``M`` matrix with ones on diagonal ``k``. Multiplying by it is a shift."""
     return _band("delta", N, M, k, dtype)
 
 
-def tri(N: int, M: int | None = None, k: int = 0, dtype: Any = None) -> LazyArray:
+def tri(N: int, M: int | None = None, k: int = 0, dtype: DTypeLike | None = None) -> LazyArray:
     """A matrix with ones on and below diagonal ``k``. Multiplying by it is a cumulative sum."""
     return _band("tri", N, M, k, dtype)
 
 
-def delta(shape: Any, dtype: Any = None) -> LazyArray:
+def delta(shape: Any, dtype: DTypeLike | None = None) -> LazyArray:
     """The Kronecker delta of any rank: one where all the indices are equal, and else zero."""
     shape = checked_shape(shape, "np.lazy.delta")
     others = range(1, len(shape))
@@ -72,7 +73,9 @@ def delta(shape: Any, dtype: Any = None) -> LazyArray:
     return _unit(Formula("delta"), IndexMap(shape, strides, (0,) * len(others)), dtype)
 
 
-def arange(start: Any, stop: Any = None, step: Any = None, dtype: Any = None) -> LazyArray:
+def arange(
+    start: Any, stop: Any = None, step: Any = None, dtype: DTypeLike | None = None
+) -> LazyArray:
     """Evenly spaced values, as ``numpy.arange`` gives them. The arguments must be concrete."""
     given = (0, start, step) if stop is None else (start, stop, step)
     start, stop, step = (1 if x is None else numpy.asarray(x).item() for x in given)

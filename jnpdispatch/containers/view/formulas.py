@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy
 from jax import lax
@@ -42,28 +43,29 @@ def evaluate(
     formula: Formula,
     index_map: IndexMap,
     indices: Sequence[Any],
-    scale: Any,
+    scale: jax.Array,
     shifts: Sequence[Any] = (),
-) -> Any:
+) -> jax.Array:
     if formula.kind != "arange" and not shifts:
         index_map = near_zero(index_map)
     positions = [position(index_map, indices, axis) for axis in range(len(index_map.offset))]
     positions = list(map(jnp.add, positions, shifts)) if shifts else positions
     if formula.kind == "arange":
-        return _arange(formula, positions[0]).astype(scale.dtype) * scale
+        return jnp.astype(_arange(formula, positions[0]), scale.dtype) * scale
     is_set = jnp.asarray(True)
     for at in positions:
         is_set &= at >= 0 if formula.kind == "tri" else at == 0
     return jnp.where(is_set, scale, jnp.zeros((), scale.dtype))
 
 
-def _arange(formula: Formula, at: Any) -> Any:
+def _arange(formula: Formula, at: jax.Array) -> Any:
     _, start, step, length, dtype = formula
     if not jnp.issubdtype(dtype, jnp.inexact):
         first, stride = numpy.array([start, step]).astype(dtype)
         return first + at.astype(dtype) * stride
     if jnp.finfo(dtype).bits > 32:
-        return start + at.astype(dtype) * step
+        # The barrier stops XLA fusing the two into one rounding, where NumPy has two.
+        return start + lax.optimization_barrier(at.astype(dtype) * step)
     # NumPy works in float64. Coarse parts that float32 adds exactly, plus small remainders, give
     # the same result to within its rounding.
     grid = 2.0 ** (
@@ -90,7 +92,7 @@ class Line(NamedTuple):
             starts, {axis: step * kept.step for axis, step in self.steps.items()}, len(kept)
         )
 
-    def indices(self, axis: int) -> Any:
+    def indices(self, axis: int) -> numpy.ndarray[Any, Any]:
         return self.starts[axis] + self.steps[axis] * numpy.arange(self.count)
 
 
@@ -101,6 +103,16 @@ def _within(start: int, step: int, length: int, count: int) -> range:
     if not step:
         return range(count if 0 <= start < length else 0)
     return range(max(-(start // step), 0), min(-((start - length) // step), count))
+
+
+def ones_of_tri_row(index_map: IndexMap) -> Line:
+    """Where a ``tri`` with at most one axis is one."""
+    (start,) = index_map.offset
+    if not index_map.shape:
+        return Line({}, {}, int(start >= 0))
+    (length,), ((step,),) = index_map.shape, index_map.strides
+    ones = _within(start, step, max(index_map.reach()[1] + 1, 0), length)
+    return Line({0: 0}, {0: 1}, length).restricted(ones)
 
 
 def ones_of_delta(index_map: IndexMap) -> Line | None:

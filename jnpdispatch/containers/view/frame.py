@@ -1,9 +1,24 @@
-"""Reading a strided view with slices, reshapes and transposes, which XLA fuses."""
+"""Reading a strided view with slices, reshapes and transposes, which XLA fuses.
+
+A view is laid over the axes of its base. Each of those is a track, and each axis of the view runs
+along one track. For ``base.reshape(3, 4)[:, 1:3]``, with a base of 12 elements::
+
+    track      0  1  2  3  4  5  6  7  8  9 10 11      start 1
+    axis 0        ^           ^           ^            a run of length 3 and step 4
+    axis 1        ^  ^                                 a run of length 2 and step 1
+
+Runs nest when each step is at least the extent of the runs after it. Then a slice and a reshape
+read them. Runs that overlap, as sliding windows do, need a gather along that one track.
+
+Invariant: steps are positive, and a track starts at the lowest position that is read. Reversed
+and broadcast axes are restored last, by ``arrange``.
+"""
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy
 from jax import lax
@@ -56,7 +71,7 @@ def find_tracks(index_map: IndexMap, base_shape: Shape) -> tuple[Shape, list[Tra
     return find_tracks(index_map, (math.prod(base_shape),))
 
 
-def cut(x: Any, axis: int, start: int, runs: Sequence[Run]) -> Any:
+def cut(x: jax.Array, axis: int, start: int, runs: Sequence[Run]) -> jax.Array:
     """Replace one axis of ``x`` by an axis for each run."""
     if not runs:
         return lax.index_in_dim(x, start, axis, keepdims=False)
@@ -79,7 +94,9 @@ def cut(x: Any, axis: int, start: int, runs: Sequence[Run]) -> Any:
     )
 
 
-def arrange(x: Any, axes: Sequence[int], index_map: IndexMap, wanted: Sequence[int]) -> Any:
+def arrange(
+    x: jax.Array, axes: Sequence[int], index_map: IndexMap, wanted: Sequence[int]
+) -> jax.Array:
     """From an array with some of a view's axes, running forwards, to the ``wanted`` axes."""
     backwards = [i for i, axis in enumerate(axes) if index_map.strides[axis][0] < 0]
     x = jnp.transpose(lax.rev(x, backwards) if backwards else x, numpy.argsort(axes).tolist())
@@ -91,7 +108,7 @@ def arrange(x: Any, axes: Sequence[int], index_map: IndexMap, wanted: Sequence[i
     )
 
 
-def read(base: Any, index_map: IndexMap) -> Any:
+def read(base: jax.Array, index_map: IndexMap) -> jax.Array:
     if not index_map.size:
         return jnp.zeros_like(base, shape=index_map.shape)
     shape, tracks = find_tracks(index_map, base.shape)

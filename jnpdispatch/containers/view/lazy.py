@@ -14,7 +14,7 @@ from jnpdispatch import extend
 
 from .formulas import Formula, evaluate, ones_of_delta
 from .index_map import IndexMap, Shape
-from .mapped import Mapped, axis_indices
+from .mapped import Mapped, axis_indices, register_pytree
 from .view import ArrayView
 
 _SOURCE_AXES = {"full": 0, "tri": 1, "arange": 1}
@@ -115,6 +115,7 @@ def _from_state(state: dict[str, Any]) -> LazyArray:
     )
 
 
+register_pytree(LazyArray)
 extend.container(
     LazyArray,
     layer="lazy",
@@ -122,4 +123,10 @@ extend.container(
     to_coo=_to_coo,
     outranks=[ArrayView],
 )
-extend.serializable(LazyArray, "LazyArray", to_state=_to_state, from_state=_from_state)
+extend.serializable(
+    LazyArray,
+    "LazyArray",
+    to_state=_to_state,
+    from_state=_from_state,
+    errors=(LookupError, TypeError, ValueError, OverflowError),
+)

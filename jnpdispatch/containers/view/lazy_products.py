@@ -11,7 +11,7 @@ from jnpdispatch import extend
 from jnpdispatch.extend import Call
 from jnpdispatch.extend import namespace as np
 
-from .formulas import Line, near_zero, ones_of_delta
+from .formulas import Line, near_zero, ones_of_delta, ones_of_tri_row
 from .index_map import IndexMap, added
 from .lazy import LazyArray
 from .lazy_rules import rule
@@ -21,9 +21,10 @@ Factor = tuple[Any, str]
 
 
 class _Product:
-    """The factors of an einsum other than one lazy constant."""
+    """The factors of an einsum other than one lazy constant, and that constant's scale."""
 
-    def __init__(self, einsum: extend.Einsum, others: list[Factor]) -> None:
+    def __init__(self, einsum: extend.Einsum, others: list[Factor], scale: Factor) -> None:
+        self.scale: Factor | None = scale
         self.factors, self.sizes, self.precision = others, dict(einsum.sizes), einsum.precision
         self.dtype = einsum.accumulator
 
@@ -38,6 +39,20 @@ class _Product:
             self.factors.append((jnp.ones(self.sizes[letter], self.dtype), letter))
         else:
             self.factors.append((numpy.array(self.sizes[letter]).astype(self.dtype), ""))
+
+    def scaled(self, factors: list[Factor]) -> list[Factor]:
+        """The factors with the scale multiplied into one, unless that was done before.
+
+        A dense constant is scaled before anything is summed. Scaling last could overflow.
+        """
+        scale, self.scale = self.scale, None
+        if scale is None or not factors:
+            return factors if scale is None else [scale]
+        first, *rest = sorted(factors, key=lambda factor: not factor[1])  # an array, if any
+        letters = "".join(dict.fromkeys(scale[1] + first[1]))
+        if scale[1]:
+            return [(self.evaluate([scale, first], letters), letters), *rest]
+        return [(np.astype(first[0], self.dtype) * scale[0].astype(self.dtype), first[1]), *rest]
 
     def evaluate(self, factors: list[Factor], output: str) -> Any:
         subscripts = f"{','.join(letters for _, letters in factors)}->{output}"
@@ -55,7 +70,7 @@ def _times_tri(product: _Product, index_map: IndexMap, letters: str, output: str
     axis = next((a for a in summed if product.holds(letters[a])), summed[0])
     j, i, length = letters[axis], letters[1 - axis], index_map.shape[axis]
     product.ensure(j, j)
-    holders = [factor for factor in product.factors if j in factor[1]]
+    holders = product.scaled([factor for factor in product.factors if j in factor[1]])
     product.factors = [factor for factor in product.factors if j not in factor[1]]
     rest = "".join(dict.fromkeys(k for _, held in holders for k in held if k != j))
     x = product.evaluate(holders, j + rest)
@@ -73,8 +88,8 @@ def _times_tri(product: _Product, index_map: IndexMap, letters: str, output: str
     return True
 
 
-def _times_delta(call: Call, product: _Product, line: Line, letters: str, output: str) -> Any:
-    """All the delta's axes become one, along which the other factors are sliced."""
+def _times_line(call: Call, product: _Product, line: Line, letters: str, output: str) -> Any:
+    """The axes of a line of ones become one, along which the other factors are sliced."""
     t = next(k for k in string.ascii_letters if k not in product.sizes)
     product.sizes[t] = line.count
     cuts: dict[str, Any] = {}
@@ -91,7 +106,7 @@ def _times_delta(call: Call, product: _Product, line: Line, letters: str, output
     placed, rest = [k for k in output if k in cuts], "".join(k for k in output if k not in cuts)
     lead = t * any(isinstance(cuts[k], slice) for k in placed)
     product.ensure(t, lead)
-    values = product.evaluate(product.factors, lead + rest)
+    values = product.evaluate(product.scaled(product.factors), lead + rest)
     if not placed:
         return values
     shape = tuple(product.sizes[k] for k in (*placed, *rest))
@@ -144,24 +159,29 @@ def contract(call: Call) -> Any:
     batch, letters = letters[: len(x._batch)], letters[len(x._batch) :]
     index_map, moving = _moving_part(x, letters)
     line = ones_of_delta(index_map) if x._source.kind == "delta" else None
+    if x._source.kind == "tri" and len(moving) <= 1 and not has_other_types:
+        line = ones_of_tri_row(index_map)
     if 0 in einsum.sizes.values() or (line is not None and not line.count):
         return jnp.zeros(einsum.result.shape, einsum.result.dtype)
-    product = _Product(einsum, factors)
+    product = _Product(einsum, factors, (x._scale, batch))
     if line is None and len(moving) <= 1:
-        unit = LazyArray._of(jnp.ones((), product.dtype), x._source, index_map)
-        product.factors.append((np.to_dense(unit), moving))
+        if factors and not any(map(product.holds, moving)) and x._source.kind != "tri":
+            product.factors, scale, batch = product.scaled(factors), jnp.ones(()), ""
+        else:
+            product.scale, scale = None, x._scale
+        row = LazyArray._of(scale.astype(product.dtype), x._source, index_map)
+        product.factors.append((np.to_dense(row), batch + moving))
     elif line is None and not (
         x._source.kind == "tri"
         and len(moving) == 2
         and _times_tri(product, index_map, moving, output)
     ):
         return NotImplemented
-    product.factors.append((x._scale, batch))
     for letter in dict.fromkeys(letters):
         if letter not in moving:
             product.ensure(letter, output)
     if line is None:
         result = product.evaluate(product.factors, output)
     else:
-        result = _times_delta(call, product, line, moving, output)
+        result = _times_line(call, product, line, moving, output)
     return np.astype(result, einsum.result.dtype)

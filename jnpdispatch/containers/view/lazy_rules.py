@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from numpy.lib.array_utils import normalize_axis_tuple
 
 from jnpdispatch import extend
 from jnpdispatch.extend import Call
@@ -18,7 +17,7 @@ from .lazy import LazyArray
 rule = functools.partial(extend.rule, LazyArray)
 
 
-def _is_scalar(x: Any) -> bool:
+def _is_scalar(x: object) -> bool:
     return not extend.is_container(x) and not np.ndim(x)
 
 
@@ -77,14 +76,14 @@ def like(call: Call) -> Any:
 
 @rule("sum", "mean", note="uses the structure.")
 def add_up(call: Call) -> Any:
-    x, axis = call.operands[0], call.get("axis")
+    x = call.operands[0]
     if not call.uses_only("axis", "keepdims", "dtype"):
         return NotImplemented
     result = call.abstract()
-    changes_values = call.get("dtype") is not None and call.get("dtype") != x.dtype
+    changes_values = call.options.dtype is not None and call.options.dtype != x.dtype
     if changes_values:
         x = x.astype(result.dtype)
-    axes = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim)
+    axes = call.options.all_axes(x.ndim)
     kept = [a for a in range(x.ndim) if a not in axes]
     wide = jnp.promote_types(result.dtype, "float32") if call.name == "mean" else result.dtype
     total = np.einsum(x, list(range(x.ndim)), kept, preferred_element_type=wide)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import math
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy
 
 from jnpdispatch import extend
 from jnpdispatch.extend import namespace as np
@@ -24,21 +24,6 @@ class Mapped(extend.Operators):
     _leaves: tuple[Any, ...]
     _map: IndexMap
     _source: Any  # static data that describes the source
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        jax.tree_util.register_pytree_node(
-            cls,
-            lambda x: (x._leaves, (x._source, x._map)),
-            lambda static, leaves: cls._new(leaves, *static),
-        )
-        with contextlib.suppress(ValueError):  # a class defined twice under one name
-            jax.export.register_pytree_node_serialization(
-                cls,
-                serialized_name=f"{cls.__module__}.{cls.__qualname__}",
-                serialize_auxdata=lambda static: json.dumps(static).encode(),
-                deserialize_auxdata=lambda data: cls._static_from_json(*json.loads(data)),
-            )
 
     @classmethod
     def _new(cls, leaves: Sequence[Any], source: Any, index_map: IndexMap) -> Self:
@@ -75,9 +60,13 @@ class Mapped(extend.Operators):
         return self._batch + self._map.shape
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> numpy.dtype[Any]:
         """The dtype of the elements."""
-        return self._leaves[0].dtype
+        leaf = self._leaves[0]
+        if not hasattr(leaf, "dtype"):
+            extend.batch_shape(leaf, (), self)  # raises, with advice
+        dtype: numpy.dtype[Any] = leaf.dtype
+        return dtype
 
     @property
     def sharding(self) -> Any:
@@ -97,11 +86,22 @@ class Mapped(extend.Operators):
     def __reduce__(self) -> Any:
         return self._new, (self._leaves, self._source, self._map)
 
+    def _restore(self, static: tuple[Any, IndexMap], leaves: Sequence[Any]) -> None:
+        self._leaves, (self._source, self._map) = tuple(leaves), static
+
     def _summary(self) -> str:
-        try:
-            return f"{self.dtype}[{','.join(map(str, self.shape))}]"
-        except (AttributeError, TypeError, ValueError):
-            return f"shape={self._map.shape}, leaf={type(self._leaves[0]).__name__}"
+        return f"{self.dtype}[{','.join(map(str, self.shape))}]"
+
+    __str__ = extend.show_values
+
+
+def register_pytree(cls: type[Mapped]) -> None:
+    extend.pytree(
+        cls,
+        flatten=lambda x: (x._leaves, (x._source, x._map)),
+        restore=Mapped._restore,
+        from_bytes=lambda data: cls._static_from_json(*json.loads(data)),
+    )
 
 
 def axis_indices(shape: Shape) -> list[jax.Array]:

@@ -40,7 +40,7 @@ def _remaps(name: str, *options: str) -> Callable[[Remap], Any]:
 
 @_remaps("transpose", "axes")
 def transpose(call: Call, index_map: IndexMap) -> IndexMap:
-    ndim, axes = len(index_map.shape), call.get("axes")
+    ndim, axes = len(index_map.shape), call.options.axes
     axes = range(ndim)[::-1] if axes is None else normalize_axis_tuple(axes, ndim, "axes")
     if len(axes) != ndim:
         raise call.error(f"the axes {axes} are not a permutation of {ndim} axes.", ValueError)
@@ -50,14 +50,14 @@ def transpose(call: Call, index_map: IndexMap) -> IndexMap:
 @_remaps("reshape", "order", "copy")
 def reshape(call: Call, index_map: IndexMap) -> IndexMap | None:
     shape = call.abstract().shape
-    if call.get("order") == "C":
+    if call.options.order == "C":
         result = index_map.reshape(shape)
     else:
         result = index_map.transpose(range(len(index_map.shape))[::-1]).reshape(shape[::-1])
         result = None if result is None else result.transpose(range(len(shape))[::-1])
-    if result is None and call.get("copy") is False:
+    if result is None and call.options.copy is False:
         raise call.error(f"this view cannot take the shape {shape} without a copy.", ValueError)
-    return None if call.get("copy") else result
+    return None if call.options.copy else result
 
 
 @_remaps("broadcast_to")
@@ -69,15 +69,15 @@ def broadcast(call: Call, index_map: IndexMap) -> IndexMap:
 def diagonal(call: Call, index_map: IndexMap) -> IndexMap:
     call.abstract()
     first, second = normalize_axis_tuple(
-        (call.get("axis1"), call.get("axis2")), len(index_map.shape)
+        (call.options.axis1, call.options.axis2), len(index_map.shape)
     )
-    return index_map.diagonal(int(call.get("offset")), first, second)
+    return index_map.diagonal(int(call.options.offset), first, second)
 
 
 @_for_both("diag", note="a matrix's diagonal computes nothing.")
 def diag(call: Call) -> Any:
     (x,) = call.operands
-    return x.diagonal(call.get("k")) if x.ndim == 2 else NotImplemented
+    return x.diagonal(call.options.k) if x.ndim == 2 else NotImplemented
 
 
 def is_basic(items: list[Any]) -> bool:
@@ -115,7 +115,7 @@ def _basic(x: Mapped, items: list[Any]) -> Any:
 
 def expanded(call: Call, shape: tuple[int, ...]) -> list[Any]:
     """The index, where a concrete JAX integer is clamped just as a traced one is."""
-    index = call.get("index")
+    index = call.options.index
     given = index if isinstance(index, tuple) else (index,)
     items = extend.expand_index(index, shape)
     if any(isinstance(item, jax.Array) and not item.ndim for item in given):
@@ -160,7 +160,7 @@ def indices_of(shape: tuple[int, ...], items: list[Any], **options: Any) -> list
     extend.getitem, note="basic indices compute nothing; index arrays read only what they select."
 )
 def get(call: Call) -> Any:
-    x = call.get("array")
+    x = call.options.array
     if not isinstance(x, Mapped) or not call.uses_only("indices_are_sorted", "unique_indices"):
         return NotImplemented
     items, unbatched = expanded(call, x.shape), x._unbatched()

@@ -18,7 +18,7 @@ from jnpdispatch.extend import namespace as np
 
 from . import frame
 from .index_map import IndexMap, Shape, row_major_strides
-from .mapped import Mapped, axis_indices, position
+from .mapped import Mapped, axis_indices, position, register_pytree
 
 _SMALL = 4096  # elements
 
@@ -242,7 +242,12 @@ def _to_state(view: ArrayView) -> dict[str, Any]:
     }
 
 
+register_pytree(ArrayView)
 extend.container(ArrayView, layer="lazy", materialize=_to_dense)
 extend.serializable(
-    ArrayView, "ArrayView", to_state=_to_state, from_state=lambda state: ArrayView(**state)
+    ArrayView,
+    "ArrayView",
+    to_state=_to_state,
+    from_state=lambda state: ArrayView(**state),
+    errors=(TypeError, ValueError, OverflowError),
 )

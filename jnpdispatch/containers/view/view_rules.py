@@ -114,19 +114,19 @@ def _values(call: Call, shape: tuple[int, ...]) -> Any:
 
 @rule(extend.update_at, note="returns the same view of an updated base.")
 def update(call: Call) -> Any:
-    x, method, values = call.get("array"), call.get("method"), call.get("values")
+    x, method, values = call.options.array, call.options.method, call.options.values
     if not isinstance(x, ArrayView):
         return NotImplemented
     view = x._unbatched()
     if (
         view is None
         or not call.uses_only("indices_are_sorted", "unique_indices", "mode")
-        or call.get("mode") not in (None, "drop", "clip", "promise_in_bounds")
+        or call.options.mode not in (None, "drop", "clip", "promise_in_bounds")
     ):
         raise call.error(
             "this update cannot be written through the view. Use np.to_dense(x).at[...]."
         )
-    items = extend.expand_index(call.get("index"), view.shape)
+    items = extend.expand_index(call.options.index, view.shape)
     if method in ("set", "apply") and _repeats_elements(view, items):
         raise call.error(
             f"{method} through overlapping elements has no single answer. Use .add, which "
@@ -143,7 +143,9 @@ def update(call: Call) -> Any:
         values = jnp.zeros((), view.dtype) + _values(call, region.shape)
         if values.dtype == view.dtype:
             return view._with_base(_overlap_add(region, values))
-    options = {"mode": "clip"} if call.get("mode") == "clip" else {"mode": "fill", "fill_value": -1}
+    options = (
+        {"mode": "clip"} if call.options.mode == "clip" else {"mode": "fill", "fill_value": -1}
+    )
     indices = indices_of(view.shape, items, **options)
     positions = view._positions(indices)
     if not view.ndim:

@@ -61,20 +61,19 @@ def contract(call: Call) -> Any:
         return NotImplemented
     call.check_dense(product.result.shape, dtype)
     inputs = ["".join(k for k in letters if k not in taps) for letters in product.inputs]
-
     lengths = [product.sizes[letter] for letter in taps]
+    # JAX keeps the functions below, so they must not close over the product's traced operands.
+    subscripts, output, precision = product.inputs, product.output, product.precision
 
     def term(operands: list[Any], tap: Any) -> Any:
         at = dict(zip(taps, tap, strict=True))
         slices = [
             np.to_dense(x[tuple(at.get(k, slice(None)) for k in letters)]).astype(wide)
-            for x, letters in zip(operands, product.inputs, strict=True)
+            for x, letters in zip(operands, subscripts, strict=True)
         ]
-        if set(inputs) <= {"", product.output}:
+        if set(inputs) <= {"", output}:
             return functools.reduce(jnp.multiply, slices)
-        return jnp.einsum(
-            f"{','.join(inputs)}->{product.output}", *slices, precision=product.precision
-        )
+        return jnp.einsum(f"{','.join(inputs)}->{output}", *slices, precision=precision)
 
     def in_a_loop(operands: list[Any]) -> Any:
         step = jax.checkpoint(functools.partial(term, operands))

@@ -11,7 +11,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from numpy.lib.array_utils import normalize_axis_tuple
 
 from jnpdispatch import extend
 from jnpdispatch.extend import Call, accumulator
@@ -32,7 +31,7 @@ def _simple(operation: Callable[[Any, Any], Any]) -> Combine:
 
 
 @jax.custom_jvp
-def _shared(winner: Any, a: Any, b: Any, share: Any) -> Any:
+def _shared(winner: jax.Array, a: jax.Array, b: jax.Array, share: jax.Array) -> Any:
     return winner
 
 
@@ -138,21 +137,21 @@ _OPERATIONS = {
 @rule(*_OPERATIONS, "var", "std", note="over overlapping windows, without storing them.")
 @extend.compiled
 def reduce(call: Call) -> Any:
-    x, name, axis = call.operands[0], call.name, call.get("axis")
+    x, name = call.operands[0], call.name
     view = x._unbatched() if isinstance(x, ArrayView) else None
     known = ("axis", "keepdims", "dtype", "initial", "ddof", "correction", "promote_integers")
     if view is None or not call.uses_only(*known) or not is_overlapping(view):
         return NotImplemented
     view, result = view._static(), call.abstract()
     call.check_dense(result.shape, result.dtype)
-    axes = tuple(range(view.ndim)) if axis is None else normalize_axis_tuple(axis, view.ndim)
+    axes = call.options.all_axes(view.ndim)
     count, wide = math.prod(view.shape[axis] for axis in axes), accumulator(result.dtype)
     if name in ("mean", "var", "std") and not jnp.issubdtype(wide, jnp.inexact):
         return NotImplemented
     if name in ("var", "std"):
         wide = view.dtype if np.iscomplexobj(view) else wide
 
-        def start(x: Any) -> State:
+        def start(x: jax.Array) -> State:
             x = x.astype(wide)
             return (
                 x,
@@ -160,11 +159,8 @@ def reduce(call: Call) -> Any:
                 jnp.real(lax.stop_gradient(x) * 0),
             )  # NaN for an inf, as in NumPy
 
-        ddof = call.get("ddof") if call.get("correction") is None else call.get("correction")
-        freedom = jnp.asarray(float(count) - (0 if ddof is None else ddof), jnp.finfo(wide).dtype)
-        values = _reduce(view, axes, start, _pool_moments)[2] / jnp.where(
-            freedom > 0, freedom, jnp.nan
-        )
+        freedom = extend.degrees_of_freedom(call, jnp.asarray(float(count), jnp.finfo(wide).dtype))
+        values = _reduce(view, axes, start, _pool_moments)[2] / freedom
         values = jnp.sqrt(values) if name == "std" else values
     elif name in ("max", "min") and jnp.issubdtype(wide, jnp.floating):
         values = _reduce(
@@ -177,8 +173,8 @@ def reduce(call: Call) -> Any:
         )[0]
     if name == "mean":
         values = values / float(count)
-    if call.get("initial") is not None:
-        values = _OPERATIONS[name](values, jnp.asarray(call.get("initial"), values.dtype))
+    if call.options.initial is not None:
+        values = _OPERATIONS[name](values, jnp.asarray(call.options.initial, values.dtype))
     return values.astype(result.dtype).reshape(result.shape)
 
 

@@ -1,7 +1,6 @@
 """Nested shapes: in the creation functions, in ``reshape``, and in ``np.random``."""
 
 import itertools
-import math
 from typing import Any
 
 import jax
@@ -10,20 +9,9 @@ from jnpdispatch import extend
 from jnpdispatch.extend import Call
 from jnpdispatch.extend import namespace as np
 
-from .array import BlockArray
+from ..array import BlockArray
+from ..structure import is_nested, nested_size
 from .mapping import collect, leading, one_each, ravel, rows
-
-_SEQUENCES = frozenset({list, tuple})
-
-
-def is_nested(shape: Any) -> bool:
-    return type(shape) in _SEQUENCES and not _SEQUENCES.isdisjoint(map(type, shape))
-
-
-def _size(shape: Any) -> int:
-    if is_nested(shape):
-        return sum(map(_size, shape))
-    return int(math.prod(shape) if type(shape) in _SEQUENCES else shape)
 
 
 def _split(flat: Any, sizes: list[int]) -> list[Any]:
@@ -44,13 +32,13 @@ def split_like(flat: Any, like: BlockArray) -> BlockArray:
 def _per_block(call: Call, count: int) -> list[dict[str, Any]]:
     """Each block's share of the arguments that are given per block, or split among them."""
     shares = {}
-    if is_nested(shape := call.get("shape")):
+    if is_nested(shape := call.options.shape):
         shares["shape"] = one_each(call, shape, count, "shape")
     for name in ("device", "out_sharding"):
         if isinstance(value := call.get(name), tuple) and not isinstance(value, jax.P):
             shares[name] = one_each(call, value, count, name)
     if call.family is extend.RANDOM:
-        shares["key"] = list(jax.random.split(call.get("key"), count))
+        shares["key"] = list(jax.random.split(call.options.key, count))
     return [{name: share[i] for name, share in shares.items()} for i in range(count)]
 
 
@@ -73,15 +61,15 @@ def make_blocks(call: Call) -> Any:
     if any(isinstance(x, BlockArray) for x in call.operands):
         like = leading(call)
     else:
-        like = BlockArray([None] * len(call.get("shape")))
+        like = BlockArray([None] * len(call.options.shape))
     shares = zip(rows(call.operands, len(like)), _per_block(call, len(like)), strict=True)
     return collect(call, like, [call.apply(row, **share) for row, share in shares])
 
 
 @extend.claim("reshape", parameter="shape", when=is_nested)
 def reshape_to_blocks(call: Call) -> Any:
-    (x,), shape, order = call.operands, call.get("shape"), call.get("order")
-    sizes = [_size(item) for item in shape]
+    (x,), shape, order = call.operands, call.options.shape, call.options.order
+    sizes = [nested_size(item) for item in shape]
     if isinstance(x, BlockArray) and len(x) == len(shape):
         olds = [np.size(block) for block in x.blocks]
         if all(new < 0 or new == old for new, old in zip(sizes, olds, strict=True)):

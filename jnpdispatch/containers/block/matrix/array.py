@@ -14,7 +14,8 @@ import jax.numpy as jnp
 from jnpdispatch import extend
 from jnpdispatch.extend import namespace as np
 
-from .array import BlockArray, abbreviate, as_block, register_pytree, summarize
+from ..array import BlockArray
+from ..structure import abbreviate, as_block, in_order, summarize
 
 Sizes = tuple[int, ...]
 
@@ -80,7 +81,8 @@ class BlockMatrix(extend.Operators):
     _sizes: tuple[Sizes, Sizes]
 
     def __init__(self, blocks: Iterable[Iterable[Any]]) -> None:
-        self._grid = tuple(tuple(map(as_block, row)) for row in blocks)
+        rows = (in_order(row, "BlockMatrix") for row in in_order(blocks, "BlockMatrix"))
+        self._grid = tuple(tuple(map(as_block, row)) for row in rows)
         present = self._present()
         if any(isinstance(block, BlockArray) for block in present):
             raise TypeError(
@@ -91,10 +93,6 @@ class BlockMatrix(extend.Operators):
         if len(batches := {np.shape(block)[:-2] for block in present}) > 1:
             raise ValueError(f"BlockMatrix: the blocks' batch axes differ: {sorted(batches)}.")
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        _register(cls)
-
     @classmethod
     def _from_grid(cls, grid: Iterable[Iterable[Any]], heights: Sizes, widths: Sizes) -> Self:
         new = object.__new__(cls)
@@ -104,17 +102,10 @@ class BlockMatrix(extend.Operators):
     def _present(self) -> list[Any]:
         return [block for row in self._grid for block in row if block is not None]
 
-    def _flatten(self) -> tuple[list[Any], Any]:
-        return [block for row in self._grid for block in row], self._sizes
-
-    def _flatten_with_keys(self) -> tuple[list[Any], Any]:
-        blocks, layout = self._flatten()
-        return [(jax.tree_util.SequenceKey(i), b) for i, b in enumerate(blocks)], layout
-
-    @classmethod
-    def _unflatten(cls, sizes: Any, blocks: Sequence[Any]) -> Self:
+    def _restore(self, sizes: tuple[Sizes, Sizes], blocks: Sequence[Any]) -> None:
         width = len(sizes[1])
-        return cls._from_grid((blocks[i : i + width] for i in range(0, len(blocks), width)), *sizes)
+        self._grid = tuple(tuple(blocks[i : i + width]) for i in range(0, len(blocks), width))
+        self._sizes = sizes
 
     @classmethod
     def partition(cls, matrix: Any, block_size: Any) -> Self:
@@ -226,19 +217,12 @@ class BlockMatrix(extend.Operators):
         rows = abbreviate(self._grid, lambda row: f"[{abbreviate(row, summarize)}]")
         return f"{type(self).__name__}([{rows}])"
 
+    __str__ = extend.show_values
+
 
 def _shape(block: Any) -> tuple[int, ...]:
     shape: tuple[int, ...] = block.shape if hasattr(block, "shape") else np.shape(block)
     return shape
-
-
-def _register(cls: type) -> None:
-    register_pytree(
-        cls,
-        f"{cls.__module__}.{cls.__qualname__}",
-        lambda sizes: json.dumps(sizes).encode(),
-        lambda data: tuple(map(tuple, json.loads(data))),
-    )
 
 
 def _from_state(state: dict[str, Any]) -> BlockMatrix:
@@ -254,7 +238,13 @@ def _from_state(state: dict[str, Any]) -> BlockMatrix:
     return matrix
 
 
-_register(BlockMatrix)
+extend.pytree(
+    BlockMatrix,
+    flatten=lambda m: ([block for row in m._grid for block in row], m._sizes),
+    restore=BlockMatrix._restore,
+    key=jax.tree_util.SequenceKey,
+    from_bytes=lambda data: tuple(map(tuple, json.loads(data))),
+)
 extend.serializable(
     BlockMatrix,
     "BlockMatrix",
@@ -264,4 +254,5 @@ extend.serializable(
         "column_sizes": m.column_sizes,
     },
     from_state=_from_state,
+    errors=(LookupError, TypeError, ValueError, OverflowError),
 )

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jnpdispatch.extend import Call
 from jnpdispatch.extend import namespace as np
 
-from .array import BlockArray
-from .matrix import BlockMatrix, assemble
-from .matrix_rules import add_up, as_blocks, check_sizes, like_operand, rule
+from ..array import BlockArray
+from .array import BlockMatrix, assemble
+from .rules import add_up, as_blocks, check_sizes, like_operand, rule
 
 
 def _adjoint(block: Any) -> Any:
@@ -34,9 +34,9 @@ def cholesky(call: Call) -> Any:
         return NotImplemented
     matrix = matrix.astype(call.abstract().dtype)
     check_sizes(call, matrix.row_sizes, matrix.column_sizes, "row and column")
-    if call.get("symmetrize_input"):
+    if call.options.symmetrize_input:
         matrix = (matrix + _adjoint(matrix)) / 2
-    elif call.get("upper"):
+    elif call.options.upper:
         return NotImplemented
     count = len(matrix.row_sizes)
     factor: list[list[Any]] = [[None] * count for _ in range(count)]
@@ -51,7 +51,7 @@ def cholesky(call: Call) -> Any:
                 solved = np.linalg.solve_triangular(factor[j][j], _adjoint(rest), lower=True)
                 factor[i][j] = _adjoint(solved)
     lower = matrix._from_grid(factor, matrix.row_sizes, matrix.column_sizes)
-    return _adjoint(lower) if call.get("upper") else lower
+    return _adjoint(lower) if call.options.upper else lower
 
 
 def _check_right_side(call: Call) -> bool:
@@ -64,7 +64,7 @@ def _check_right_side(call: Call) -> bool:
 
 @rule("linalg.solve_triangular", note="by block substitution, skipping zero blocks.")
 def solve_triangular(call: Call) -> Any:
-    (matrix, b), lower, trans = call.operands, call.get("lower"), call.get("trans")
+    (matrix, b), lower, trans = call.operands, call.options.lower, call.options.trans
     if not _check_right_side(call):
         return NotImplemented
     if not isinstance(b, BlockArray) and np.ndim(b) == matrix.ndim - 1 > 1:  # a batch of vectors
@@ -79,7 +79,7 @@ def solve_triangular(call: Call) -> Any:
         rest = _minus_products(pieces[i], matrix.blocks[i], solved)
         diagonal = _dense_diagonal(matrix, matrix.blocks[i][i], i)
         solved[i] = np.linalg.solve_triangular(
-            diagonal, rest, lower=lower, unit_diagonal=call.get("unit_diagonal")
+            diagonal, rest, lower=lower, unit_diagonal=call.options.unit_diagonal
         )
     return like_operand(solved, b)
 

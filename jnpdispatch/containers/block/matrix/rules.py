@@ -12,9 +12,9 @@ from jnpdispatch import extend
 from jnpdispatch.extend import Call
 from jnpdispatch.extend import namespace as np
 
-from .array import BlockArray, positions
-from .array_rules import updated_block
-from .matrix import BlockMatrix, Sizes, assemble, spans
+from ..array import BlockArray
+from ..structure import positions, updated_block
+from .array import BlockMatrix, Sizes, assemble, spans
 
 rule = functools.partial(extend.rule, BlockMatrix)
 
@@ -44,7 +44,7 @@ def _zero_block(matrix: BlockMatrix, i: int, j: int) -> Any:
 
 
 def _chosen(call: Call) -> tuple[BlockMatrix, Any, Any]:
-    matrix, index = call.get("array"), call.get("index")
+    matrix, index = call.options.array, call.options.index
     index = index if isinstance(index, tuple) else (index,)
     if not isinstance(matrix, BlockMatrix) or len(index) > 2 or not call.uses_only():
         raise call.error(
@@ -80,7 +80,11 @@ def get_blocks(call: Call) -> Any:
 
 @rule(extend.update_at, note="updates whole blocks.")
 def update_blocks(call: Call) -> Any:
-    (matrix, rows, columns), method, values = _chosen(call), call.get("method"), call.get("values")
+    (matrix, rows, columns), method, values = (
+        _chosen(call),
+        call.options.method,
+        call.options.values,
+    )
     single = isinstance(rows, int) and isinstance(columns, int)
     rows, columns = _several(rows), _several(columns)
     region = _subgrid(matrix, rows, columns)
@@ -144,7 +148,7 @@ def elementwise(call: Call) -> Any:
     if any(isinstance(x, BlockArray) for x in call.operands):
         raise call.error("a BlockArray has no rows and columns. Use np.ravel on it first.")
     like = next(x for x in call.operands if isinstance(x, BlockMatrix))
-    if call.get("shape") is not None:
+    if call.options.shape is not None:
         return call.map(lambda m: next(iter(m._present()), jnp.zeros((), m.dtype)).astype(m.dtype))
     result = call.abstract()
     if not isinstance(result, jax.ShapeDtypeStruct) or result.shape != like.shape:
@@ -175,7 +179,7 @@ def elementwise(call: Call) -> Any:
 
 @rule("transpose", note="the grid and each block are transposed.")
 def transpose(call: Call) -> Any:
-    (matrix,), axes = call.operands, call.get("axes")
+    (matrix,), axes = call.operands, call.options.axes
     ndim = call.abstract().ndim
     order = [axis % ndim for axis in (range(ndim)[::-1] if axes is None else axes)]
     if order != [*range(ndim - 2), ndim - 1, ndim - 2]:
@@ -189,7 +193,11 @@ def assemble_grid(call: Call) -> Any:
     return call.map(assemble)
 
 
-@rule(extend.ANY, note="is assembled first, into a sparse matrix if any block is sparse.")
+@rule(
+    extend.ANY,
+    via=extend.Dense,
+    note="is assembled first, into a sparse matrix if any block is sparse.",
+)
 def on_assembled(call: Call) -> Any:
     """With only dense blocks, ``materialize`` does the same under the densify limit."""
     blocks = [b for x in call.operands if isinstance(x, BlockMatrix) for b in x._present()]
@@ -211,7 +219,7 @@ _COMBINE = {
 
 @rule(*_COMBINE, "mean", note="combines the blocks' results.")
 def reduce(call: Call) -> Any:
-    matrix, axis = call.operands[0], call.get("axis")
+    matrix, axis = call.operands[0], call.options.axis
     if not call.uses_only("axis", "keepdims") or matrix.ndim != 2 or not matrix.size:
         return NotImplemented
     result = call.abstract()
@@ -220,10 +228,7 @@ def reduce(call: Call) -> Any:
         return np.reshape(total / float(matrix.size // result.size), result.shape).astype(
             result.dtype
         )
-    axes = {
-        a % 2
-        for a in ((0, 1) if axis is None else axis if isinstance(axis, tuple | list) else (axis,))
-    }
+    axes = set(call.options.all_axes(2))
     if not axes:
         return NotImplemented
     dtype = matrix.dtype
@@ -286,7 +291,7 @@ def product(call: Call) -> Any:
         return np.matmul(a, b[:, None], **options)[..., 0]
     pieces = as_blocks(call, b, a.column_sizes, "column")
     results = [add_up(map(times, row, pieces)) for row in a.blocks]
-    dtype = call.get("preferred_element_type") or np.result_type(a, b)
+    dtype = call.options.preferred_element_type or np.result_type(a, b)
     for i, height in enumerate(a.row_sizes):
         if results[i] is None:
             empty = jnp.zeros((*a.shape[:-2], height, 0), dtype)

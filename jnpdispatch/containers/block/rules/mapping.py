@@ -10,7 +10,8 @@ import jax
 from jnpdispatch import extend
 from jnpdispatch.extend import namespace as np
 
-from .array import BlockArray, on_one_device
+from ..array import BlockArray
+from ..structure import on_one_device
 
 Rule = Callable[[extend.Call], Any]
 
@@ -56,7 +57,7 @@ def collect(call: extend.Call, like: BlockArray, results: list[Any]) -> Any:
 def block_by_block(call: extend.Call) -> Any:
     like = leading(call)
     changes: list[dict[str, Any]] = [{}] * len(like)
-    if isinstance(devices := call.get("device"), tuple):
+    if isinstance(devices := call.options.device, tuple):
         changes = [{"device": device} for device in one_each(call, devices, len(like), "device")]
     operands = rows(call.operands, len(like))
     return collect(

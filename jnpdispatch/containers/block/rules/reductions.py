@@ -7,13 +7,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jnpdispatch import extend
 from jnpdispatch.extend import Call, accumulator
 from jnpdispatch.extend import namespace as np
 
-from .array import BlockArray, on_one_device
-from .array_rules import aligned, is_flat_call
+from ..array import BlockArray
+from ..structure import on_one_device
+from .functions import aligned, is_flat_call
 from .mapping import Rule, block_by_block, fused, leading, rows
 
 _COMMON = ("axis", "keepdims", "where")
@@ -33,7 +35,7 @@ def whole_vector(*names: str, options: tuple[str, ...] = ()) -> Callable[[Rule],
                 call = aligned(call, (call.operand_names[0], "where"))
             leading(call)
             result = rule(call)
-            if result is NotImplemented or not call.get("keepdims"):
+            if result is NotImplemented or not call.options.keepdims:
                 return result
             return jax.tree.map(lambda x: np.reshape(x, (1,)), result, is_leaf=extend.is_container)
 
@@ -52,7 +54,7 @@ def _flat_result(call: Call) -> Any:
     """The dtype that the call gives on the flat vector. It raises what that would raise."""
     x = call.operands[0]
     flat = jax.ShapeDtypeStruct((x.size,), x.dtype)
-    unmasked: dict[str, Any] = {"where": True} if call.get("where") is not None else {}
+    unmasked: dict[str, Any] = {"where": True} if call.options.where is not None else {}
     unmasked |= {name: 0 for name in ("initial", "mean") if call.get(name) is not None}
     return jax.eval_shape(
         lambda v: call.with_arguments(**unmasked, **{call.operand_names[0]: v}).apply(),
@@ -66,11 +68,11 @@ def _parts(call: Call) -> list[tuple[Any, Any]]:
     dtype = x.dtype
     return [
         (block if np.result_type(block) == dtype else np.astype(block, dtype), mask)
-        for block, mask in rows([x, call.get("where")], len(x))
+        for block, mask in rows([x, call.options.where], len(x))
     ]
 
 
-def _in_dtype(dtype: Any, x: BlockArray) -> dict[str, Any]:
+def _in_dtype(dtype: DTypeLike, x: BlockArray) -> dict[str, Any]:
     """A dtype as a keyword, unless it changes nothing: a block's simple rule may not take one."""
     promotes = x.dtype.kind in "biu" and x.dtype.itemsize < jnp.result_type(int).itemsize
     return {} if dtype == x.dtype and not promotes else {"dtype": dtype}
@@ -83,17 +85,17 @@ def _masked(mask: Any) -> dict[str, Any]:
 @whole_vector("sum", "prod", "nansum", "nanprod", options=("dtype", "initial", "promote_integers"))
 def accumulate(call: Call) -> Any:
     dtype = _flat_result(call)
-    wide = accumulator(dtype) if call.get("dtype") is None else dtype
+    wide = accumulator(dtype) if call.options.dtype is None else dtype
     how = _in_dtype(wide, call.operands[0])
     partials = [call.func(block, **how, **_masked(mask)) for block, mask in _parts(call)]
     combine = np.sum if call.name.endswith("sum") else np.prod  # a partial's NaN is a real one
-    return np.astype(combine(_stack(partials), dtype=wide, initial=call.get("initial")), dtype)
+    return np.astype(combine(_stack(partials), dtype=wide, initial=call.options.initial), dtype)
 
 
 @whole_vector("max", "min", "nanmax", "nanmin", options=("initial",))
 def extreme(call: Call) -> Any:
     _flat_result(call)
-    initial = {} if call.get("initial") is None else {"initial": call.get("initial")}
+    initial = {} if call.options.initial is None else {"initial": call.options.initial}
     parts = [part for part in _parts(call) if initial or np.size(part[0])]
     return call.func(
         _stack([call.func(block, **initial, **_masked(mask)) for block, mask in parts])
@@ -121,7 +123,7 @@ def locate(call: Call) -> Any:
     return jnp.where(winner < 0, winner, within[winner])
 
 
-def _count(block: Any, mask: Any, skip_nan: bool, dtype: Any) -> Any:
+def _count(block: Any, mask: Any, skip_nan: bool, dtype: DTypeLike) -> Any:
     """How many of a block's elements a reduction sees. An int, unless the values decide."""
     if isinstance(block, BlockArray):
         if mask is None and not skip_nan:
@@ -142,8 +144,8 @@ def _count(block: Any, mask: Any, skip_nan: bool, dtype: Any) -> Any:
     return count
 
 
-def _total_count(call: Call, dtype: Any) -> Any:
-    count = _count(call.operands[0], call.get("where"), call.name.startswith("nan"), dtype)
+def _total_count(call: Call, dtype: DTypeLike) -> Any:
+    count = _count(call.operands[0], call.options.where, call.name.startswith("nan"), dtype)
     return jnp.asarray(float(count), dtype) if isinstance(count, int) else count
 
 
@@ -153,20 +155,22 @@ def mean(call: Call) -> Any:
     if not jnp.issubdtype(dtype, jnp.inexact):
         return NotImplemented
     add, wide = np.nansum if call.name == "nanmean" else np.sum, accumulator(dtype)
-    total = add(call.operands[0], **_in_dtype(wide, call.operands[0]), **_masked(call.get("where")))
+    total = add(
+        call.operands[0], **_in_dtype(wide, call.operands[0]), **_masked(call.options.where)
+    )
     return np.astype(total / _total_count(call, wide), dtype)
 
 
 @whole_vector("var", "std", "nanvar", "nanstd", options=("dtype", "ddof", "correction", "mean"))
 def spread(call: Call) -> Any:
-    dtype, x, centre = _flat_result(call), call.operands[0], call.get("mean")
+    dtype, x, centre = _flat_result(call), call.operands[0], call.options.mean
     if not jnp.issubdtype(dtype, jnp.floating) or isinstance(centre, BlockArray):
         return NotImplemented
     skip_nan, wide = call.name.startswith("nan"), accumulator(dtype)
     average, variance = (np.nanmean, np.nanvar) if skip_nan else (np.mean, np.var)
     if centre is None:
         centre_dtype = x.dtype if np.iscomplexobj(x) else wide
-        centre = average(x, dtype=centre_dtype, **_masked(call.get("where")))
+        centre = average(x, dtype=centre_dtype, **_masked(call.options.where))
     # Two passes, as in jnp: every block measures from the mean of the whole.
     centre = np.reshape(centre, ())
     squares = [jnp.zeros((), wide)] * (x.size == 0)
@@ -179,15 +183,13 @@ def spread(call: Call) -> Any:
             squares.append(
                 part * count if isinstance(count, float) else np.where(count > 0, part, 0) * count
             )
-    ddof = call.get("ddof") if call.get("correction") is None else call.get("correction")
-    freedom = _total_count(call, wide) - jnp.asarray(0 if ddof is None else ddof, wide)
-    result = np.sum(_stack(squares)) / jnp.where(freedom > 0, freedom, jnp.nan)
+    result = np.sum(_stack(squares)) / extend.degrees_of_freedom(call, _total_count(call, wide))
     return np.astype(np.sqrt(result) if call.name.endswith("std") else result, dtype)
 
 
 @whole_vector("average", options=("weights", "returned"))
 def average(call: Call) -> Any:
-    x, weights = aligned(call, ("a", "weights")).operands[0], call.get("weights")
+    x, weights = aligned(call, ("a", "weights")).operands[0], call.options.weights
     if weights is None:
         result = np.mean(x)
         total = jnp.full((), float(x.size), np.result_type(result))
@@ -199,13 +201,13 @@ def average(call: Call) -> Any:
         x, weights = np.astype(x, dtype), np.astype(weights, dtype)
         total = np.sum(weights)
         result = np.sum(x * weights) / total
-    return (result, total) if call.get("returned") else result
+    return (result, total) if call.options.returned else result
 
 
 @whole_vector("ptp", "linalg.vector_norm", "linalg.norm", options=("ord",))
 def norm(call: Call) -> Any:
     if call.name == "linalg.norm":
-        return np.linalg.vector_norm(call.operands[0], ord=call.get("ord"))
+        return np.linalg.vector_norm(call.operands[0], ord=call.options.ord)
     return extend.derived(call.with_arguments(keepdims=False))
 
 
@@ -216,7 +218,7 @@ def all_close(call: Call) -> Any:
 
 @whole_vector("vdot", options=("precision", "preferred_element_type"))
 def inner_product(call: Call) -> Any:
-    dtype = call.get("preferred_element_type") or np.result_type(*call.operands)
+    dtype = call.options.preferred_element_type or np.result_type(*call.operands)
     partials = []
     for a, b in rows(call.operands, len(leading(call))):
         nested = isinstance(a, BlockArray) or isinstance(b, BlockArray)

@@ -9,7 +9,8 @@ from jnpdispatch import extend
 from jnpdispatch.extend import Call
 from jnpdispatch.extend import namespace as np
 
-from .array import BlockArray, as_block, on_one_device, positions
+from ..array import BlockArray
+from ..structure import as_block, on_one_device, positions, updated_block
 from .creation import split_like
 from .mapping import block_by_block, fused, leading, one_each, ravel, rows
 
@@ -86,7 +87,7 @@ extend.refuse(
 
 
 def is_flat_call(call: Call) -> bool:
-    return call.get("axis") is None
+    return call.options.axis is None
 
 
 def aligned(call: Call, names: tuple[str, ...]) -> Call:
@@ -113,7 +114,7 @@ def on_flat_vector(call: Call) -> Any:
     first = call.operand_names[0]
     partners = (*_ALIGNED_WITH_FIRST, *("b",) * call.name.endswith("logsumexp"))
     call = aligned(call, _ALIGNED.get(call.name, (first, *partners)))
-    x, order = call.operands[0], call.get("order") or "C"
+    x, order = call.operands[0], call.options.order or "C"
     result = call.apply(on_one_device([ravel(operand, order) for operand in call.operands]))
     if call.name in _KEEPS_SHAPES and isinstance(x, BlockArray):
         return split_like(result, x)
@@ -145,7 +146,7 @@ rule("array", "asarray", "copy", note="stays a BlockArray; a list of them is sta
 @rule("shape", "ndim", "size", note="as its attribute; with an axis, one answer per block.")
 def measure(call: Call) -> Any:
     (x,) = call.operands
-    if call.get("axis") is None:
+    if call.options.axis is None:
         return getattr(x, call.name)
     return tuple(call.apply([block]) for block in x.blocks)
 
@@ -173,7 +174,7 @@ def compare(call: Call) -> Any:
     return jnp.all(jnp.stack(on_one_device(block_by_block(call).blocks)))
 
 
-def _holds_vectors(x: Any) -> bool:
+def _holds_vectors(x: object) -> bool:
     return all(map(_holds_vectors, x.blocks)) if isinstance(x, BlockArray) else np.ndim(x) <= 1
 
 
@@ -206,26 +207,18 @@ def product(call: Call) -> Any:
 
 @rule(extend.getitem, note="indexed in blocks.")
 def get_blocks(call: Call) -> Any:
-    x = call.get("array")
+    x = call.options.array
     if not isinstance(x, BlockArray) or not call.uses_only():
         raise call.error("only whole blocks can be indexed. Use np.where, or index np.ravel(x).")
-    return x[call.get("index")]
-
-
-def updated_block(block: Any, method: str, value: Any) -> Any:
-    if method == "set":
-        return np.asarray(value)
-    if method == "apply":
-        return value(block)
-    return getattr(np, {"min": "minimum", "max": "maximum"}.get(method, method))(block, value)
+    return x[call.options.index]
 
 
 @rule(extend.update_at, note="updates whole blocks.")
 def update_blocks(call: Call) -> Any:
-    x, method, values = call.get("array"), call.get("method"), call.get("values")
+    x, method, values = call.options.array, call.options.method, call.options.values
     if not isinstance(x, BlockArray) or not call.uses_only():
         raise call.error("only whole blocks can be updated. Use np.where, or update np.ravel(x).")
-    chosen = positions(call.get("index"), len(x), "BlockArray")
+    chosen = positions(call.options.index, len(x), "BlockArray")
     if isinstance(chosen, int):
         news = {chosen: values}
     elif isinstance(values, BlockArray | list | tuple):

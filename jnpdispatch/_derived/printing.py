@@ -1,0 +1,37 @@
+"""What ``print`` shows of a container."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy
+
+from .._dispatch.densify import to_dense
+from .._operators import Operators
+from .leaves import UnreadableLeaf
+
+
+def _is_printable(x: Operators) -> bool:
+    leaves = jax.tree.leaves(x)
+    if not all(isinstance(v, jax.Array) and not isinstance(v, jax.core.Tracer) for v in leaves):
+        return False
+    if not all(leaf.is_fully_addressable and not leaf.is_deleted() for leaf in leaves):
+        return False
+    try:
+        return bool(x.size <= min(numpy.get_printoptions()["threshold"], 10**6))
+    except UnreadableLeaf:
+        return False
+
+
+def _dense_text(x: Operators) -> str:
+    with jax.ensure_compile_time_eval():
+        return str(to_dense(x))
+
+
+def show_values(x: Any, text: Callable[[Any], str] = _dense_text) -> str:
+    """A ``__str__``: the values if they are concrete and few, and else ``repr(x)``.
+
+    Few is up to NumPy's print option ``threshold``. ``text`` formats them; by default, as NumPy
+    prints the dense form.
+    """
+    return text(x) if _is_printable(x) else repr(x)

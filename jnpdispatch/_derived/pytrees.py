@@ -1,0 +1,79 @@
+"""Making a container a pytree that can be exported, and that survives placeholder leaves."""
+
+import contextlib
+import functools
+import json
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+import jax
+
+from .leaves import UnreadableLeaf
+
+T = TypeVar("T")
+
+
+def pytree(
+    cls: type[T],
+    /,
+    *,
+    flatten: Callable[[T], tuple[Sequence[Any], Hashable]],
+    restore: Callable[[T, Any, Sequence[Any]], None],
+    key: Callable[[int], Hashable] = jax.tree_util.FlattenedIndexKey,
+    to_bytes: Callable[[Any], bytes] = lambda static: json.dumps(static).encode(),
+    from_bytes: Callable[[bytes], Hashable] | None = None,
+) -> None:
+    """Register a class, and each later subclass, with JAX's transforms and with ``jax.export``.
+
+    JAX puts placeholders, such as ``None`` and shardings, in place of leaves. So ``__init__`` is
+    not run to rebuild an instance, and where :func:`batch_shape` refuses a leaf, ``repr`` shows
+    the static data and the leaves' types instead of raising.
+
+    Args:
+      cls: the class.
+      flatten: returns an instance's children and its hashable static data.
+      restore: ``restore(blank, static, children)`` sets the fields of an empty instance. It must
+        not look at the children.
+      key: the entry of a key path for a child's position. Checkpoints hold these, so keep them.
+      to_bytes: serialises the static data for an exported program. By default, as JSON.
+      from_bytes: the inverse. Without it, the type cannot be an argument of a serialised export.
+    """
+
+    def flatten_with_keys(x: T) -> tuple[list[tuple[Hashable, Any]], Hashable]:
+        children, static = flatten(x)
+        return [(key(i), child) for i, child in enumerate(children)], static
+
+    def register(cls: type[T]) -> None:
+        def unflatten(static: Hashable, children: Any) -> T:
+            restore(blank := object.__new__(cls), static, children)
+            return blank
+
+        jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
+        if from_bytes is not None:
+            with contextlib.suppress(ValueError):  # a class defined twice, as in a notebook
+                jax.export.register_pytree_node_serialization(
+                    cls,
+                    serialized_name=f"{cls.__module__}.{cls.__qualname__}",
+                    serialize_auxdata=to_bytes,
+                    deserialize_auxdata=from_bytes,
+                )
+
+    own_hook, own_repr = vars(cls).get("__init_subclass__"), cls.__repr__
+
+    def __init_subclass__(subclass: type[T], /, **kwargs: Any) -> None:
+        inherited = super(cls, subclass).__init_subclass__  # type: ignore[arg-type, misc]
+        (own_hook.__get__(None, subclass) if own_hook else inherited)(**kwargs)
+        register(subclass)
+
+    @functools.wraps(own_repr)
+    def __repr__(x: T) -> str:
+        try:
+            return own_repr(x)  # type: ignore[call-arg]
+        except UnreadableLeaf:
+            children, static = flatten(x)
+            kinds = ", ".join(type(child).__name__ for child in children)
+            return f"{type(x).__name__}({static}, leaves=[{kinds}])"
+
+    register(cls)
+    cls.__init_subclass__ = classmethod(__init_subclass__)  # type: ignore[assignment, method-assign]
+    cls.__repr__ = __repr__  # type: ignore[assignment, method-assign]

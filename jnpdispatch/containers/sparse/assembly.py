@@ -1,0 +1,133 @@
+"""From a user's values and coordinates to a pattern and a leaf."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy
+from jax.typing import DTypeLike
+
+from jnpdispatch import extend
+from jnpdispatch.extend import accumulator, checked_shape
+from jnpdispatch.extend import namespace as np
+
+from .coordinates import Indices, Shape, group, linearize
+from .device import add_at
+from .pattern import Pattern
+
+Values = jax.Array | numpy.ndarray[Any, Any]
+
+_WHO = "np.sparse.from_coo"
+
+
+class IndexRangeError(IndexError, ValueError):
+    """An entry lies outside the shape."""
+
+
+def _without_mask(x: object, who: str) -> None:
+    if isinstance(x, numpy.ma.MaskedArray):
+        raise ValueError(f"{who}: a masked array would lose its mask. Use x.filled(0).")
+
+
+def concrete(x: Any, who: str, what: str = "the values") -> Indices:
+    _without_mask(x, who)
+    try:
+        return numpy.asarray(x)
+    except jax.errors.TracerArrayConversionError as error:
+        raise extend.DispatchError(
+            f"{who}: a SparseArray's pattern is fixed on the host, so {what} cannot be traced. "
+            "Inside jit even np.arange(3) is traced: use NumPy arrays (numpy.arange), or do this "
+            "outside the transform."
+        ) from error
+
+
+def as_values(values: Any, who: str) -> Values:
+    """A JAX array as it is, and a NumPy array in the dtype that JAX would give it."""
+    _without_mask(values, who)
+    if isinstance(values, numpy.ndarray):
+        dtype = jax.dtypes.canonicalize_dtype(values.dtype.newbyteorder("="))
+        return numpy.asarray(values, dtype)
+    return np.to_dense(values)
+
+
+def leaf_of(pattern: Pattern, values: Values) -> jax.Array:
+    """The leaf for values in row-major order."""
+    if not isinstance(values, numpy.ndarray):
+        return pattern.run(Pattern.pack, values.astype(values.dtype))
+    # Our own copy: on the CPU, JAX may keep using the memory that it is given.
+    stored = pattern.by_slot(values, 0)
+    leaf: jax.Array = jax.device_put((stored.copy() if stored is values else stored)[..., None, :])
+    return leaf
+
+
+def nonzeros(x: Any, dtype: DTypeLike | None = None) -> tuple[Values, Sequence[Indices], Shape]:
+    """The values, coordinates and shape of a dense array, without its zeros."""
+    who = "np.sparse.asarray"
+    dense = concrete(x, who, "a dense array (see np.sparse.extract), or the indices of a BCOO,")
+    values = as_values(dense, who) if dtype is None else dense.astype(jnp.result_type(dtype))
+    kept = values != 0
+    return values[kept], numpy.nonzero(kept) if dense.ndim else (), dense.shape
+
+
+def _flattened(values: Values, axes: list[Indices]) -> tuple[Values, list[Indices]]:
+    """The values with one axis of entries, after any batch axes, and an index array to match."""
+    if not axes:
+        return values if values.ndim else values[None], axes
+    rank = max(1, *(c.ndim for c in axes))
+    shapes = [values.shape[-rank:], *(c.shape for c in axes)]
+    mismatch = ValueError(
+        f"{_WHO}: the values have shape {values.shape}, but the indices have the shapes "
+        f"{', '.join(map(str, shapes[1:]))}."
+    )
+    # Lists of different lengths are a slip, even where one of them has length one.
+    if rank == 1 and len(set(shapes) - {()}) > 1:
+        raise mismatch
+    try:
+        entries = numpy.broadcast_shapes(*shapes)
+    except ValueError:
+        raise mismatch from None
+    batch, xp = values.shape[:-rank], numpy if isinstance(values, numpy.ndarray) else jnp
+    if values.shape != (*batch, math.prod(entries)):
+        values = xp.broadcast_to(values, batch + entries).reshape(*batch, math.prod(entries))
+    return values, [numpy.broadcast_to(c, entries).ravel() for c in axes]
+
+
+def _check_indices(axes: list[Indices], shape: Shape) -> None:
+    if len(axes) != len(shape):
+        raise ValueError(
+            f"{_WHO}: the shape {shape} needs {len(shape)} index arrays, not {len(axes)}."
+        )
+    for axis, (c, length) in enumerate(zip(axes, shape, strict=True)):
+        if c.size and c.dtype.kind not in "iu":
+            raise TypeError(
+                f"{_WHO}: indices must be integers, but those of axis {axis} are {c.dtype}."
+            )
+        if c.size and not 0 <= c.min() <= c.max() < length:
+            bad = c.min() if c.min() < 0 else c.max()
+            raise IndexRangeError(
+                f"{_WHO}: the index {bad} is out of range for axis {axis} of the shape {shape}."
+            )
+
+
+def assemble(values: Any, coords: Sequence[Any], shape: Any) -> tuple[Pattern, jax.Array]:
+    if isinstance(coords, Mapping):
+        raise TypeError(f"{_WHO}: pass a sequence of index arrays, not a {type(coords).__name__}.")
+    shape, axes = checked_shape(shape, _WHO), [concrete(c, _WHO, "the coordinates") for c in coords]
+    _check_indices(axes, shape)
+    values, axes = _flattened(as_values(values, _WHO), axes)
+    count, wide = values.shape[-1], accumulator(values.dtype)
+    order, firsts = group(linearize(axes, shape, count))
+    distinct = order[firsts]
+    pattern = Pattern([c[distinct] for c in axes], shape, len(firsts))
+    if not isinstance(values, jax.core.Tracer) and not getattr(values, "committed", False):
+        values = numpy.asarray(values)[..., order]
+        if pattern.nnz < count:
+            values = numpy.add.reduceat(values, firsts, -1, wide).astype(values.dtype)
+        return pattern, leaf_of(pattern, values)
+    slots = numpy.empty(count, numpy.int64)
+    slots[order] = pattern.slots.repeat(numpy.diff(firsts, append=count))
+    terms = jnp.moveaxis(values, -1, 0).astype(wide)
+    total = add_at(jnp.zeros((pattern.layout.size, *terms.shape[1:]), wide), [slots], terms)
+    return pattern, jnp.moveaxis(total, 0, -1)[..., None, :].astype(values.dtype)

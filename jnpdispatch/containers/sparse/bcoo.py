@@ -1,0 +1,90 @@
+"""Reading a ``BCOO`` or a ``BCSR``. Nothing else looks at one that has not been through here.
+
+They allow much that ``todense`` honours and the rest of ``jax.experimental.sparse`` does not.
+``canonical`` returns a ``BCOO`` with the same dense form in which:
+
+- indices are at least 32 bits wide, and none is negative;
+- padding has the index ``shape`` and the value zero, and passes no gradient;
+- no batch axis is broadcast;
+- no position repeats, unless the caller says that it only adds the values up.
+"""
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy
+
+from .coordinates import every_position
+from .device import take
+
+if TYPE_CHECKING:
+    from jax.experimental.sparse import BCOO, BCSR
+
+
+def with_data(x: "BCOO", data: jax.Array) -> "BCOO":
+    return type(x)((data, x.indices), shape=x.shape, unique_indices=x.unique_indices)
+
+
+def _widened(indices: Any, length: int) -> jax.Array:
+    is_wide = indices.dtype.itemsize == 8 or length >= 2**31
+    return jnp.asarray(indices, jax.dtypes.canonicalize_dtype("int64" if is_wide else "int32"))
+
+
+def _tidied(x: "BCOO | BCSR") -> "BCOO":
+    from jax.experimental.sparse import BCOO, BCSR
+
+    longest = max(x.shape, default=0)
+    if isinstance(x, BCSR):
+        columns, pointers = _widened(x.indices, longest), _widened(x.indptr, longest)
+        x = BCSR((x.data, columns, pointers), shape=x.shape).to_bcoo()
+    batch, indices = x.shape[: x.n_batch], _widened(x.indices, longest)
+    lengths = numpy.array(x.shape[x.n_batch : x.n_batch + x.n_sparse], indices.dtype)
+    lengths = lengths.reshape((1,) * (x.n_batch + 1) + lengths.shape)
+    indices = jnp.broadcast_to(indices, batch + indices.shape[x.n_batch :])
+    if jnp.issubdtype(x.indices.dtype, jnp.signedinteger):
+        indices = jnp.where(indices < 0, indices + lengths, indices)
+    is_entry = ((indices >= 0) & (indices < lengths)).all(-1)
+    data = jnp.where(
+        is_entry.reshape(is_entry.shape + (1,) * x.n_dense), x.data, jnp.zeros((), x.dtype)
+    )
+    indices = jnp.where(is_entry[..., None], indices, lengths)
+    return BCOO((data, indices), shape=x.shape, unique_indices=x.unique_indices)
+
+
+@functools.partial(jax.jit, static_argnames="is_linear", inline=True)
+def canonical(x: "BCOO | BCSR", is_linear: bool = False) -> "BCOO":
+    """See above. Summing duplicates takes a sort, which ``is_linear`` skips for floats."""
+    x = _tidied(x)
+    if x.unique_indices or not x.nse or (is_linear and jnp.issubdtype(x.dtype, jnp.inexact)):
+        return x
+    counted = with_data(x, x.data.astype(jnp.int32)) if x.dtype == bool else x
+    summed = counted.sum_duplicates(nse=x.nse if x.n_sparse else 1, remove_zeros=False)
+    return with_data(summed, summed.data.astype(x.dtype))
+
+
+def to_dense(x: "BCOO | BCSR") -> jax.Array:
+    tidy: BCOO = canonical(x, is_linear=True)
+    if tidy.dtype == bool:  # which todense does not take
+        return with_data(tidy, tidy.data.astype(jnp.int32)).todense() != 0
+    return tidy.todense()
+
+
+def is_traced(x: "BCOO | BCSR") -> bool:
+    """Whether the pattern is traced. The values may be, either way."""
+    pattern = x.indices, getattr(x, "indptr", None)
+    return any(isinstance(array, jax.core.Tracer) for array in pattern)
+
+
+def to_coo(x: "BCOO | BCSR") -> Any:
+    if is_traced(x):
+        return NotImplemented
+    with jax.ensure_compile_time_eval():
+        x = _tidied(x)
+    full = (*x.shape[: x.n_batch], x.nse, *x.shape[x.n_batch + x.n_sparse :])
+    positions = every_position(full)
+    indices = numpy.asarray(x.indices)[tuple(positions[: x.n_batch + 1])]
+    real = numpy.flatnonzero((indices < x.shape[x.n_batch : x.n_batch + x.n_sparse]).all(1))
+    coords = [*positions[: x.n_batch], *indices.T, *positions[x.n_batch + 1 :]]
+    return take(x.data.ravel(), real), [c[real] for c in coords], x.shape

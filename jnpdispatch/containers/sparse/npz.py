@@ -1,0 +1,87 @@
+"""SciPy's ``.npz``. Every function here raises ``ValueError`` for a bad file.
+
+SciPy before 1.17 saves only two index arrays, whatever the rank, so arrays that are not matrices
+are written and read here, under the names that later versions use.
+"""
+
+import io
+import math
+import zipfile
+import zlib
+from typing import Any
+
+import numpy
+from numpy.lib import format as npy
+
+_BROKEN_ZIP = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError)
+_BROKEN_MATRIX = (AttributeError, LookupError, NotImplementedError, OverflowError, TypeError)
+
+
+def _arrays(data: bytes, most_bytes: int) -> dict[str, Any]:
+    """The members, once it is seen that they are as large as they say and within the limit."""
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        check_size(sum(info.file_size for info in archive.infolist()), most_bytes)
+        arrays = {}
+        for info in archive.infolist():
+            if info.filename.endswith(".npy"):
+                with archive.open(info) as member:
+                    is_first_version = npy.read_magic(member) == (1, 0)
+                    header = (
+                        npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+                    )
+                    shape, _, dtype = header(member)
+                    if math.prod(shape) * dtype.itemsize > info.file_size:
+                        raise ValueError(f"{info.filename} declares more values than it holds")
+                    member.seek(0)
+                    arrays[info.filename.removesuffix(".npy")] = npy.read_array(member)
+    return arrays
+
+
+def check_size(size: int, most_bytes: int) -> None:
+    if size > most_bytes:
+        raise ValueError(
+            f"it expands to more than {most_bytes:,} bytes. To allow that, pass max_bytes="
+        )
+
+
+def _matrix(arrays: dict[str, Any], most_bytes: int) -> Any:
+    import scipy.sparse
+
+    kind, shape = arrays["format"].astype(str).item(), tuple(arrays["shape"].tolist())
+    if kind == "coo":
+        coords = arrays["coords"] if "coords" in arrays else [arrays["row"], arrays["col"]]
+        return scipy.sparse.coo_array((arrays["data"], tuple(coords[-len(shape) :])), shape)
+    if kind == "dia":
+        check_size(4 * shape[0], most_bytes)  # converting it makes a pointer for each row
+        return scipy.sparse.dia_array((arrays["data"], arrays["offsets"]), shape).tocoo()
+    cls = {
+        "csr": scipy.sparse.csr_array,
+        "csc": scipy.sparse.csc_array,
+        "bsr": scipy.sparse.bsr_array,
+    }[kind]
+    matrix = cls((arrays["data"], arrays["indices"], arrays["indptr"]), shape)
+    matrix.check_format(full_check=True)  # SciPy's C++ trusts the index pointers
+    return matrix.tocoo()
+
+
+def read(data: bytes, most_bytes: int) -> Any:
+    """A ``coo_array``, which may have duplicates."""
+    try:
+        arrays = _arrays(data, most_bytes)
+    except _BROKEN_ZIP as error:
+        raise ValueError(f"it is truncated or corrupt ({error})") from error
+    try:
+        return _matrix(arrays, most_bytes)
+    except _BROKEN_MATRIX as error:
+        raise ValueError(f"its members, {sorted(arrays)}, are not a sparse matrix") from error
+
+
+def write(stream: io.BytesIO, matrix: Any) -> None:
+    import scipy.sparse
+
+    if matrix.ndim == 2:  # CSR, unless its pointer for each row would dwarf the entries
+        is_compact = matrix.shape[0] <= max(4 * matrix.nnz, 2**20)
+        scipy.sparse.save_npz(stream, matrix.tocsr() if is_compact else matrix)
+    else:
+        members = {"coords": matrix.coords, "shape": matrix.shape, "data": matrix.data}
+        numpy.savez_compressed(stream, format=b"coo", _is_array=True, **members)
