@@ -27,7 +27,13 @@ from typing import Any, NamedTuple
 
 from ._catalog import Family, Output, Role, Trait
 from ._derived import defaults as _defaults  # noqa: F401  (registers on import)
-from ._derived.arguments import accumulator, checked_shape, checked_update, degrees_of_freedom
+from ._derived.arguments import (
+    accumulator,
+    checked_shape,
+    checked_update,
+    degrees_of_freedom,
+    probing,
+)
 from ._derived.derivations import derive, derived
 from ._derived.einsum import PRODUCTS, Einsum, as_einsum
 from ._derived.grids import grid_sizes
@@ -186,6 +192,7 @@ __all__ = [
     "mirror",
     "namespace",
     "open_for_saving",
+    "probing",
     "pytree",
     "refuse",
     "rule",

@@ -1,18 +1,6 @@
 import os
 from importlib.metadata import version
 
-# Before JAX starts. The tests are bound by compile time, so XLA's slower passes are turned off.
-os.environ["XLA_FLAGS"] = " ".join(
-    [
-        "--xla_force_host_platform_device_count=4",
-        "--xla_backend_optimization_level=0",
-        "--xla_llvm_disable_expensive_passes=true",
-        "--xla_cpu_parallel_codegen_split_count=1",
-        "--xla_cpu_use_fusion_emitters=false" if version("jaxlib").startswith("0.10.") else "",
-    ]
-)
-os.environ["JAX_PLATFORMS"] = "cpu"
-
 import jax
 import numpy
 import pytest
@@ -20,7 +8,42 @@ import pytest
 import jnpdispatch as np
 from jnpdispatch import extend
 
+# The tests are bound by compile time, so most run without XLA's slower passes.
+_QUICK_COMPILES = [
+    "--xla_backend_optimization_level=0",
+    "--xla_llvm_disable_expensive_passes=true",
+    "--xla_cpu_use_fusion_emitters=false" if version("jaxlib").startswith("0.10.") else "",
+]
 _MOST_MAPPINGS = 30_000
+
+
+def pytest_configure(config):
+    """XLA reads its flags once, when JAX is first used, so a process has one setting."""
+    flags = ["--xla_force_host_platform_device_count=4", "--xla_cpu_parallel_codegen_split_count=1"]
+    flags += [] if config.option.markexpr == "optimised" else _QUICK_COMPILES
+    os.environ.update(XLA_FLAGS=" ".join(flags), JAX_PLATFORMS="cpu")
+    jax.config.update("jax_platforms", "cpu")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("optimised") and _QUICK_COMPILES[0] in os.environ["XLA_FLAGS"]:
+        pytest.fail("This test needs XLA's optimiser. Select it with -m optimised alone.")
+
+
+@pytest.fixture
+def compiles():
+    """A list that gains an item for each program that is compiled."""
+    seen = []
+
+    def listen(event, duration, **_):
+        if event.endswith("backend_compile_duration"):
+            seen.append(duration)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    jax.jit(lambda: 1)()
+    assert seen.pop(), "JAX has renamed its event"
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """Comparing with an oracle, eagerly and under jit."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy
@@ -15,7 +17,7 @@ def dense(tree):
 def assert_same(actual, expected, tolerance=1e-5):
     """The same structure, shapes, dtypes and values."""
     found, wanted = jax.tree.leaves(dense(actual)), jax.tree.leaves(dense(expected))
-    assert len(found) == len(wanted)
+    assert len(found) == len(wanted) > 0
     for a, b in zip(found, wanted, strict=True):
         assert (a.shape, a.dtype) == (b.shape, b.dtype)
         if jnp.issubdtype(a.dtype, jnp.inexact):
@@ -40,6 +42,11 @@ def check(f, *args, kind=None, tolerance=1e-5):
             leaves = jax.tree.leaves(result, is_leaf=extend.is_container)
             assert all(isinstance(leaf, kind) for leaf in leaves)
     return result
+
+
+def find(module, name):
+    """A function by its dotted name, or None if this version of JAX lacks it."""
+    return functools.reduce(lambda found, part: getattr(found, part, None), name.split("."), module)
 
 
 def holey(rng, shape, density=0.4, dtype="float32"):

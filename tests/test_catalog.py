@@ -1,7 +1,6 @@
 """The catalog is complete, and its traits are true."""
 
 import collections
-import functools
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ import pytest
 import jnpdispatch as np
 from jnpdispatch import _catalog, extend
 from jnpdispatch.testing._cases import CASES, M, Sample
-from tests.helpers import assert_same
+from tests.helpers import assert_same, find
 from tests.test_namespace import MODULES, functions
 
 EVERYTHING = {
@@ -63,14 +62,17 @@ def test_roles():
 def calls_with(trait, rng):
     """Each case of a trait's functions, as a function of its data operands, and those."""
     cases = [*CASES, *((n, (M,), {}) for n in EVERYTHING if n.startswith(("nn.", "scipy.")))]
+    count = 0
     for name, args, kwargs in cases:
-        func = functools.reduce(lambda m, n: getattr(m, n, None), name.split("."), np)
+        func = find(np, name)
         if func and (trait is None or trait in extend.info(func).traits):
             args, kwargs = jax.tree.map(
                 lambda x: jnp.asarray(x.draw(rng)) if isinstance(x, Sample) else x, (args, kwargs)
             )
             slots = func._dispatcher.parameters.slots(args, kwargs)
             yield extend.Call(func._dispatcher, args, kwargs, slots)
+            count += 1
+    assert count, "no case has this trait"
 
 
 def changed(call, change, only=None):

@@ -1,6 +1,7 @@
 """The built-in containers against jax.numpy, over the whole catalog, and the kit that does it."""
 
 import dataclasses
+import weakref
 
 import jax
 import numpy
@@ -10,7 +11,7 @@ import jnpdispatch as np
 from jnpdispatch import extend
 from jnpdispatch.testing import CHECKS, assert_allclose, assert_array_equal, check_container
 from jnpdispatch.testing._cases import CASES
-from tests.samples import BUILT_INS
+from tests.samples import BUILT_INS, sparse_oracle
 
 NAMES = list(dict.fromkeys(case.name for case in CASES))
 PARTS = 8
@@ -27,6 +28,7 @@ def sweep(name, part, checks):
         n for n in NAMES if name == "block" and matrix.get(n, {}).get("BlockArray") == "refuses"
     }
     assert set(report.refused) <= allowed
+    assert len(report.untested) <= (0 if name in ("sparse", "view") else len(report.right))
     assert len(allowed) < 0.05 * len(NAMES)
 
 
@@ -36,11 +38,40 @@ def test_a_sample_of_the_sweep(name, part):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("part", range(PARTS))
 @pytest.mark.parametrize("name", BUILT_INS)
+@pytest.mark.parametrize("part", range(PARTS))  # outermost, so a worker reuses jnp's programs
 def test_the_sweep(name, part):
     checks = ["values"] + ["jit"] * (name != "scipy")  # a SciPy matrix is no pytree
     sweep(name, part, checks + ["keywords", "vmap", "grad"] * (name in FULLY_CHECKED))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("part", range(PARTS))
+def test_the_sweep_in_tuned_layouts(part, monkeypatch):
+    """The samples are too small to be tuned, so the thresholds come down to them."""
+    for name, value in {
+        "layout.TUNED_FROM": 1,
+        "rearrange.TUNED_FROM": 1,
+        "layout._CHUNK": 2,
+        "layout._LEAST_FILL": 0.5,
+        "pattern._alive": weakref.WeakValueDictionary(),  # so no other test meets these layouts
+    }.items():
+        monkeypatch.setattr(f"jnpdispatch.containers.sparse.{name}", value)
+    kept = numpy.array([[1, 1, 0, 1], [0, 1, 0, 0], [1, 0, 1, 1], [1, 0, 1, 1]], bool)
+
+    def make(values):
+        return np.sparse.asarray(values * kept) if values.shape[-2:] == (4, 4) else None
+
+    layout = make(numpy.ones((4, 4)))._pattern.layout
+    assert [type(found).__name__ for found in layout.parts] == ["Diagonals", "Chunks"]
+    assert layout.size > make(numpy.ones((4, 4))).nnz  # it has padding
+    levels = extend.support_matrix([np.SparseArray])
+    names = [n for n in NAMES if levels.get(n, {}).get("SparseArray") == "keeps structure"]
+    report = check_container(
+        make, sparse_oracle, checks=["jit", "vmap", "grad"], functions=names[part::PARTS]
+    )
+    report.assert_ok()
+    assert not report.refused
 
 
 @pytest.mark.parametrize(
@@ -120,6 +151,29 @@ def test_converting_in_unflatten_is_caught(Box):
 def test_a_factory_with_no_samples_fails():
     with pytest.raises(AssertionError, match="0 right"):
         check_container(lambda x: None).assert_ok()
+
+
+def test_a_check_that_compared_nothing_is_no_pass(Box):
+    extend.rule(Box, extend.ANY)(lambda call: 42)
+    with pytest.raises(AttributeError, match="misspelt"):
+        check_container(lambda x: Box(np.asarray(x)), lambda box: box.misspelt, functions=["sin"])
+    report = run(Box, "argmax", checks=["grad", "placeholders"])
+    assert (report.right, report.untested) == (["placeholders"], ["argmax"])
+    with pytest.raises(AssertionError, match="1 untested"):
+        report.assert_ok()
+
+
+def test_a_fault_at_run_time_is_laid_to_its_own_check(Box):
+    def sin(call):
+        traced = isinstance(inner(call), jax.core.Tracer)
+        return (
+            jax.pure_callback(lambda x: 1 / 0, inner(call), inner(call))
+            if traced
+            else NotImplemented
+        )
+
+    extend.rule(Box, np.sin)(sin)
+    assert run(Box, "sin").wrong["sin"].startswith("jit")
 
 
 def test_assertions_check_structure():

@@ -321,6 +321,32 @@ def test_dispatchable():
     assert shrink.__doc__.startswith("Soft thresholding.")
 
 
+def test_functions_of_one_name_do_not_share_handlers():
+    def scaling(factor):
+        return extend.dispatchable(lambda x: factor * x, family=extend.ELEMENTWISE)
+
+    source = types.ModuleType("theirs")
+    source.double = lambda x: 2 * x
+    x = np.blockarray([[1.0]])
+    for first, second in (scaling(2), scaling(2)), [extend.mirror(source).double for _ in "ab"]:
+        first.register(np.SparseArray)(lambda x: "signature")
+        extend.rule(np.BlockArray, first)(lambda call: "rule")
+        extend.claim(first, parameter="x", when=lambda x: x == "?")(lambda call: "claim")
+        assert (first(np.sparse.eye(1)), first(x), first("?")) == ("signature", "rule", "claim")
+        with np.options(densify="allow"):
+            assert (np.sum(second(np.sparse.eye(1))), second("?")) == (2, "??")
+        assert "rule" not in np.explain(second, x).replace("the rule of", "")
+
+
+def test_a_users_module_with_the_name_of_one_of_ours():
+    def norm(x):
+        return "theirs"
+
+    norm.__module__, norm.__qualname__ = "linalg", "norm"
+    assert extend.dispatchable(norm)(np.lazy.eye(4)) == "theirs"
+    assert numpy.linalg.norm(np.lazy.eye(4)) == 2
+
+
 class TestOperators:
     x = property(lambda self: np.blockarray([[1.0, 2.0], [3.0]]))
 

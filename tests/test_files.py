@@ -4,6 +4,9 @@ import io
 import json
 import os
 import pickle
+import stat
+import threading
+import types
 import zipfile
 from pathlib import Path
 
@@ -11,7 +14,6 @@ import jax
 import jax.numpy as jnp
 import numpy
 import pytest
-import scipy.sparse
 
 import jnpdispatch as np
 from jnpdispatch import extend
@@ -118,13 +120,14 @@ def test_damage_is_an_error_or_harmless(rng):
         with pytest.raises(np.FileFormatError, match="truncated or corrupt"):
             np.load(io.BytesIO(data[:length]))
     expected = np.load(FIXTURE)
-    for position in rng.integers(46, len(data), 60):
+    for position in *range(46), *rng.integers(46, len(data), 60):
         damaged = bytearray(data)
         damaged[position] ^= 0x10
         try:
             loaded = np.load(io.BytesIO(damaged))
         except np.FileFormatError:
             continue
+        assert not isinstance(loaded, numpy.lib.npyio.NpzFile)
         assert_identical(dict(loaded), dict(expected))
 
 
@@ -167,51 +170,102 @@ def test_absurd_files(arguments, message):
         np.load(crafted(**arguments))
 
 
-@pytest.mark.parametrize("name", ["a.npz", "a.mtx", "a.mtx.gz", "a.npz.gz"])
-@pytest.mark.parametrize("dtype", ["float32", "complex64", "int32"])
-def test_scipy_formats(tmp_path, name, dtype):
-    values = (numpy.array([[10, 0, -25], [0, 1, 0]]) / 3).astype(dtype)
-    np.sparse.save(tmp_path / name, np.sparse.asarray(values))
-    assert_same(np.sparse.load(tmp_path / name).astype(dtype), values, 0)
-    if name == "a.npz":
-        numpy.testing.assert_array_equal(scipy.sparse.load_npz(tmp_path / name).toarray(), values)
+@pytest.mark.parametrize("opener", [open, gzip.open])
+@pytest.mark.parametrize("modes", [["wb"], ["wb", "ab"]])
+def test_several_saves_in_one_stream(tmp_path, opener, modes):
+    A, path = everything()["sparse"], tmp_path / "log"
+    saved = [A, np.arange(3), 7 * A, everything()["blocks"]]
+    for mode in modes:
+        with opener(path, mode) as stream:
+            for x in saved:
+                np.save(stream, x)
+    with opener(path, "rb") as stream:
+        assert_identical([np.load(stream) for _ in saved * len(modes)], saved * len(modes))
+        assert not stream.read()
+    if opener is open:
+        assert_identical(np.load(path), A)
 
 
-MARKET = (
-    "%%MatrixMarket matrix coordinate real symmetric\n% a comment, é\n2 2 2\n1 1 1.5\n2 1 -2e0\n"
-)
+def test_streams_that_release_one_wrote():
+    """It put offsets from the start of the stream, and on a pipe, sizes after the data."""
+    with zipfile.ZipFile(FIXTURE) as source:
+        members = {name: source.read(name) for name in source.namelist()}
+    for is_pipe in False, True:
+        stream = io.BytesIO()
+        stream.write(b"before")
+        target = (
+            types.SimpleNamespace(write=stream.write, flush=stream.flush) if is_pipe else stream
+        )
+        with zipfile.ZipFile(target, "w") as archive:
+            for name, data in members.items():
+                archive.writestr(name, data)
+        stream.seek(6)
+        assert_identical(dict(np.load(stream)), dict(np.load(FIXTURE)))
+
+
+def test_the_draft_is_never_more_open_than_the_file(tmp_path):
+    path = tmp_path / "secret"
+    path.touch()
+    for mode in 0o600, 0o640:
+        path.chmod(mode)
+        with extend.open_for_saving(path) as stream:
+            assert stat.S_IMODE(os.fstat(stream.fileno()).st_mode) == 0o600
+        assert stat.S_IMODE(path.stat().st_mode) == mode
 
 
 @pytest.mark.parametrize(
-    "data",
-    [
-        MARKET.encode(),
-        MARKET.replace("\n", "\r\n").encode("utf-8-sig"),
-        MARKET.encode("utf-16"),
-        MARKET.rstrip().encode("latin-1"),
-        gzip.compress(MARKET.replace("\n", "\r\n").encode()),
-        MARKET.replace("e0", "D0").encode(),
-    ],
-    ids=["plain", "windows", "utf-16", "unterminated", "gzip", "fortran"],
+    ("name", "save", "load"),
+    [("a.npy", np.save, np.load), ("a.mtx", np.sparse.save, np.sparse.load)],
 )
-def test_matrix_market_as_people_save_it(data):
-    assert np.to_dense(np.sparse.load(io.BytesIO(data))).tolist() == [[1.5, -2], [-2, 0]]
+def test_a_pipe_is_written_to(tmp_path, name, save, load):
+    path, received = tmp_path / name, []
+    os.mkfifo(path)
+    reader = threading.Thread(target=lambda: received.append(path.read_bytes()), daemon=True)
+    reader.start()
+    save(path, np.sparse.eye(2))
+    reader.join(30)
+    assert path.is_fifo()
+    assert_same(load(io.BytesIO(received[0])), np.eye(2))
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        MARKET.replace("1.5", "1,5"),
-        MARKET.replace("1.5", "1 500.5"),
-        MARKET.replace("1.5", "1.500.5"),
-        MARKET.replace("2 2 2", "2 2 3"),
-        MARKET.replace("2 2 2", f"2 2 {10**14}"),
-        MARKET.replace("2 1 -", "3 1 -"),
-        MARKET.replace("real", "integer"),
-        "",
-        "hello",
-    ],
-)
-def test_bad_matrix_market(text):
-    with pytest.raises(np.FileFormatError, match="load cannot read"):
-        np.sparse.load(io.BytesIO(text.encode()))
+@pytest.mark.parametrize("error", [AttributeError, KeyError, TypeError, ValueError])
+def test_a_fault_in_a_codec_is_not_called_corruption(scope, error):
+    def from_state(state):
+        raise error("its own")
+
+    Mine = extend.container(type("Mine", (), {}))
+    extend.serializable(Mine, "tests.Mine", to_state=lambda x: 1, from_state=from_state)
+    with pytest.raises(Exception, match="its own") as caught:
+        through_a_file(Mine())
+    assert caught.type is (np.FileFormatError if error is ValueError else error)
+
+
+def spoilt(node):
+    """Copies of a JSON tree, each with one part missing or of another type."""
+    yield from (None, "text", -1, 0.5, [], [[1]], {"dict": {}})
+    if isinstance(node, dict):
+        for key, value in node.items():
+            yield {k: v for k, v in node.items() if k != key}
+            yield from (node | {key: other} for other in spoilt(value))
+    elif isinstance(node, list):
+        for i, value in enumerate(node):
+            yield from ([*node[:i], other, *node[i + 1 :]] for other in spoilt(value))
+
+
+@pytest.mark.filterwarnings("ignore:shape requires ndarray")
+@pytest.mark.parametrize("name", ["sparse", "view", "lazy", "range", "matrix", "blocks"])
+def test_a_senseless_manifest_raises_only_our_error(name):
+    np.save(stream := io.BytesIO(), everything()[name])
+    with zipfile.ZipFile(stream) as source:
+        members = {name: source.read(name) for name in source.namelist()}
+    refused = 0
+    for manifest in spoilt(json.loads(members["jnpdispatch.json"])):
+        with zipfile.ZipFile(stream := io.BytesIO(), "w") as archive:
+            for member, data in (members | {"jnpdispatch.json": json.dumps(manifest)}).items():
+                archive.writestr(member, data)
+        stream.seek(0)
+        try:
+            np.load(stream)
+        except np.FileFormatError:
+            refused += 1
+    assert refused > 50

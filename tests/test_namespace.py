@@ -17,6 +17,7 @@ import pytest
 import jnpdispatch as np
 from jnpdispatch import extend
 from jnpdispatch.testing._cases import CASES, Sample
+from tests.helpers import find
 
 MODULES = {
     "jnpdispatch": "jax.numpy",
@@ -79,8 +80,8 @@ def test_bad_calls_fail_alike(module):
 @pytest.mark.parametrize("part", range(6))
 def test_same_results_and_jaxpr(part, rng):
     for name, args, kwargs in CASES[part::6]:
-        ours = functools.reduce(lambda m, n: getattr(m, n, None), name.split("."), np)
-        theirs = functools.reduce(lambda m, n: getattr(m, n, None), name.split("."), jnp)
+        ours = find(np, name)
+        theirs = find(jnp, name)
         if theirs is None:
             continue
         leaves, structure = jax.tree.flatten((args, kwargs))
@@ -96,7 +97,8 @@ def test_same_results_and_jaxpr(part, rng):
         traced = [
             outcome(jax.make_jaxpr(functools.partial(call, f)), arrays)[0] for f in (ours, theirs)
         ]
-        assert traced[0] == traced[1] or traced[0][0] is traced[1][0] is not traced[0][:1], name
+        # The message of a tracing error names source lines, which differ.
+        assert len({found if isinstance(found, str) else found[0] for found in traced}) == 1, name
 
 
 def test_creation_is_unchanged():
@@ -166,11 +168,12 @@ def test_import_starts_no_backend_and_stays_light():
     code = (
         "import sys, jnpdispatch, jax\n"
         "jax.config.update('jax_num_cpu_devices', 3)\n"  # an error once a backend has started
-        "assert not {'scipy.sparse', 'jax.experimental.sparse', 'jnpdispatch.nn'} & "
-        "set(sys.modules)\n"
-        "assert jnpdispatch.sin.__doc__.startswith('Mirrors')"
+        "print({'scipy.sparse', 'jax.experimental.sparse', 'jnpdispatch.nn'} & set(sys.modules))\n"
+        "print(jnpdispatch.sin.__doc__.splitlines()[0])"
     )
-    subprocess.run([sys.executable, "-OO", "-c", code], check=True)
+    # -OO removes docstrings, and asserts too: so the child only prints.
+    output = subprocess.check_output([sys.executable, "-OO", "-c", code], text=True)
+    assert output.splitlines() == ["set()", "Mirrors :obj:`jax.numpy.sin`."]
 
 
 def test_array_api():

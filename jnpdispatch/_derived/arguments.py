@@ -1,6 +1,8 @@
 """Small checks and conventions that every container needs."""
 
+import contextlib
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -21,9 +23,24 @@ def accumulator(dtype: DTypeLike) -> DTypeLike:
 def degrees_of_freedom(call: Call, count: ArrayLike) -> jax.Array:
     """The divisor of a variance: the floating ``count`` less ``ddof``, or NaN if none is left."""
     ddof = call.options.ddof if call.options.correction is None else call.options.correction
-    left = jnp.asarray(count) - jnp.asarray(ddof, jnp.result_type(count))
+    left = jnp.asarray(count) - jnp.asarray(0 if ddof is None else ddof, jnp.result_type(count))
     # Not a choice between this and NaN, which would trip jax.debug_nans even when not chosen.
     return left + jnp.zeros_like(left) / (left > 0).astype(left.dtype)
+
+
+@contextlib.contextmanager
+def probing() -> Iterator[None]:
+    """Evaluate at once, even under ``jit``, and unseen by JAX's debugging flags.
+
+    It suits a question that a rule asks for itself, such as whether ``f(0)`` is zero.
+    """
+    with (
+        jax.ensure_compile_time_eval(),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.transfer_guard("allow"),
+    ):
+        yield
 
 
 def checked_shape(shape: Any, who: str) -> tuple[int, ...]:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import jax
+
 from .._dispatch import table
 from .._dispatch.call import Call
 from .._dispatch.register import claim
@@ -64,15 +66,15 @@ def fill_zero_blocks(call: Call) -> Any:
     heights, widths = grid_sizes(shapes, "np.block")
     like = min(call.operands, key=_innermost_first)  # so that zeros are sparse if any block is
     batch = np.shape(like)[:-2]
-    return np.block(
-        [
+    with jax.transfer_guard("allow"):  # these zeros are not data that the user has to move
+        filled = [
             [
                 np.zeros_like(like, shape=(*batch, height, width)) if block is None else block
                 for block, width in zip(row, widths, strict=True)
             ]
             for row, height in zip(grid, heights, strict=True)
         ]
-    )
+    return np.block(filled)
 
 
 def assemble(call: Call) -> Any:

@@ -8,6 +8,7 @@ import numpy
 
 from .._dispatch.densify import to_dense
 from .._operators import Operators
+from .arguments import probing
 from .leaves import UnreadableLeaf
 
 
@@ -24,7 +25,7 @@ def _is_printable(x: Operators) -> bool:
 
 
 def _dense_text(x: Operators) -> str:
-    with jax.ensure_compile_time_eval():
+    with probing():
         return str(to_dense(x))
 
 

@@ -55,7 +55,7 @@ class Options:
 
     # Reductions
     initial: ArrayLike | None
-    ddof: float
+    ddof: float | None
     correction: float | None
     ord: float | str | None
     returned: bool

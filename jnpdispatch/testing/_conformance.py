@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import inspect
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator
@@ -16,8 +15,10 @@ from jnpdispatch import extend
 from jnpdispatch._options import options
 from jnpdispatch.extend import namespace as np
 
-from ._assertions import on_host
 from ._cases import CASES, DIVISIONS, INTS, POSITIVE, Case, M, Sample
+from ._trials import NoReference, OracleError, Pending, Trial, check_placeholders, run_together
+
+Check = Callable[[], Pending | None]
 
 CHECKS = ("values", "keywords", "operators", "jit", "vmap", "grad", "placeholders")
 
@@ -39,7 +40,7 @@ class Report:
       right: the functions that passed every check.
       refused: those that raised ``DispatchError`` and were never wrong, with a message.
       wrong: those that gave a wrong shape, dtype or value, or crashed, with the first such case.
-      untested: those for which the factory gave no sample.
+      untested: those for which nothing was compared, as when the factory gave no sample.
     """
 
     right: list[str] = dataclasses.field(default_factory=list)
@@ -48,168 +49,14 @@ class Report:
     untested: list[str] = dataclasses.field(default_factory=list)
 
     def assert_ok(self) -> None:
-        """Raise ``AssertionError`` if anything was wrong, or if nothing at all was right."""
-        if self.wrong or not self.right:
+        """Raise ``AssertionError`` if anything was wrong, or if no function tried was right."""
+        right = set(self.right) - ({"placeholders"} if self.refused or self.untested else set())
+        if self.wrong or not right:
             raise AssertionError(str(self))
 
     def __str__(self) -> str:
         counts = ", ".join(f"{len(found)} {name}" for name, found in vars(self).items())
         return "\n".join([counts, *(f"  {name}: {why}" for name, why in self.wrong.items())])
-
-
-class _NoReference(Exception):
-    """JAX itself cannot do this on dense arrays, so there is nothing to compare with."""
-
-
-def _is_float(leaf: object) -> bool:
-    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jnp.inexact)
-
-
-class _Trial:
-    """One case, with some of its samples made into containers."""
-
-    def __init__(
-        self,
-        func: Any,
-        reference: Any,
-        case: Case,
-        inputs: list[Any],
-        oracle: Any,
-        tolerance: float,
-    ) -> None:
-        self.func, self.reference, self.case = func, reference, case
-        self.inputs, self.oracle, self.tolerance = inputs, oracle, tolerance
-        self.types = tuple({type(x) for x in inputs if extend.is_container(x)})
-
-    def arguments(self, inputs: Iterable[Any]) -> Any:
-        rest = iter(inputs)
-        return jax.tree.map(
-            lambda x: next(rest) if isinstance(x, Sample) else x, (self.case.args, self.case.kwargs)
-        )
-
-    def run(self, inputs: Iterable[Any]) -> Any:
-        args, kwargs = self.arguments(inputs)
-        return self.func(*args, **kwargs)
-
-    def run_dense(self, inputs: Iterable[Any]) -> Any:
-        args, kwargs = self.arguments(jax.tree.map(jnp.asarray, self.dense(list(inputs))))
-        return self.reference(*args, **kwargs)
-
-    def dense(self, tree: Any) -> Any:
-        def convert(x: Any) -> Any:
-            if isinstance(x, self.types):
-                return self.oracle(x)
-            return np.to_dense(x) if extend.is_container(x) else x
-
-        return jax.tree.map(convert, tree, is_leaf=extend.is_container)
-
-    def expect(self, compute: Callable[[], Any]) -> Any:
-        try:
-            return compute()
-        except Exception as error:
-            raise _NoReference from error
-
-    def compare(self, actual: Any, expected: Any) -> None:
-        found, wanted = jax.tree.leaves(self.dense(actual)), jax.tree.leaves(expected)
-        if len(found) != len(wanted):
-            raise AssertionError(f"{len(found)} results, not {len(wanted)}")
-        for got, want in zip(found, wanted, strict=True):
-            if not isinstance(want, jax.Array):
-                if got != want:
-                    raise AssertionError(f"{got!r}, not {want!r}")
-                continue
-            got = jnp.asarray(got)
-            if (got.shape, got.dtype) != (want.shape, want.dtype):
-                raise AssertionError(
-                    f"{got.dtype}{list(got.shape)}, not {want.dtype}{list(want.shape)}"
-                )
-            tolerance = self.tolerance if _is_float(want) else 0
-            if not numpy.allclose(
-                on_host(got), on_host(want), tolerance, tolerance / 10, equal_nan=True
-            ):
-                raise AssertionError(f"{on_host(got).ravel()[:8]}, not {on_host(want).ravel()[:8]}")
-
-    def check_values(self) -> None:
-        expected = self.expect(lambda: self.run_dense(self.inputs))
-        self.compare(self.run(self.inputs), expected)
-
-    def check_operators(self) -> None:
-        self.check_values()
-        first, *rest = self.inputs
-        if rest and not extend.is_container(first):  # NumPy on the left defers in its own way
-            self.compare(self.run([numpy.asarray(first), *rest]), self.run_dense(self.inputs))
-
-    def check_keywords(self) -> None:
-        args, kwargs = self.arguments(self.inputs)
-        parameters = list(inspect.signature(self.reference).parameters.values())[: len(args)]
-        if all(p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters):
-            expected = self.expect(lambda: self.run_dense(self.inputs))
-            named = {p.name: arg for p, arg in zip(parameters, args, strict=True)} | kwargs
-            self.compare(self.func(**dict(reversed(named.items()))), expected)
-
-    def _traceable_result(self) -> Any:
-        expected = self.expect(lambda: self.run_dense(self.inputs))
-        self.expect(
-            lambda: jax.eval_shape(lambda *xs: self.run_dense(xs), *self.dense(self.inputs))
-        )
-        if not all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(expected)):
-            raise _NoReference
-        return expected
-
-    def check_jit(self) -> None:
-        expected = self._traceable_result()
-        self.compare(jax.jit(lambda xs: self.run(xs))(self.inputs), expected)
-
-    def check_vmap(self) -> None:
-        first = self._traceable_result()
-        others = jax.tree.map(lambda x: x * 0.75 if _is_float(x) else x, self.inputs)
-        batch = jax.tree.map(lambda a, b: jnp.stack([a, b]), self.inputs, others)
-        self.expect(
-            lambda: jax.eval_shape(
-                jax.vmap(self.run_dense),
-                jax.tree.map(lambda x: jnp.stack([x, x]), self.dense(self.inputs)),
-            )
-        )
-        results = jax.jit(jax.vmap(self.run))(batch)
-        for i, expected in enumerate([first, self.run_dense(others)]):
-            self.compare(jax.tree.map(operator.itemgetter(i), results), expected)
-
-    def check_grad(self) -> None:
-        leaves, structure = jax.tree.flatten(self.inputs)
-        if not any(map(_is_float, leaves)) or not any(
-            map(_is_float, jax.tree.leaves(self._traceable_result()))
-        ):
-            return
-
-        def loss(run: Any, floats: list[Any]) -> Any:
-            rest = iter(floats)
-            inputs = jax.tree.unflatten(
-                structure, [next(rest) if _is_float(x) else x for x in leaves]
-            )
-            outputs = filter(_is_float, jax.tree.leaves(self.dense(run(inputs))))
-            return sum(
-                jnp.real(y.ravel() @ jnp.cos(jnp.arange(y.size, dtype="float32")).astype(y.dtype))
-                for y in outputs
-            )
-
-        def gradient(run: Any) -> Any:
-            return jax.jit(jax.grad(functools.partial(loss, run)))(list(filter(_is_float, leaves)))
-
-        expected = self.expect(lambda: gradient(self.run_dense))
-        if all(numpy.isfinite(on_host(g)).all() for g in expected):
-            self.compare(gradient(self.run), expected)
-
-
-def _check_placeholders(x: Any) -> None:
-    leaves, structure = jax.tree.flatten(x)
-    if any(leaf is x for leaf in leaves):
-        raise AssertionError("it is not a pytree")
-    for placeholder in (object(), 0, jax.ShapeDtypeStruct((), "float32"), None):
-        rebuilt = jax.tree.unflatten(structure, [placeholder] * len(leaves))
-        repr(rebuilt)
-        if any(leaf is not placeholder for leaf in jax.tree.leaves(rebuilt)):
-            raise AssertionError(f"unflattening converted the leaf {placeholder!r}")
-    jax.jit(lambda y: y).lower(jax.eval_shape(lambda y: y, x))
 
 
 def _inputs(case: Case, make: Callable[[Any], Any], seed: int) -> Iterator[list[Any]]:
@@ -247,6 +94,7 @@ def check_container(
       make: takes a random NumPy array, and returns a container of that shape and dtype, or None
         if the type cannot have them. It need not keep all the values.
       oracle: returns the dense array that a container stands for. The ``"grad"`` check traces it.
+        If it raises on a sample, so does this function.
       checks: any of ``CHECKS``. All of them take a few minutes.
       functions: names such as ``"linalg.norm"`` or ``"operator.add"``. By default, all.
       skip: names to leave out, where the type means something else on purpose.
@@ -269,10 +117,10 @@ def check_container(
     ):
         raise ValueError(f"check_container has no check or function called {unknown[0]!r}.")
 
-    def tests_of(name: str) -> Iterator[tuple[str, Callable[[], None]]]:
+    def tests_of(name: str) -> Iterator[tuple[str, Check]]:
         for func, reference, case, kinds in jobs[name]:
             for n, inputs in enumerate(_inputs(case, make, seed)):
-                trial = _Trial(func, reference, case, inputs, oracle, tolerance)
+                trial = Trial(func, reference, case, inputs, oracle, tolerance)
                 types = ", ".join(
                     type(x).__name__ if extend.is_container(x) else "Dense" for x in inputs
                 )
@@ -296,25 +144,41 @@ def check_container(
             _record(
                 report,
                 "placeholders",
-                [("leaves", functools.partial(_check_placeholders, x)) for x in containers],
+                [("leaves", functools.partial(check_placeholders, x)) for x in containers],
             )
     return report
 
 
-def _record(report: Report, name: str, tests: Iterable[tuple[str, Callable[[], None]]]) -> None:
-    passed, refusal = False, ""
-    for label, test in tests:
-        try:
-            test()
-            passed = True
-        except _NoReference:
-            continue
-        except extend.DispatchError as error:
+def _attempt(step: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return step(*args)
+    except Exception as error:  # whatever the type under test raises is a finding
+        return error
+
+
+def _outcomes(tests: list[Check]) -> list[Exception | None]:
+    outcomes = [_attempt(test) for test in tests]
+    pending = {i: found for i, found in enumerate(outcomes) if isinstance(found, Pending)}
+    results = run_together(list(pending.values())) if pending else []
+    for (i, check), result in zip(pending.items(), results, strict=True):
+        outcomes[i] = result if isinstance(result, Exception) else _attempt(check.verify, result)
+    return outcomes
+
+
+def _record(report: Report, name: str, tests: Iterable[tuple[str, Check]]) -> None:
+    labelled = list(tests)
+    outcomes, refusal = _outcomes([test for _, test in labelled]), ""
+    for (label, _), error in zip(labelled, outcomes, strict=True):
+        if isinstance(error, OracleError):
+            cause = error.__cause__ or error
+            cause.add_note(f"check_container: the oracle raised this, for {name}, in {label}.")
+            raise cause
+        if isinstance(error, extend.DispatchError):
             refusal = refusal or f"{label}: {error}"
-        except Exception as error:
+        elif error is not None and not isinstance(error, NoReference):
             report.wrong[name] = f"{label}: {type(error).__name__}: {error}"
             return
     if refusal:
         report.refused[name] = refusal
     else:
-        (report.right if passed else report.untested).append(name)
+        (report.right if None in outcomes else report.untested).append(name)

@@ -215,7 +215,7 @@ def entries(x: Any) -> Entries:
     pattern, leaf = x._stored()
     starts = numpy.arange(math.prod(x._batch))[:, None] * pattern.layout.size
     coords = [c.astype(numpy.int64) for c in folded_coords(x)]
-    return Entries(x.shape, coords, (starts + pattern.slots).ravel(), leaf.ravel())
+    return Entries(x.shape, coords, (starts + pattern.slots).ravel(), jnp.ravel(leaf))
 
 
 def from_entries(found: Entries) -> SparseArray:

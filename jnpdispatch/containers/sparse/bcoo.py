@@ -16,6 +16,8 @@ import jax
 import jax.numpy as jnp
 import numpy
 
+from jnpdispatch import extend
+
 from .coordinates import every_position
 from .device import take
 
@@ -80,11 +82,16 @@ def is_traced(x: "BCOO | BCSR") -> bool:
 def to_coo(x: "BCOO | BCSR") -> Any:
     if is_traced(x):
         return NotImplemented
-    with jax.ensure_compile_time_eval():
-        x = _tidied(x)
-    full = (*x.shape[: x.n_batch], x.nse, *x.shape[x.n_batch + x.n_sparse :])
+    data = x.data  # which may be traced, and would then make the indices so
+    with extend.probing():
+        blank = numpy.zeros(data.shape, "float32")
+        x = canonical(
+            jax.tree.unflatten(jax.tree.structure(x), [blank, *jax.tree.leaves(x)[1:]]),
+            is_linear=True,
+        )
+    full = x.data.shape
     positions = every_position(full)
     indices = numpy.asarray(x.indices)[tuple(positions[: x.n_batch + 1])]
     real = numpy.flatnonzero((indices < x.shape[x.n_batch : x.n_batch + x.n_sparse]).all(1))
     coords = [*positions[: x.n_batch], *indices.T, *positions[x.n_batch + 1 :]]
-    return take(x.data.ravel(), real), [c[real] for c in coords], x.shape
+    return take(jnp.broadcast_to(data, full).ravel(), real), [c[real] for c in coords], x.shape

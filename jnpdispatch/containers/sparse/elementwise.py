@@ -131,7 +131,7 @@ def _keeps_zero(call: Call) -> bool:
         return True
     if not all(is_sparse(x) or is_host_scalar(x) for x in call.operands):
         return False
-    with jax.ensure_compile_time_eval(), jax.debug_nans(False), jax.debug_infs(False):
+    with extend.probing():
         at_zero = call.map(lambda x: numpy.zeros((), x.dtype))
     return not any(numpy.asarray(leaf) != 0 for leaf in jax.tree.leaves(at_zero))
 

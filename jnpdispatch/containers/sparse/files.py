@@ -62,7 +62,9 @@ def _narrowed(matrix: Any, name: object) -> SparseArray:
         )
     else:
         with numpy.errstate(over="ignore"):
-            fits = (numpy.isinf(values.astype(dtype)) == numpy.isinf(values)).all()
+            narrow = values.astype(dtype)
+        parts = (narrow.real, values.real), (narrow.imag, values.imag)
+        fits = all((numpy.isinf(new) == numpy.isinf(old)).all() for new, old in parts)
     if not fits:
         remedy = "They need jax_enable_x64." if dtype != matrix.dtype else "Save them as floats."
         raise OverflowError(f"np.sparse.load: the values in {name} do not fit in {dtype}. {remedy}")

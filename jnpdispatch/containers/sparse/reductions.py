@@ -189,8 +189,9 @@ def _position(call: Call, groups: Groups, dtype: DTypeLike) -> Any:
             OverflowError,
         )
     name, values = call.name.replace("arg", ""), groups.values
-    best = groups.with_zero(getattr(jnp, name), values, _identity(name, values.dtype))
-    wins = values == take(best, groups.ids)
+    with jax.debug_nans(False):  # here NaN only marks a group with no number
+        best = groups.with_zero(getattr(jnp, name), values, _identity(name, values.dtype))
+        wins = values == take(best, groups.ids)
     if not name.startswith("nan"):
         wins |= jnp.isnan(values)
     positions = jnp.where(wins, groups.entries.keys(groups.axes).astype(dtype), beyond)

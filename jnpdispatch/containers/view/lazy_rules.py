@@ -75,6 +75,7 @@ def like(call: Call) -> Any:
 
 
 @rule("sum", "mean", note="uses the structure.")
+@extend.compiled
 def add_up(call: Call) -> Any:
     x = call.operands[0]
     if not call.uses_only("axis", "keepdims", "dtype"):

@@ -226,7 +226,7 @@ def _to_dense(view: ArrayView) -> jax.Array:
         and not view._batch
     ):
         # With the offset as an argument, a loop over rows compiles once.
-        view = view._shifted(view._map._replace(offset=(0,)), [numpy.int32(offset)])
+        view = view._shifted(view._map._replace(offset=(0,)), [jax.device_put(numpy.int32(offset))])
     values: jax.Array = _read(view)
     return values
 

@@ -1,5 +1,6 @@
 """Construction, conversion and transforms."""
 
+import functools
 import gc
 import weakref
 
@@ -9,10 +10,8 @@ import numpy
 import optax
 import pytest
 import scipy.sparse
-from jax.experimental.sparse import BCOO, BCSR
 
 import jnpdispatch as np
-from tests import samples
 from tests.helpers import assert_same, check, holey
 
 pytestmark = pytest.mark.usefixtures("never_densify")
@@ -179,35 +178,65 @@ def test_dropped_patterns_are_released(monkeypatch):
     assert len(alive) <= 10
 
 
-class TestForeign:
-    def test_results_stay_bcoo(self, rng):
-        x = samples.bcoo(holey(rng, (4, 4), 1))
-        check(
-            lambda x: (
-                np.sin(x),
-                np.power(x, 2),
-                np.add(x, x),
-                np.multiply(x, x),
-                np.transpose(x),
-                np.matmul(x, x),
-            ),
-            x,
-            kind=BCOO,
-        )
-        check(lambda x: np.matmul(x, np.arange(4.0)), BCSR.fromdense(holey(rng, (4, 4))))
+@pytest.mark.parametrize("dtype", ["bool", "int8", "bfloat16"])
+def test_traced_values_of_any_dtype(dtype):
+    assemble = jax.jit(lambda v: np.sparse.from_coo(v, [numpy.array([0, 1, 0])], (2,)))
+    values = np.array([1, 0, 1], dtype)
+    assert_same(assemble(values), np.array([2, 0]).astype(dtype))
+    assert_same(jax.jit(lambda v, i: assemble(v)[i])(values, 0), np.array(2).astype(dtype))
 
-    @pytest.mark.parametrize(("n_batch", "n_dense"), [(1, 0), (0, 1), (1, 1)])
-    def test_batch_and_dense_axes(self, rng, n_batch, n_dense):
-        values = holey(rng, (3, 4, 2))
-        x = BCOO.fromdense(values, n_batch=n_batch, n_dense=n_dense)
-        assert_same(S(x), values)
-        assert (np.tanh(x).n_batch, np.tanh(x).n_dense) == (n_batch, n_dense)
-        assert_same(np.max(x, axis=1), values.max(1))
-        check(lambda x: (np.sum(x, 1), np.multiply(x, 2.0)), x)
 
-    def test_traced_indices_densify(self, rng):
-        x = BCOO.fromdense(holey(rng, (4, 4)))
-        assert isinstance(np.tril(x), np.SparseArray)
-        with pytest.raises(np.DensifyError):
-            jax.jit(np.tril)(x)
-        check(np.add, x, eye(4))
+def test_coordinates_with_several_axes(rng):
+    nodes, values = rng.integers(0, 20, (128, 3)), holey(rng, (128, 3, 3), 1)
+    rows, columns = nodes[:, :, None], nodes[:, None, :]
+    full = numpy.broadcast_arrays(rows, columns)
+    for given in values, values[0], numpy.float32(2), numpy.stack([values, -values]):
+        expected = numpy.zeros((*given.shape[:-3], 20, 20), "float32")
+        numpy.add.at(expected, (..., *full), given)
+        for coords in full, (rows, columns):
+            assemble = functools.partial(np.sparse.from_coo, coords=coords, shape=(20, 20))
+            assert_same((assemble(given), jax.jit(assemble)(given)), (expected, expected))
+    with pytest.raises(ValueError, match=r"shape \(128, 3, 3\).*\(128, 2, 1\)"):
+        np.sparse.from_coo(values, (rows[:, :2], columns), (20, 20))
+
+
+@pytest.mark.parametrize("shape", [(3, 3), (2, 3), (3, 1)])
+def test_long_diagonals_are_trimmed_as_in_scipy(shape):
+    e = numpy.arange(1, 4, dtype="float32")
+    expected = scipy.sparse.diags_array([e, -2 * e, e], offsets=[-1, 0, 1], shape=shape)
+    assert_same(np.sparse.diags([e, -2 * e, e], [-1, 0, 1], shape), expected.toarray())
+
+
+def test_a_mask_or_a_mapping_is_never_dropped(A):
+    masked = numpy.ma.array(numpy.ones((2, 2), "float32"), mask=numpy.eye(2))
+    for use in (
+        lambda: A * masked,
+        lambda: A @ masked,
+        lambda: S(masked),
+        lambda: A.with_values(masked.ravel()[:3]),
+        lambda: np.sparse.from_coo(masked[0], [[0, 1]], 2),
+        lambda: np.sparse.extract(masked, A),
+        lambda: np.sparse.factorize(A)(masked),
+    ):
+        with pytest.raises(ValueError, match="masked array"):
+            use()
+    with pytest.raises(TypeError, match="mapping"):
+        np.sparse.diags({0: 5.0, 1: 6.0}, [0, 1], (2, 2))
+
+
+@pytest.mark.parametrize("n", [2, 5000])
+def test_abstract_leaves_give_abstract_results(n):
+    x = jax.eval_shape(lambda a: a, eye(n, n + 1, dtype="float32"))
+    assert jax.tree.leaves(x.T) == [jax.ShapeDtypeStruct((1, n), "float32")]
+    assert ((2 * x).T.shape, x.values.shape, x.sum(0).shape) == ((n + 1, n), (n,), (n + 1,))
+    with pytest.raises(TypeError):
+        np.nonzero(x)
+
+
+def test_scan_over_a_stack_names_the_way_to_a_batch(A):
+    def scan(batch):
+        return jax.lax.scan(lambda _, a: (None, a.sum()), None, batch)[1]
+
+    with pytest.raises(ValueError, match=r"np.stack makes no batch axis.*jax.tree.map"):
+        scan(np.stack([A, 2 * A]))
+    assert scan(jax.tree.map(lambda *leaves: np.stack(leaves), A, 2 * A)).tolist() == [6, 12]

@@ -329,3 +329,27 @@ def test_cost_follows_nnz_not_shape(rng):
     assert np.allclose(a, a) and np.linalg.norm(a, np.inf) == 4
     with pytest.raises(np.DensifyError):
         np.ones_like(a)
+
+
+def test_functions_that_write_stay_sparse(rng):
+    assert np.fill_diagonal(np.sparse.eye(10**5), 2.0, inplace=False).nnz == 10**5
+    at, values = numpy.array([-30, -2, 1, 7, 40]), numpy.array([5.0, 6.0], "float32")
+    check(
+        lambda x: (
+            np.fill_diagonal(x, values, inplace=False),
+            *(np.put(x, at[:4], values, mode, inplace=False) for mode in (None, "wrap")),
+            *(np.put(x, at[2:], values, mode, inplace=False) for mode in (None, "clip")),
+            np.put_along_axis(x, numpy.array([[3], [-1], [9]]), 2.0, 1, inplace=False),
+            np.put_along_axis(x, at[1:3], values, None, inplace=False),
+        ),
+        np.sparse.asarray(holey(rng, (3, 4))),
+        kind=np.SparseArray,
+    )
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint8", "bfloat16"])
+def test_the_dtypes_of_norms(dtype):
+    x = np.sparse.asarray(numpy.array([[1, 2], [0, 3]]).astype(np.dtype(dtype)))
+    orders = 1, 2, np.inf, -np.inf
+    check(lambda x: [np.linalg.vector_norm(x, ord=order) for order in orders], x, tolerance=0.01)
+    check(lambda x: [np.linalg.norm(x, order, axis=0) for order in orders], x, tolerance=0.01)

@@ -1,13 +1,12 @@
-"""The tuned kernels, which only large patterns use, and the solvers."""
+"""The tuned kernels, which only large patterns use."""
 
 import jax
-import lineax
 import numpy
 import pytest
 import scipy.sparse
 
 import jnpdispatch as np
-from tests.helpers import assert_same, check, holey, temporaries
+from tests.helpers import assert_same, holey, temporaries
 
 pytestmark = pytest.mark.usefixtures("never_densify")
 S = np.sparse.asarray
@@ -118,71 +117,3 @@ def test_many_columns_need_no_nnz_by_columns_temporary(rng):
     X = np.ones((1000, 200), "float32")
     for f in np.matmul, jax.grad(lambda a, x: np.sum((a @ x) ** 2), (0, 1)):
         assert temporaries(f, A, X) < 8 * (A.nbytes + 2 * X.nbytes) < A.nnz * 200
-
-
-@pytest.fixture(params=["float32", "complex64"])
-def system(request, rng):
-    values = holey(rng, (6, 6), 0.4, request.param) + 9 * numpy.eye(6, dtype=request.param)
-    return S(values), holey(rng, (6, 3), 1)
-
-
-def test_solve(system):
-    A, B = system
-    check(
-        lambda a, b: (
-            np.linalg.solve(a, b),
-            np.linalg.solve(a, b[:, 0]),
-            np.linalg.solve(a, np.stack([b, b])),
-        ),
-        A,
-        B,
-    )
-    check(lambda a, b: jax.vmap(np.linalg.solve, (None, 1))(a, b), A, B)
-    check(lambda a, b: jax.vmap(lambda t: np.linalg.solve(a * t, b))(np.arange(1.0, 3)), A, B)
-    check(
-        lambda a, b: np.linalg.solve_triangular(a, b, "C", lower=True, unit_diagonal=True),
-        A,
-        B,
-        tolerance=1e-4,
-    )
-    twice = np.sparse.eye(2, dtype=int) + np.sparse.eye(2, dtype=int)
-    assert_same(np.linalg.solve(twice, np.eye(2)), 0.5 * np.eye(2))
-
-
-def test_solve_derivatives(system):
-    A, B = system
-    gradient = jax.grad(lambda a, b: np.sum(np.abs(np.linalg.solve(a, b)) ** 2), (0, 1))
-    (in_a, in_b), (dense_a, dense_b) = gradient(A, B), gradient(np.to_dense(A), B)
-    assert_same((in_a.values, in_b), (dense_a[A.coords], dense_b))
-    check(lambda a, b: jax.jvp(np.linalg.solve, (a, b), (a * a, b)), A, B)
-
-
-def test_factorize_factors_once(system, monkeypatch):
-    A, B = system
-    solver = np.sparse.factorize(A)
-    monkeypatch.setattr(scipy.sparse.linalg, "splu", None)
-    for x in solver(B), solver.solve(B), jax.jit(lambda s, b: s(b))(solver, B):
-        assert_same(x, np.linalg.solve(np.to_dense(A), B))
-
-
-@pytest.mark.parametrize(
-    "values",
-    [
-        [[1.0, 2.0], [2.0, 4.0]],
-        [[1.0, 1.0], [0.0, 0.0]],
-        [[0.0, 0.0], [0.0, 0.0]],
-        [[numpy.nan, 1.0], [1.0, 1.0]],
-    ],
-)
-def test_singular_matrices_give_nan(values):
-    for solve in jax.jit(np.linalg.solve), lambda a, b: np.sparse.factorize(a)(b):
-        assert not np.isfinite(solve(S(values), np.ones(2))).any()
-
-
-def test_iterative_solvers():
-    A, b = np.sparse.diags([-1.0, 3.0, -1.0], [-1, 0, 1], (20, 20)), np.arange(20.0)
-    expected = np.linalg.solve(np.to_dense(A), b)
-    for solver in jax.scipy.sparse.linalg.cg, jax.scipy.sparse.linalg.gmres:
-        assert_same(solver(lambda x: A @ x, b)[0], expected, 1e-3)
-    operator = lineax.FunctionLinearOperator(lambda x: A @ x, jax.eval_shape(lambda: b))
-    assert_same(lineax.linear_solve(operator, b, lineax.GMRES(1e-5, 1e-5)).value, expected, 1e-3)

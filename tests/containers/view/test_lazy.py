@@ -132,3 +132,41 @@ def test_transforms():
     check(lambda b: (b @ x, b[1], -b, b.sum(), b.T), batch)
     with pytest.raises(ValueError, match="to_dense"):
         jax.vmap(np.sum)(lazy.eye(3))
+
+
+def test_the_scale_comes_before_the_sum():
+    x = np.full(3, 2e38, "float32")
+    for unit in (
+        np.lazy.tri(3, dtype="float32"),
+        np.lazy.tri(3, dtype="float32")[1],
+        np.lazy.ones((3, 3), "float32"),
+        np.broadcast_to(np.lazy.arange(3, dtype="float32"), (3, 3)).T,
+        np.broadcast_to(np.lazy.eye(3, dtype="float32")[:, :1], (3, 3)),
+    ):
+        expected = numpy.asarray(np.to_dense(unit), float) @ numpy.full(3, 2e8)
+        batch = jax.vmap(lambda t, unit=unit: unit * t)(np.array([1e-30, 2e-30], "float32"))
+        assert_same(
+            ((unit * 1e-30) @ x, batch @ x),
+            (expected.astype("float32"), numpy.stack([expected, 2 * expected]).astype("float32")),
+        )
+
+
+@pytest.mark.parametrize("k", [-3, -1, 0])
+def test_zeros_stay_zero_under_an_infinite_scale(k):
+    for unit in np.lazy.tri(3, k=k), np.lazy.eye(3, k=k):
+        x = unit * np.inf
+        check(
+            lambda x: (np.trace(x), x.sum(), x.sum(0), x[0].sum(), x[0, 2] * 1, x @ np.ones(3)), x
+        )
+    assert np.lazy.tri(3)[1] @ np.array([1.0, 2.0, np.nan]) == 3
+
+
+@pytest.mark.optimised
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("arguments", [(0.3, 70, 0.007), (-5, 1e3, 1 / 3), (9.1, -2, -0.011)])
+def test_arange_is_numpys(dtype, arguments):
+    with jax.enable_x64(dtype == "float64"):
+        x, expected = np.lazy.arange(*arguments), numpy.asarray(np.arange(*arguments))
+        for found in np.to_dense(x), jax.jit(np.to_dense)(x):
+            rounding = numpy.spacing(abs(expected).max()) if dtype == "float32" else 0
+            numpy.testing.assert_allclose(found, expected, 0, rounding)

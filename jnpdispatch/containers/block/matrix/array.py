@@ -38,18 +38,24 @@ def _cut(length: int, size: Any, what: str) -> Sizes:
     return tuple(min(size, length - start) for start in range(0, length, size)) or (0,)
 
 
+def _zeros_like(like: Any, dtype: Any, shape: tuple[int, ...]) -> Any:
+    """A zero block of another block's type."""
+    with jax.transfer_guard("allow"):  # the zero is ours, not data that the user has to move
+        return np.zeros_like(like, dtype, shape)
+
+
 def assemble(matrix: BlockMatrix) -> Any:
     """One matrix, which is sparse if any block is."""
     grid = [list(row) for row in matrix.blocks]
     like = next((block for row in grid for block in row if block is not None), None)
     if like is None:
-        return jnp.zeros(matrix.shape, matrix.dtype)
+        return _zeros_like(0, matrix.dtype, matrix.shape)
     # np.block needs a block in every row and column, to know their sizes.
     heights, widths, batch = matrix.row_sizes, matrix.column_sizes, matrix.shape[:-2]
     like = next((b for row in grid for b in row if extend.is_container(b)), like)
     for i, j in itertools.product(range(len(heights)), range(len(widths))):
         if all(b is None for b in grid[i]) or all(row[j] is None for row in grid):
-            grid[i][j] = np.zeros_like(like, shape=(*batch, heights[i], widths[j]))
+            grid[i][j] = _zeros_like(like, None, (*batch, heights[i], widths[j]))
     return np.block(grid)
 
 

@@ -2,11 +2,12 @@
 
 import functools
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy
 
 from jnpdispatch import extend
 from jnpdispatch.extend import Call
@@ -16,7 +17,23 @@ from ..array import BlockArray
 from ..structure import positions, updated_block
 from .array import BlockMatrix, Sizes, assemble, spans
 
-rule = functools.partial(extend.rule, BlockMatrix)
+Rule = Callable[[Call], Any]
+
+
+def rule(*targets: object, **options: Any) -> Callable[[Rule], Rule]:
+    """Register a rule. Its zeros and slice bounds are not data that the user has to move."""
+
+    def register(handler: Rule) -> Rule:
+        @functools.wraps(handler)
+        def run(call: Call) -> Any:
+            if any(isinstance(x, numpy.ndarray) for x in call.operands):
+                return handler(call)
+            with jax.transfer_guard_host_to_device("allow"):
+                return handler(call)
+
+        return extend.rule(BlockMatrix, *targets, **options)(run)
+
+    return register
 
 
 def add_up(terms: Iterable[Any]) -> Any:
@@ -131,7 +148,7 @@ def _is_zero(call: Call, blocks: list[Any]) -> bool:
         return True
     if not all(block is None or isinstance(block, int | float | complex) for block in blocks):
         return False
-    with jax.ensure_compile_time_eval():
+    with extend.probing():
         probe = [
             jnp.zeros((), x.dtype) if b is None else b
             for b, x in zip(blocks, call.operands, strict=True)

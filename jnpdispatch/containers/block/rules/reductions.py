@@ -118,7 +118,8 @@ def locate(call: Call) -> Any:
             f"the position may not fit in {dtype}. Enable jax_enable_x64.", OverflowError
         )
     best = getattr(np, call.name.replace("arg", ""))
-    winner = call.func(_stack([best(block) for block in blocks]))
+    with jax.debug_nans(False):  # here NaN only marks a block with no number
+        winner = call.func(_stack([best(block) for block in blocks]))
     within = _stack([call.func(block) for block in blocks]) + jnp.asarray(starts, dtype)
     return jnp.where(winner < 0, winner, within[winner])
 
