@@ -30,6 +30,8 @@ def plain_calls(label, peers):
         "where": lambda xp: lambda f=xp.where: f(mask, x, x),
         "concatenate": lambda xp: lambda f=xp.concatenate: f([x, x]),
         "dot": lambda xp: lambda f=xp.dot: f(x, x),
+        "reshape": lambda xp: lambda f=xp.reshape: f(x, (4, 4)),
+        "zeros": lambda xp: lambda f=xp.zeros: f((4, 4)),
     }
     ratios = [
         report(name, race({who: call(xp) for who, xp in ({"ours": np} | peers).items()}, 61))

@@ -114,7 +114,7 @@ def test_a_failed_save_loses_nothing(tmp_path, monkeypatch, scope):
     assert (path.read_bytes(), os.listdir(tmp_path)) == (before, ["x.npy"])
 
 
-def test_damage_is_an_error_or_harmless(rng):
+def test_damage_is_an_error_or_harmless(rng, tmp_path):
     data = FIXTURE.read_bytes()
     for length in range(4, len(data), 97):
         with pytest.raises(np.FileFormatError, match="truncated or corrupt"):
@@ -123,8 +123,9 @@ def test_damage_is_an_error_or_harmless(rng):
     for position in *range(46), *rng.integers(46, len(data), 60):
         damaged = bytearray(data)
         damaged[position] ^= 0x10
+        (tmp_path / "damaged").write_bytes(damaged)
         try:
-            loaded = np.load(io.BytesIO(damaged))
+            loaded = np.load(tmp_path / "damaged")
         except np.FileFormatError:
             continue
         assert not isinstance(loaded, numpy.lib.npyio.NpzFile)

@@ -15,7 +15,7 @@ import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy
@@ -113,32 +113,37 @@ class _RuleProgram(programs.Program):
         super().__init__(run, weight)
         self._results = results
 
-    def __call__(self, arrays: Sequence[Any]) -> Any:
-        ticket, leaves = super().__call__(arrays)
+    def __call__(self, arrays: list[Any], is_abstract: bool) -> Any:
+        jitted = self.jitted
+        ticket, leaves = jax.eval_shape(jitted, *arrays) if is_abstract else jitted(*arrays)
         structure, constants = self._results[ticket]
-        for i, constant in constants.items():
-            leaves.insert(i, constant)
+        for i in constants:
+            leaves.insert(i, constants[i])
         return structure.unflatten(leaves)
 
 
-_OTHER_ARGUMENTS = (*_SCALARS, numpy.ndarray, numpy.generic, jax.ShapeDtypeStruct)
+_UNPLACED = (*_SCALARS, numpy.ndarray, numpy.generic, jax.ShapeDtypeStruct, jax.core.Tracer)
+
+
+class _LeafTypes(NamedTuple):
+    are_arrays: bool
+    is_abstract: bool
+    placed: frozenset[type]  # those whose devices may differ
 
 
 @functools.lru_cache(64)
-def _sort_types(types: frozenset[type]) -> tuple[bool, frozenset[type]]:
-    """Whether ``jit`` takes leaves of all these types, and which of them are on a device."""
-    known = all(issubclass(cls, (jax.Array, jax.core.Tracer, *_OTHER_ARGUMENTS)) for cls in types)
-    is_placed = [not issubclass(cls, (jax.core.Tracer, *_OTHER_ARGUMENTS)) for cls in types]
-    return known, frozenset(itertools.compress(types, is_placed))
+def _leaf_types(types: frozenset[type]) -> _LeafTypes:
+    has_one_device = jax.default_backend() == "cpu" and jax.device_count() == 1
+    return _LeafTypes(
+        all(issubclass(cls, (jax.Array, *_UNPLACED)) for cls in types),
+        jax.ShapeDtypeStruct in types,
+        frozenset(cls for cls in types if not (has_one_device or issubclass(cls, _UNPLACED))),
+    )
 
 
-def _can_be_arguments(leaves: list[Any]) -> bool:
-    """Whether one program can take these leaves: all are arrays, and on the same devices."""
-    known, placed = _sort_types(frozenset(map(type, leaves)))
-    if not known or len(leaves) == 1:
-        return known
+def _are_apart(leaves: list[Any], placed: frozenset[type]) -> bool:
     shardings = {x.sharding for x in leaves if type(x) in placed and x.committed}
-    return len(shardings) <= 1 or len({frozenset(s.device_set) for s in shardings}) == 1
+    return len(shardings) > 1 and len({frozenset(s.device_set) for s in shardings}) > 1
 
 
 def _hides_devices(error: ValueError, leaves: list[Any]) -> bool:
@@ -204,16 +209,17 @@ def compiled(
                 return rule(call)
         leaves, structure = _flatten(traced)
         key = (run, call._function, fixed, structure)
-        program = programs.find(key)
+        program: Any = programs.find(key)
         is_new = program is None
         if program is None:
             held = sum(map(weight, traced)) if weight else 0
             program = _RuleProgram(rule, split(call)[1], structure, held)
             program.is_usable = when is None or when(call)
             programs.keep(key, program)
-        if program.is_usable and _can_be_arguments(leaves):
+        are_arrays, is_abstract, placed = _leaf_types(frozenset(map(type, leaves)))
+        if program.is_usable and are_arrays and not (placed and _are_apart(leaves, placed)):
             try:
-                result = program(leaves)
+                result = program(leaves, is_abstract)
             except (TypeError, IndexError) as error:
                 if not any(isinstance(e, _NEEDS_VALUES) for e in (error, error.__cause__)):
                     raise

@@ -56,20 +56,23 @@ class Function(Definition):
                         if type(item) not in plain:
                             return dispatch(args, kwargs)
             if kwargs:
-                for value in kwargs.values():
-                    if type(value) not in plain:
+                for name in kwargs:
+                    if type(value := kwargs[name]) not in plain:
                         if type(value) not in _SEQUENCES:
                             return dispatch(args, kwargs)
                         for item in value:
                             if type(item) not in plain:
                                 return dispatch(args, kwargs)
-            for position, name, when, _ in claims:
-                if position < len(args):
-                    if when(args[position]):
+            elif not claims:
+                return original(*args)
+            if claims:
+                for position, name, when, _ in claims:
+                    if position < len(args):
+                        if when(args[position]):
+                            return dispatch(args, kwargs)
+                    elif name in kwargs and when(kwargs[name]):
                         return dispatch(args, kwargs)
-                elif name in kwargs and when(kwargs[name]):
-                    return dispatch(args, kwargs)
-            return original(*args, **kwargs) if kwargs else original(*args)
+            return original(*args, **kwargs)
 
         return mirrored
 

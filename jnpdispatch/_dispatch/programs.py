@@ -5,10 +5,10 @@ of its own, whose caches die with it, and only flat arrays cross that ``jit``: J
 would hold a pytree's structure, and so a sparse pattern, long after the program was dropped.
 """
 
-import collections
 import functools
+import itertools
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -23,28 +23,24 @@ _ALWAYS_KEPT = 8  # a solver's few large programs must not evict each other
 class Program:
     """A function of arrays, compiled on first use. ``weight`` is the bytes that it keeps alive."""
 
-    __slots__ = ("_jitted", "is_usable", "weight")
+    __slots__ = ("is_usable", "jitted", "last_use", "weight")
 
     def __init__(self, function: Callable[..., Any], weight: int = 0) -> None:
-        self._jitted = jax.jit(function, inline=True)
+        self.jitted = jax.jit(function, inline=True)
         self.weight = weight
         self.is_usable = True  # false once it is known that the function must run uncompiled
-
-    def __call__(self, arrays: Sequence[Any]) -> Any:
-        if jax.ShapeDtypeStruct in map(type, arrays):
-            return jax.eval_shape(self._jitted, *arrays)
-        return self._jitted(*arrays)
+        self.last_use = next(_clock)
 
 
-_programs: collections.OrderedDict[Hashable, Program] = collections.OrderedDict()
+_programs: dict[Hashable, Program] = {}
+_clock = itertools.count()  # stamping a program takes no lock, unlike moving it in a queue
 _lock = threading.RLock()  # dropping a program may run a finaliser that calls one
 
 
 def find(key: Hashable) -> Program | None:
-    with _lock:
-        found = _programs.get(key)
-        if found is not None:
-            _programs.move_to_end(key)
+    found = _programs.get(key)
+    if found is not None:
+        found.last_use = next(_clock)
     return found
 
 
@@ -56,7 +52,8 @@ def keep(key: Hashable, program: Program) -> Program:
         while len(_programs) > _MOST_PROGRAMS or (
             total > _MOST_BYTES and len(_programs) > _ALWAYS_KEPT
         ):
-            total -= _programs.popitem(last=False)[1].weight
+            oldest, _ = min(_programs.items(), key=lambda item: item[1].last_use)
+            total -= _programs.pop(oldest).weight
     return program
 
 
@@ -76,8 +73,10 @@ def run_compiled(
     Args:
       function: a pure function of arrays. It is part of the cache's key, so make it only once.
       static: hashable, unchanging data that the program is specialised to.
-      arrays: the program's arguments.
+      arrays: the program's arguments. If one is a ``jax.ShapeDtypeStruct``, so is the result.
       weight: the bytes that ``static`` and the program keep alive.
     """
     key = function, type(static), static
-    return (find(key) or keep(key, Program(functools.partial(function, static), weight)))(arrays)
+    jitted = (find(key) or keep(key, Program(functools.partial(function, static), weight))).jitted
+    is_abstract = jax.ShapeDtypeStruct in map(type, arrays)
+    return jax.eval_shape(jitted, *arrays) if is_abstract else jitted(*arrays)

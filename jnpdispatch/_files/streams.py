@@ -13,13 +13,14 @@ _LOCAL, _END = b"PK\x03\x04", b"PK\x05\x06"
 # After each record's signature come fixed fields. Those unpacked here are lengths of what follows.
 _RECORDS = {
     b"PK\x01\x02": struct.Struct("<24x3H12x"),  # an entry of the directory
-    b"PK\x06\x06": struct.Struct("<Q"),  # the zip64 end
+    b"PK\x06\x06": struct.Struct("<I4x"),  # the zip64 end
     b"PK\x06\x07": struct.Struct("<16x"),  # its locator
     _END: struct.Struct("<16xH"),
 }
 _LOCAL_FIELDS = struct.Struct("<2xH10xI4x2H")
 _ZIP64_SIZE = struct.Struct("<12xQ")  # zipfile writes this extra field first
 _SIZE_COMES_AFTER = 8
+_MOST_BYTES = 2**43  # seeking further than a file system allows is an OSError
 
 
 def _fields(stream: IO[bytes], layout: struct.Struct) -> tuple[int, ...]:
@@ -38,6 +39,8 @@ def end_of_zip(stream: IO[bytes]) -> int:
         start = stream.seek(name, os.SEEK_CUR) + extra
         if size == 2**32 - 1:
             (size,) = _fields(stream, _ZIP64_SIZE)
+        if size > _MOST_BYTES:
+            raise zipfile.BadZipFile("a member declares an absurd size")
         stream.seek(start + size)
     while signature in _RECORDS:
         end = stream.seek(sum(_fields(stream, _RECORDS[signature])), os.SEEK_CUR)

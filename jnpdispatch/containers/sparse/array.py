@@ -251,7 +251,7 @@ def _to_dense(x: SparseArray) -> Any:
     return x._pattern.run(_scatter, x._leaf)
 
 
-def _to_coo(x: SparseArray) -> Any:
+def to_coo(x: SparseArray) -> Any:
     return x.values.ravel(), folded_coords(x), x.shape
 
 
@@ -310,7 +310,7 @@ extend.pytree(
     from_bytes=_pattern_from_bytes,
 )
 extend.container(
-    SparseArray, layer="storage", materialize=_to_dense, to_coo=_to_coo, from_coo=from_coo
+    SparseArray, layer="storage", materialize=_to_dense, to_coo=to_coo, from_coo=from_coo
 )
 extend.serializable(
     SparseArray,

@@ -18,7 +18,8 @@ import numpy
 
 from jnpdispatch import extend
 
-from .coordinates import every_position
+from .assembly import concrete
+from .coordinates import Indices, Shape, every_position
 from .device import take
 
 if TYPE_CHECKING:
@@ -79,9 +80,8 @@ def is_traced(x: "BCOO | BCSR") -> bool:
     return any(isinstance(array, jax.core.Tracer) for array in pattern)
 
 
-def to_coo(x: "BCOO | BCSR") -> Any:
-    if is_traced(x):
-        return NotImplemented
+def entries(x: "BCOO | BCSR") -> tuple[jax.Array, list[Indices], Shape]:
+    """The values, coordinates and shape, without padding. Positions may repeat."""
     data = x.data  # which may be traced, and would then make the indices so
     with extend.probing():
         blank = numpy.zeros(data.shape, "float32")
@@ -91,7 +91,9 @@ def to_coo(x: "BCOO | BCSR") -> Any:
         )
     full = x.data.shape
     positions = every_position(full)
-    indices = numpy.asarray(x.indices)[tuple(positions[: x.n_batch + 1])]
+    indices = concrete(x.indices, "np.sparse.asarray", "the indices of a BCOO")[
+        tuple(positions[: x.n_batch + 1])
+    ]
     real = numpy.flatnonzero((indices < x.shape[x.n_batch : x.n_batch + x.n_sparse]).all(1))
     coords = [*positions[: x.n_batch], *indices.T, *positions[x.n_batch + 1 :]]
     return take(jnp.broadcast_to(data, full).ravel(), real), [c[real] for c in coords], x.shape

@@ -1,6 +1,7 @@
 """Making sparse arrays."""
 
 import operator
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,15 +11,20 @@ import numpy
 from jax.typing import DTypeLike
 
 from jnpdispatch import extend
-from jnpdispatch.extend import accumulator, checked_shape
+from jnpdispatch.extend import checked_shape
 from jnpdispatch.extend import namespace as np
 
+from . import bcoo
 from .array import SparseArray, from_coo
 from .assembly import concrete, nonzeros
 from .device import pick, take
 from .pattern import Pattern
 
 _ELEMENTS_AT_ONCE = 2**20
+
+
+def _is_instance(x: object, module: str, *names: str) -> bool:
+    return any(isinstance(x, getattr(sys.modules.get(module), name, ())) for name in names)
 
 
 def _host_dtype(dtype: DTypeLike | None) -> numpy.dtype[Any]:
@@ -30,8 +36,11 @@ def asarray(x: Any, dtype: DTypeLike | None = None) -> SparseArray:
 
     A dense array must be concrete, and its zeros are dropped. Stored zeros are kept.
     """
-    if dtype is not None and extend.is_container(x) and hasattr(x, "tocoo"):
-        x = x.astype(accumulator(numpy.dtype(dtype)))  # before SciPy's 64 bits are narrowed
+    if _is_instance(x, "scipy.sparse", "sparray", "spmatrix"):
+        x = x.tocoo()
+        x = from_coo(x.data if dtype is None else x.data.astype(dtype), x.coords, x.shape)
+    elif _is_instance(x, "jax.experimental.sparse", "BCOO", "BCSR"):
+        x = from_coo(*bcoo.entries(x))
     x = extend.convert(x, SparseArray)
     converted = x if isinstance(x, SparseArray) else from_coo(*nonzeros(x, dtype))
     return converted if dtype is None or converted.dtype == dtype else converted.astype(dtype)

@@ -11,7 +11,7 @@ from jnpdispatch import extend
 from jnpdispatch.extend import Call
 
 from . import bcoo
-from .array import SparseArray
+from .array import SparseArray, to_coo
 from .construct import asarray
 from .elementwise import is_host_scalar, is_sparse
 
@@ -128,13 +128,13 @@ def as_bcoo(call: Call) -> Any:
     return call.map(lambda x: bcoo.canonical(x, is_linear=True))
 
 
-def _scipy_to_coo(x: Any) -> Any:
-    x = x.tocoo()
-    return x.data, x.coords, x.shape
+def _to_coo(x: Any) -> Any:
+    is_traced = hasattr(x, "nse") and bcoo.is_traced(x)
+    return NotImplemented if is_traced else to_coo(asarray(x))
 
 
 for _name, _outranked in (BCOO, [SparseArray]), (BCSR, [SparseArray, BCOO]):
-    extend.container(_name, materialize=bcoo.to_dense, to_coo=bcoo.to_coo, outranks=_outranked)
+    extend.container(_name, materialize=bcoo.to_dense, to_coo=_to_coo, outranks=_outranked)
 extend.rule(
     BCOO,
     *_NATIVE,
@@ -147,7 +147,7 @@ extend.rule(BCOO, extend.ANY, via=SparseArray, note="It goes through SparseArray
 extend.rule(BCSR, extend.ANY, via=BCOO, note="It goes through BCOO.")(as_bcoo)
 for _name in SCIPY:
     extend.container(
-        _name, materialize=asarray, to_coo=_scipy_to_coo, outranks=[SparseArray, BCOO, BCSR, *SCIPY]
+        _name, materialize=asarray, to_coo=_to_coo, outranks=[SparseArray, BCOO, BCSR, *SCIPY]
     )
     extend.rule(_name, extend.ANY, via=SparseArray, note="(SciPy) It goes through SparseArray.")(
         as_sparse_array

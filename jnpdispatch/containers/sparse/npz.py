@@ -6,6 +6,7 @@ are written and read here, under the names that later versions use.
 
 import io
 import math
+import tokenize
 import zipfile
 import zlib
 from typing import Any
@@ -13,7 +14,9 @@ from typing import Any
 import numpy
 from numpy.lib import format as npy
 
-_BROKEN_ZIP = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError)
+# From zipfile, from zlib, and from NumPy's parser of headers.
+_BROKEN_ZIP = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, tokenize.TokenError)
+_NUMPYS_METHODS = {zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED}
 _BROKEN_MATRIX = (AttributeError, LookupError, NotImplementedError, OverflowError, TypeError)
 
 
@@ -21,6 +24,8 @@ def _arrays(data: bytes, most_bytes: int) -> dict[str, Any]:
     """The members, once it is seen that they are as large as they say and within the limit."""
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         check_size(sum(info.file_size for info in archive.infolist()), most_bytes)
+        if not {info.compress_type for info in archive.infolist()} <= _NUMPYS_METHODS:
+            raise ValueError("it is compressed in a way that NumPy never uses")
         arrays = {}
         for info in archive.infolist():
             if info.filename.endswith(".npy"):

@@ -18,7 +18,7 @@ from jnpdispatch import extend
 from jnpdispatch.extend import Call, accumulator
 from jnpdispatch.extend import namespace as np
 
-from .array import SparseArray, from_coo
+from .array import SparseArray, from_coo, to_coo
 from .assembly import concrete
 from .construct import asarray
 from .coordinates import index_dtype, ranges
@@ -156,17 +156,13 @@ def shard(matrix: Any, mesh: Mesh, axis_name: str | None = None) -> ShardedMatri
     )
 
 
-def _to_coo(x: ShardedMatrix) -> Any:
+def _gather(x: ShardedMatrix) -> SparseArray:
     values, columns, rows = x._leaves
     columns, starts = numpy.asarray(columns), numpy.arange(len(rows)) * x._static.rows_each
     rows = numpy.broadcast_to((numpy.asarray(rows) + starts[:, None])[:, None], columns.shape)
     real = columns >= 0
     coords = (rows[real], columns[real])[:: -1 if x._static.transposed else 1]
-    return numpy.asarray(values)[real], coords, x.shape
-
-
-def _gather(x: ShardedMatrix) -> SparseArray:
-    return from_coo(*_to_coo(x))
+    return from_coo(numpy.asarray(values)[real], coords, x.shape)
 
 
 def _is_traced(x: object) -> bool:
@@ -229,7 +225,7 @@ extend.pytree(
 extend.container(
     ShardedMatrix,
     materialize=_to_dense,
-    to_coo=lambda x: NotImplemented if _is_traced(x) else _to_coo(x),
+    to_coo=lambda x: NotImplemented if _is_traced(x) else to_coo(_gather(x)),
     outranks=[SparseArray],
 )
 extend.serializable(

@@ -64,8 +64,9 @@ def _arange(formula: Formula, at: jax.Array) -> Any:
         first, stride = numpy.array([start, step]).astype(dtype)
         return first + at.astype(dtype) * stride
     if jnp.finfo(dtype).bits > 32:
-        # The barrier stops XLA fusing the two into one rounding, where NumPy has two.
-        return start + lax.optimization_barrier(at.astype(dtype) * step)
+        # The clip changes nothing, but stops XLA fusing the product and the sum into one rounding.
+        reach = abs(step) * length
+        return (start + jnp.clip(at.astype(float) * step, -reach, reach)).astype(dtype)
     # NumPy works in float64. Coarse parts that float32 adds exactly, plus small remainders, give
     # the same result to within its rounding.
     grid = 2.0 ** (

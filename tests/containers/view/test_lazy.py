@@ -166,7 +166,7 @@ def test_zeros_stay_zero_under_an_infinite_scale(k):
 @pytest.mark.parametrize("arguments", [(0.3, 70, 0.007), (-5, 1e3, 1 / 3), (9.1, -2, -0.011)])
 def test_arange_is_numpys(dtype, arguments):
     with jax.enable_x64(dtype == "float64"):
-        x, expected = np.lazy.arange(*arguments), numpy.asarray(np.arange(*arguments))
+        x, expected = np.lazy.arange(*arguments), numpy.arange(*arguments).astype(dtype)
         for found in np.to_dense(x), jax.jit(np.to_dense)(x):
             rounding = numpy.spacing(abs(expected).max()) if dtype == "float32" else 0
             numpy.testing.assert_allclose(found, expected, 0, rounding)
