@@ -125,7 +125,7 @@ class Diagonals:
         for d, (offset, first, length) in enumerate(
             zip(self.offsets, self.firsts, self.lengths, strict=True)
         ):
-            by_row = self.bits[d // 8, first : first + length] & (1 << d % 8)
+            by_row = self.bits[d // 8, first : first + length] & numpy.uint8(1 << d % 8)
             bits[d // 8, first + offset : first + offset + length] |= by_row
         return bits
 
