@@ -51,7 +51,8 @@ def test_every_name_is_mirrored(module):
             continue
         assert ours.__name__ == name
         assert isinstance(ours, jnp.ufunc if isinstance(theirs, jnp.ufunc) else types.FunctionType)
-        assert inspect.signature(ours) == inspect.signature(theirs)
+        # In older NumPy, a few built-in functions have no signature.
+        assert outcome(inspect.signature, ours) == outcome(inspect.signature, theirs)
         assert pickle.loads(pickle.dumps(ours)) is ours
 
 
