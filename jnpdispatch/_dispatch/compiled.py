@@ -6,8 +6,9 @@ A call is cut in two. What is static, with the structure of what is not, is the 
                              (rule, np.sum, axis=[0], structure of A)  its key
 
 Invariant: the rule runs once. Whether a call can be compiled is decided from its arguments, and
-whatever the rule raises is the caller's to see. The exception is a rule that turns out, while it
-is traced, to need values: it is run again directly, and is not traced for that key any more.
+whatever the rule raises is the caller's to see. Only two things cannot be told beforehand, and make
+it run again directly: that it needs values, which is then remembered for that key, and that the
+tracers of an eager transform are on different devices.
 """
 
 import enum

@@ -99,8 +99,12 @@ def _solve_and_keep(pattern: Pattern, leaf: Any, b: Any) -> Any:
     return _solve_like_jnp(SparseArray._new(pattern, leaf), b, superlu.Keeper())
 
 
-def _solve_for(matrix: SparseArray, b: Any, owner: SparseArray) -> Any:
-    """Solve, and keep the factors while ``owner`` lives or, if it is traced, in the program."""
+def _solve_for(call: Call, matrix: SparseArray) -> Any:
+    """Solve, and keep the factors while the call's matrix lives or, if traced, in the program."""
+    owner, b = call.operands
+    if extend.is_container(b) or matrix._batch:  # else the result is no larger than b
+        result = call.abstract()
+        call.check_dense(result.shape, result.dtype)
     pattern, b = matrix._pattern, np.to_dense(b)
     if isinstance(values := matrix.values, jax.core.Tracer):
         return pattern.run(_solve_and_keep, matrix._leaf, b)
@@ -110,15 +114,10 @@ def _solve_for(matrix: SparseArray, b: Any, owner: SparseArray) -> Any:
 
 @rule("linalg.solve", note="by SuperLU on the host, with a dense result.")
 def solve(call: Call) -> Any:
-    matrix, b = call.operands
-    if not is_sparse(matrix):
+    matrix = call.operands[0]
+    if not is_sparse(matrix) or len(matrix._pattern.shape) != 2:
         return NotImplemented
-    if len(matrix._pattern.shape) != 2:
-        return NotImplemented
-    if extend.is_container(b) or matrix._batch:  # else the result is no larger than b
-        result = call.abstract()
-        call.check_dense(result.shape, result.dtype)
-    return _solve_for(matrix, b, owner=matrix)
+    return _solve_for(call, matrix)
 
 
 @planned
@@ -137,10 +136,10 @@ def _triangle(call: Call) -> Any:
 
 @rule("linalg.solve_triangular", note="by SuperLU on the host, with a dense result.")
 def solve_triangular(call: Call) -> Any:
-    matrix, b = call.operands
+    matrix = call.operands[0]
     if not is_sparse(matrix) or matrix.ndim != 2:
         return NotImplemented
-    return _solve_for(_triangle(call), b, owner=matrix)
+    return _solve_for(call, _triangle(call))
 
 
 class Solver:

@@ -353,3 +353,7 @@ def test_the_dtypes_of_norms(dtype):
     orders = 1, 2, np.inf, -np.inf
     check(lambda x: [np.linalg.vector_norm(x, ord=order) for order in orders], x, tolerance=0.01)
     check(lambda x: [np.linalg.norm(x, order, axis=0) for order in orders], x, tolerance=0.01)
+    for norm in np.linalg.norm, np.linalg.vector_norm:
+        check(
+            lambda v, f=norm: [f(v, ord=k) for k in orders], np.blockarray([x, x]), tolerance=0.01
+        )

@@ -158,3 +158,9 @@ def test_a_block_vector_comes_back_flat():
     b = np.blockarray([np.ones((2, 2)), np.arange(3.0)])
     x = factorize(2 * np.sparse.eye(7))(b)
     np.testing.assert_allclose(np.reshape(x, b.shape), b / 2)
+
+
+@pytest.mark.parametrize("solve", [np.linalg.solve, np.linalg.solve_triangular])
+def test_a_huge_dense_result_is_refused(solve):
+    with pytest.raises(np.DensifyError, match="densify_limit"):
+        solve(np.sparse.eye(10**5), np.sparse.eye(10**5))

@@ -208,7 +208,9 @@ def average(call: Call) -> Any:
 @whole_vector("ptp", "linalg.vector_norm", "linalg.norm", options=("ord",))
 def norm(call: Call) -> Any:
     if call.name == "linalg.norm":
-        return np.linalg.vector_norm(call.operands[0], ord=call.options.ord)
+        x = call.operands[0]  # unlike vector_norm, this never has an integer result
+        x = x if jnp.issubdtype(x.dtype, jnp.inexact) else np.astype(x, _flat_result(call))
+        return np.linalg.vector_norm(x, ord=call.options.ord)
     return extend.derived(call.with_arguments(keepdims=False))
 
 
