@@ -7,9 +7,9 @@ ENTRIES = {
         Family.ELEMENTWISE,
         "data",
         """
-        dawsn digamma entr erf erfc erfcinv erfcx erfinv exp1 expi expit factorial gamma gammaln
-        gammasgn i0 i0e i1 i1e log_ndtr loggamma logit multigammaln ndtr ndtri ndtri_exp spence
-        wofz
+        cosm1 dawsn digamma entr erf erfc erfcinv erfcx erfinv exp1 expi expit factorial gamma
+        gammaln gammasgn i0 i0e i1 i1e log_ndtr loggamma logit multigammaln ndtr ndtri ndtri_exp
+        spence wofz
         """,
         prefix="scipy.special.",
     ),
@@ -23,7 +23,9 @@ ENTRIES = {
         """,
         prefix="scipy.special.",
     ),
-    **entries(Family.ELEMENTWISE, "data data data", "betainc hyp1f1", prefix="scipy.special."),
+    **entries(
+        Family.ELEMENTWISE, "data data data", "betainc betaincinv hyp1f1", prefix="scipy.special."
+    ),
     **entries(
         Family.ELEMENTWISE, "data data data data", "hyp2f1 sph_harm_y", prefix="scipy.special."
     ),

@@ -4,10 +4,12 @@ bernoulli: _t.ArrayFunction
 bessel_jn: _t.ArrayFunction
 beta: _t.Elementwise
 betainc: _t.Elementwise
+betaincinv: _t.Elementwise
 betaln: _t.Elementwise
 boxcox1p: _t.Elementwise
 boxcox: _t.Elementwise
 comb: _t.Elementwise
+cosm1: _t.Elementwise
 dawsn: _t.Elementwise
 digamma: _t.Elementwise
 entr: _t.Elementwise
