@@ -9,9 +9,9 @@ MEMBERS = {
         absolute angle arcsin arcsinh arctan arctanh astype bitwise_count cbrt ceil conjugate
         deg2rad expm1 fabs fix floor imag iscomplex isinf isnan isneginf isposinf log1p negative
         positive rad2deg real rint round sign signbit sin sinh sqrt square tan tanh trunc
-        scipy.special.cosm1 scipy.special.dawsn scipy.special.entr scipy.special.erf scipy.special.erfinv
-        scipy.special.i1 scipy.special.i1e nn.gelu nn.hard_silu nn.hard_tanh nn.identity nn.mish
-        nn.relu nn.relu6 nn.selu nn.silu nn.soft_sign nn.tanh
+        scipy.special.cosm1 scipy.special.dawsn scipy.special.entr scipy.special.erf
+        scipy.special.erfinv scipy.special.i1 scipy.special.i1e nn.gelu nn.hard_silu nn.hard_tanh
+        nn.identity nn.mish nn.relu nn.relu6 nn.selu nn.silu nn.soft_sign nn.tanh
         """,
     Trait.ZERO_PRESERVING_BINARY: """
         add subtract multiply maximum minimum fmax fmin hypot arctan2 copysign gcd lcm ldexp
