@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -22,6 +22,7 @@ Check = Callable[[], Pending | None]
 
 CHECKS = ("values", "keywords", "operators", "jit", "vmap", "grad", "placeholders")
 
+_FUNCTIONS_IN_A_PROGRAM = 4  # larger programs take longer to compile than their parts
 _ARITHMETIC = "add sub mul matmul truediv floordiv mod lt le gt ge eq ne"
 _OPERATORS = [
     *(Case(name, (M, M), {}) for name in _ARITHMETIC.split()),
@@ -131,21 +132,22 @@ def check_container(
                             getattr(trial, f"check_{kind}"),
                         )
 
+    names = [
+        name
+        for name, cases in jobs.items()
+        if name not in skip and (wanted is None or name in wanted) and cases[0][3]
+    ]
     report = Report()
     with options(densify="allow"):
-        for name, cases in jobs.items():
-            if name not in skip and (wanted is None or name in wanted) and cases[0][3]:
-                _record(report, name, tests_of(name))
+        for start in range(0, len(names), _FUNCTIONS_IN_A_PROGRAM):
+            _run(report, {n: list(tests_of(n)) for n in names[start:][:_FUNCTIONS_IN_A_PROGRAM]})
         if "placeholders" in checks:
             samples = itertools.chain.from_iterable(_inputs(case, make, seed) for case in CASES)
             containers = itertools.islice(
                 filter(extend.is_container, itertools.chain.from_iterable(samples)), 1
             )
-            _record(
-                report,
-                "placeholders",
-                [("leaves", functools.partial(check_placeholders, x)) for x in containers],
-            )
+            tests = [("leaves", functools.partial(check_placeholders, x)) for x in containers]
+            _run(report, {"placeholders": tests})
     return report
 
 
@@ -165,10 +167,15 @@ def _outcomes(tests: list[Check]) -> list[Exception | None]:
     return outcomes
 
 
-def _record(report: Report, name: str, tests: Iterable[tuple[str, Check]]) -> None:
-    labelled = list(tests)
-    outcomes, refusal = _outcomes([test for _, test in labelled]), ""
-    for (label, _), error in zip(labelled, outcomes, strict=True):
+def _run(report: Report, tests: Mapping[str, Sequence[tuple[str, Check]]]) -> None:
+    outcomes = iter(_outcomes([test for labelled in tests.values() for _, test in labelled]))
+    for name, labelled in tests.items():
+        _record(report, name, [(label, next(outcomes)) for label, _ in labelled])
+
+
+def _record(report: Report, name: str, outcomes: list[tuple[str, Exception | None]]) -> None:
+    refusal = ""
+    for label, error in outcomes:
         if isinstance(error, OracleError):
             cause = error.__cause__ or error
             cause.add_note(f"check_container: the oracle raised this, for {name}, in {label}.")
@@ -181,4 +188,6 @@ def _record(report: Report, name: str, tests: Iterable[tuple[str, Check]]) -> No
     if refusal:
         report.refused[name] = refusal
     else:
-        (report.right if None in outcomes else report.untested).append(name)
+        (report.right if any(error is None for _, error in outcomes) else report.untested).append(
+            name
+        )

@@ -1,7 +1,7 @@
 """The checks of one case, on one choice of containers.
 
-A check that needs a compiled program does not run it. It returns a ``Pending``, and those of a
-function then share one program: compiling even a tiny one takes longer than most checks.
+A check that needs a compiled program does not run it. It returns a ``Pending``, and those of a few
+functions then share one program: compiling even a tiny one takes longer than most checks.
 """
 
 import functools
