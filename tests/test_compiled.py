@@ -108,3 +108,11 @@ def test_options(Box):
     assert (options.dtype, options.k, np.var(Box(1.0), -2).one_axis(3)) == (None, None, 1)
     with pytest.raises(AttributeError, match=r"call.get\('axsi'\)"):
         _ = options.axsi
+
+
+def test_a_users_function_may_take_an_integer_as_a_length():
+    @extend.dispatchable(family=extend.REARRANGEMENT)
+    def extended(x, count):
+        return np.concatenate([x[:count], np.zeros(count)])
+
+    assert [b.tolist() for b in extended(np.blockarray([[1.0, 2], [3.0]]), 1)] == [[1, 0], [3, 0]]

@@ -15,6 +15,7 @@ import enum
 import functools
 import hashlib
 import itertools
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -171,21 +172,25 @@ def compiled(
 
     Args:
       rule: a pure function of a :class:`Call`.
-      trace_scalars: trace Python scalars too, except exponents, so that a new value does not
-        compile again.
+      trace_scalars: trace Python scalars too, so that a new value does not compile again.
+        Exponents stay static, as do the integers of a :func:`dispatchable` function.
       when: says whether to compile. It is asked once for each pytree structure of the operands.
       weight: the bytes that a program keeps alive for an operand or a result, by its static data.
     """
     static_roles = (Role.INDEX, Role.EXPONENT)
 
-    def is_static(operand: object, role: Role | None) -> bool:
+    def is_static(call: Call, operand: object, role: Role | None) -> bool:
         if type(operand) in _SCALARS or isinstance(operand, numpy.generic):
-            return not trace_scalars or role in static_roles
+            # The catalog does not know whether someone else's function takes it as a length.
+            is_length = call._function.entry.is_foreign and isinstance(operand, numbers.Integral)
+            return not trace_scalars or role in static_roles or is_length
         return role is Role.INDEX and isinstance(operand, numpy.ndarray | list | tuple)
 
     def split(call: Call) -> tuple[list[Any], Call]:
         """The traced operands, and a call that holds the rest."""
-        pairs = [(x, is_static(x, role)) for x, role in zip(call.operands, call.roles, strict=True)]
+        pairs = [
+            (x, is_static(call, x, role)) for x, role in zip(call.operands, call.roles, strict=True)
+        ]
         template = call.with_operands([x if fixed else _Traced for x, fixed in pairs])
         return [x for x, fixed in pairs if not fixed], template
 
@@ -200,6 +205,7 @@ def compiled(
             and last.key == len(slots) - 1 == len(args) - 1 <= 1
             and not (last.path or first.path)
             and last.role is first.role is Role.DATA
+            and not call._function.entry.is_foreign
         ):  # the common f(x) and f(x, y) have nothing static
             traced, fixed = args, None
         else:
