@@ -1,8 +1,10 @@
 """The norms that need no SVD, in terms of elementwise functions and reductions."""
 
+import functools
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from numpy.lib.array_utils import normalize_axis_tuple
 
@@ -13,10 +15,13 @@ from .._namespace.mirrored import np
 def norm(call: Call) -> Any:
     (x,) = call.operands
     order, axis, keepdims = call.options.ord, call.options.axis, call.options.keepdims
-    # Only these keep an integer dtype in jnp. For the others, its squares would wrap.
-    stays_whole = call.name == "linalg.vector_norm" and order in (1, math.inf, -math.inf)
-    if not jnp.issubdtype(dtype := np.result_type(x), jnp.inexact) and not stays_whole:
-        x = np.astype(x, jnp.mean(jnp.zeros(1, dtype)).dtype)
+    if not jnp.issubdtype(dtype := np.result_type(x), jnp.inexact):
+        # The dtype of jnp's vector_norm of integers depends on the order.
+        like: Any = jnp.mean
+        if call.name == "linalg.vector_norm" and order in (None, 1, 2, math.inf, -math.inf):
+            like = functools.partial(jnp.linalg.vector_norm, ord=order)
+        result = jax.eval_shape(like, jax.ShapeDtypeStruct((1,), dtype)).dtype
+        x = np.astype(x, result) if jnp.issubdtype(result, jnp.inexact) else x
     if call.name == "linalg.vector_norm":
         if isinstance(order, str):
             raise call.error(f"invalid order {order!r} for a vector norm.", ValueError)
