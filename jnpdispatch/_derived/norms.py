@@ -19,7 +19,7 @@ def norm(call: Call) -> Any:
         # The dtype of jnp's vector_norm of integers depends on the order.
         like: Any = jnp.mean
         if call.name == "linalg.vector_norm" and order in (None, 1, 2, math.inf, -math.inf):
-            like = functools.partial(jnp.linalg.vector_norm, ord=order)
+            like = functools.partial(call.original, ord=order)
         result = jax.eval_shape(like, jax.ShapeDtypeStruct((1,), dtype)).dtype
         x = np.astype(x, result) if jnp.issubdtype(result, jnp.inexact) else x
     if call.name == "linalg.vector_norm":
