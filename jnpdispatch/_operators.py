@@ -120,30 +120,30 @@ def _overrides(cls: type, protocol: str) -> bool:
     return kind_of(cls) is None and getattr(cls, protocol, inherited) is not inherited
 
 
-def _read_for_numpy(name: str, x: Any) -> Any:
-    if not is_container(x):
-        return x
+def _check_readable(name: str, x: object) -> None:
     if getattr(type(x), "__array__", Operators.__array__) is Operators.__array__:
         raise DispatchError(
             f"numpy.{name}({type(x).__name__}): jax.numpy has no such function. "
             "Convert the argument with np.to_dense first."
         )
+
+
+def _read_for_numpy(name: str, x: Any) -> Any:
+    if type(x) in (list, tuple) and holds_container(x):
+        return type(x)(_read_for_numpy(name, item) for item in x)
+    if not is_container(x):
+        return x
+    _check_readable(name, x)
     values = numpy.asarray(x).view()
     values.flags.writeable = False  # a function that writes to it must not seem to succeed
     return values
 
 
-def _read_nested(name: str, x: Any) -> Any:
-    if type(x) in (list, tuple) and holds_container(x):
-        return type(x)(_read_nested(name, item) for item in x)
-    return _read_for_numpy(name, x)
-
-
 def _from_numpy(name: str, func: Method, owner: object, args: Any, kwargs: dict[str, Any]) -> Any:
     function = FUNCTIONS.get(name)
     if function is None or function.entry.is_foreign:
-        _read_for_numpy(name, owner)
-        read = functools.partial(_read_nested, name)
+        _check_readable(name, owner)
+        read = functools.partial(_read_for_numpy, name)
         return func(*read(args), **{key: read(value) for key, value in kwargs.items()})
     if kwargs.get("out") is not None:
         raise DispatchError(

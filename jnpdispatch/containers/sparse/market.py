@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy
 
+from .coordinates import linearize
+
 _FIELDS = {"float": "real", "double": "real"}
 _WHOLE = rb"[-+]?\d++"
 _REAL = rb"[-+]?(?:(?:\d++\.?\d*+|\.\d++)(?:[ed][-+]?\d++)?|inf(?:inity)?|nan)"
@@ -120,9 +122,9 @@ def _check_one_triangle(header: _Header, matrix: Any) -> None:
     rows, columns = (c[: header.entries] for c in matrix.coords)
     above, below = rows < columns, rows > columns
     if above.any() and below.any():
-        sides = [numpy.stack([rows, columns], 1)[above], numpy.stack([columns, rows], 1)[below]]
-        both = numpy.concatenate([numpy.unique(side, axis=0) for side in sides])
-        if len(numpy.unique(both, axis=0)) < len(both):
+        given = linearize([rows[above], columns[above]], matrix.shape, above.sum())
+        mirrored = linearize([columns[below], rows[below]], matrix.shape, below.sum())
+        if numpy.intersect1d(given, mirrored).size:
             raise ValueError(f"it is {header.symmetry}, yet lists both triangles. Call it general")
 
 

@@ -14,10 +14,9 @@ from jnpdispatch.extend import Call
 from jnpdispatch.extend import namespace as np
 
 from ..array import BlockArray
+from ..rules.mapping import Rule
 from ..structure import positions, updated_block
 from .array import BlockMatrix, Sizes, assemble, spans
-
-Rule = Callable[[Call], Any]
 
 
 def rule(*targets: object, **options: Any) -> Callable[[Rule], Rule]:
