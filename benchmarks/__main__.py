@@ -1,17 +1,20 @@
 """Race jnpdispatch against its peers. A ratio is our time over theirs, so lower is better."""
 
 import argparse
-import platform
 
 import jax
 
-from . import blocks, dispatch, race, sparse, views
+import jnpdispatch as np
+
+from . import blocks, dispatch, eager, growth, race, sparse, views
 
 SUITES = {
     "dispatch": dispatch.run,
     "denoise": blocks.run_denoising,
     "blocks": blocks.run,
+    "eager": eager.run,
     "sparse": sparse.run,
+    "growth": growth.run,
     "large-float32": lambda: sparse.run_large("float32"),
     "large-float64": lambda: sparse.run_large("float64"),
     "patterns": sparse.run_dropped_patterns,
@@ -50,10 +53,12 @@ parser.add_argument(
     "suites", nargs="*", metavar="SUITE", help=f"by default all: {', '.join(SUITES)}"
 )
 parser.add_argument("--plot", metavar="PNG", help="also draw the summary ratios")
+parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="by default cpu")
 args = parser.parse_args()
+jax.config.update("jax_platforms", "cpu" if args.device == "cpu" else f"{args.device},cpu")
 if unknown := set(args.suites) - set(SUITES):
     parser.error(f"there is no suite {unknown.pop()}")
-print(f"JAX {jax.__version__}, Python {platform.python_version()}, {jax.devices()[0].device_kind}")
+np.show_config()
 for name in args.suites or SUITES:
     print(f"\n== {name}")
     SUITES[name]()

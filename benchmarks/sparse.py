@@ -18,9 +18,10 @@ import jnpdispatch as np
 from jnpdispatch import extend
 
 from . import matrices
-from .race import race, report, seconds, summarize, temporaries
+from .race import race, report, seconds, summarize
 
 _MB = 2**20
+JAX, CUSPARSE = "the better of BCOO, BCSR", "BCSR on cuSPARSE"
 
 
 def resident(field):
@@ -47,7 +48,7 @@ def forget_programs():
     gc.collect()
 
 
-def first_result(matrix, x):
+def first_result(matrix, x, ratios):
     """Convert and multiply once, and print what that takes."""
 
     def convert_and_multiply():
@@ -64,6 +65,7 @@ def first_result(matrix, x):
     start = time.perf_counter()
     A, y = jax.block_until_ready(convert_and_multiply())
     elapsed = time.perf_counter() - start
+    ratios["first result"].append(elapsed)
     csr = matrix.data.nbytes + matrix.indices.nbytes + matrix.indptr.nbytes
     print(
         f"  first result {elapsed:.2f} s, host peak {peak / _MB:.0f} MB, "
@@ -82,44 +84,66 @@ def gradient(a, x):
     return jax.grad(lambda v: jnp.sum((a @ v) ** 2))(x)
 
 
+def mkl():
+    """MKL's product, if it is installed."""
+    try:
+        from sparse_dot_mkl import dot_product_mkl
+    except ImportError:
+        return None
+    return dot_product_mkl
+
+
+def streaming(matrix):
+    """Reading CSR's values and indices once, on all cores. No CSR kernel can be quicker."""
+    words = jnp.asarray(numpy.concatenate([matrix.data.view("int32"), matrix.indices]))
+    return jitted(lambda w: w.reshape(-1, 1024).sum(1, "int32"), words[: len(words) // 1024 * 1024])
+
+
 def measure(matrix, ratios, everything):
     rng, (m, n) = numpy.random.default_rng(0), matrix.shape
-    x, y, X = (rng.random(shape, matrix.dtype) for shape in (n, m, (n, 16 * everything)))
-    on_device = jnp.asarray(x)
-    A = first_result(matrix, x)
+    shapes = n, m, (n, 16 * everything), (m, 16 * everything)
+    x, y, X, Y = (rng.random(shape, matrix.dtype) for shape in shapes)
+    A, on_cpu = first_result(matrix, x, ratios), jax.default_backend() == "cpu"
     arrays = {
         "ours": A,
         "BCOO": BCOO.from_scipy_sparse(matrix),
         "BCSR": BCSR.from_scipy_sparse(matrix),
     }
 
-    def compare(name, f, operand, peers, scipy=None, rounds=9):
-        contenders = {who: jitted(f, arrays[who], operand) for who in ("ours", *peers)}
-        times = race(contenders | ({"SciPy": scipy} if scipy else {}), rounds, wait=True)
+    def compare(name, f, operand, peers=(), host=None, rounds=9, **others):
+        on_device = jnp.asarray(operand)
+        contenders = {who: jitted(f, arrays[who], on_device) for who in ("ours", *peers)} | others
+        if host is not None:
+            contenders["SciPy"] = lambda: host @ operand
+            if on_cpu and (product := mkl()):
+                contenders["MKL"] = lambda: product(host, operand)
+            if not on_cpu:
+                # BCSR has no transposed product, so it gets a transpose of its own.
+                own = BCSR.from_scipy_sparse(host.tocsr())
+                contenders[CUSPARSE] = jitted(lambda a, v: a @ v, own, on_device)
+        times = race(contenders, rounds, wait=True)
         if "BCSR" in times:
-            times["the better of BCOO, BCSR"] = min(times.pop("BCOO"), times.pop("BCSR"))
+            times[JAX] = min(times.pop("BCOO"), times.pop("BCSR"))
         ratios[name].append(report(name, times))
 
-    compare(
-        "A @ x",
-        lambda a, v: a @ v,
-        on_device,
-        ["BCOO", "BCSR"],
-        lambda: matrix @ x,
-        21 if everything else 5,
-    )
+    def forward(a, v):
+        return a @ v
+
+    def backward(a, v):
+        return a.T @ v
+
+    rounds = 21 if everything else 5
+    compare("A @ x", forward, x, ["BCOO", "BCSR"], matrix, rounds, streaming=streaming(matrix))
     if not everything:
         return
-    compare("A.T @ y", lambda a, v: a.T @ v, jnp.asarray(y), [], lambda: matrix.T @ y)
-    compare("Gradient", gradient, on_device, ["BCOO"])
-    compare("A @ X, 16 columns", lambda a, v: a @ v, jnp.asarray(X), [], lambda: matrix @ X, 5)
-    if matrix.dtype == "float32":
-        wide = jax.ShapeDtypeStruct((n, 200), matrix.dtype)
-        operands = A.nbytes + (m + n) * 200 * matrix.dtype.itemsize
-        print(
-            f"  200 columns: temporaries {temporaries(np.matmul, A, wide) / operands:.2f}x the "
-            "operands and result"
-        )
+    compare("A.T @ y", backward, y, host=matrix.T)
+    compare("Gradient", gradient, x, ["BCOO"])
+    compare("A @ X", forward, X, host=matrix)
+    compare("A.T @ Y", backward, Y, host=matrix.T)
+    if on_cpu:
+        with np.options(native=False):
+            compare("A @ x, XLA kernels", forward, x, host=matrix)
+            compare("A @ X, XLA kernels", forward, X, host=matrix, rounds=5)
 
 
 def measure_sparse_product(kind, ratios):
@@ -133,6 +157,10 @@ def measure_sparse_product(kind, ratios):
 
 
 def _each_matrix(entries, dtypes, everything):
+    if jax.default_backend() == "gpu":
+        jax.config.update("jax_bcoo_cusparse_lowering", True)
+    elif not mkl():
+        print("MKL is left out. To race it: pip install sparse_dot_mkl mkl")
     ratios = collections.defaultdict(list)
     for kind in matrices.KINDS:
         for dtype in dtypes:
@@ -147,17 +175,23 @@ def _each_matrix(entries, dtypes, everything):
 
 def run():
     ratios = _each_matrix(2_000_000, ["float32", "float64"], everything=True)
-    summarize("A @ x", ratios["A @ x"], "SciPy", 1)
-    summarize("A @ x", ratios["A @ x"], "the better of BCOO, BCSR", 1 / 4)
-    summarize("A.T @ y", ratios["A.T @ y"], "SciPy")
-    summarize("A @ X, 16 columns", ratios["A @ X, 16 columns"], "SciPy", 1)
+    targets = {"A @ x": 0.55, "A.T @ y": 0.6, "A @ X": 0.25, "A.T @ Y": 0.45}
+    for name, target in targets.items():
+        summarize(name, ratios[name], "SciPy", target)
+        for peer in "MKL", CUSPARSE, "streaming":
+            summarize(name, ratios[name], peer)
+    summarize("A @ x", ratios["A @ x"], JAX, 1 / 4)
+    for name in "A @ x, XLA kernels", "A @ X, XLA kernels":
+        summarize(name, ratios[name], "SciPy")
     summarize("Gradient of |A x|²", ratios["Gradient"], "BCOO", 1 / 5)
     summarize("Sparse A @ B", ratios["A @ B"], "SciPy", 1)
+    seconds = ratios["first result"]
+    print(f"First result: {min(seconds):.2f} to {max(seconds):.2f} s, target 0.5 s")
 
 
 def run_large(dtype):
     ratios = _each_matrix(20_000_000, [dtype], everything=False)
-    for peer in "SciPy", "the better of BCOO, BCSR":
+    for peer in "SciPy", "MKL", JAX:
         summarize(f"A @ x, 20 million, {dtype}", ratios["A @ x"], peer)
 
 

@@ -2,6 +2,7 @@
 
 # The mirror shadows sum, bool, max and more here, so this module holds no logic.
 from . import extend, fft, lazy, lib, linalg, sparse
+from ._about import show_config
 from ._dispatch.densify import to_dense
 from ._dispatch.function import explain
 from ._errors import DensifyError, DensifyWarning, DispatchError, FileFormatError
@@ -33,6 +34,7 @@ __all__ = [
     "linalg",
     "options",
     "set_options",
+    "show_config",
     "sparse",
     "to_dense",
 ]

@@ -85,6 +85,7 @@ from jnpdispatch import random as random
 from jnpdispatch import scipy as scipy
 from jnpdispatch import sparse as sparse
 from jnpdispatch import testing as testing
+from jnpdispatch._about import show_config as show_config
 from jnpdispatch._dispatch.densify import to_dense as to_dense
 from jnpdispatch._dispatch.function import explain as explain
 from jnpdispatch._errors import DensifyError as DensifyError

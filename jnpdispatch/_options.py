@@ -1,4 +1,4 @@
-"""The densify options, held in contexts that are part of ``jit``'s cache key."""
+"""The options, held in contexts that are part of ``jit``'s cache key."""
 
 import contextlib
 import numbers
@@ -12,17 +12,22 @@ Policy = Literal["warn", "allow", "raise"]
 _CONTEXTS = {
     "densify": jax.make_user_context("warn"),
     "densify_limit": jax.make_user_context(2**28),
+    "native": jax.make_user_context(True),
 }
 
 
-def _validated(densify: Policy | None, densify_limit: float | None) -> dict[str, Any]:
+def _validated(
+    densify: Policy | None, densify_limit: float | None, native: bool | None
+) -> dict[str, Any]:
     if densify not in (None, "warn", "allow", "raise"):
         raise ValueError(f"densify must be 'warn', 'allow' or 'raise', not {densify!r}.")
     if densify_limit is not None and not (
         isinstance(densify_limit, numbers.Real) and densify_limit >= 0
     ):
         raise ValueError(f"densify_limit must be a number of bytes, not {densify_limit!r}.")
-    given = {"densify": densify, "densify_limit": densify_limit}
+    if not isinstance(native, bool | None):
+        raise ValueError(f"native must be True or False, not {native!r}.")
+    given = {"densify": densify, "densify_limit": densify_limit, "native": native}
     return {name: value for name, value in given.items() if value is not None}
 
 
@@ -31,7 +36,9 @@ def get_options() -> dict[str, Any]:
     return {name: context.value for name, context in _CONTEXTS.items()}
 
 
-def set_options(*, densify: Policy | None = None, densify_limit: float | None = None) -> None:
+def set_options(
+    *, densify: Policy | None = None, densify_limit: float | None = None, native: bool | None = None
+) -> None:
     """Set options for every thread.
 
     Args:
@@ -39,15 +46,18 @@ def set_options(*, densify: Policy | None = None, densify_limit: float | None = 
         with no dense operand of its size in the call: ``"warn"``, ``"allow"`` or ``"raise"``.
       densify_limit: the most bytes that a call may densify, unless it already holds a buffer
         that large. It starts at ``2**28``.
+      native: whether sparse products on the CPU use the C++ kernels, where those are installed.
     """
-    for name, value in _validated(densify, densify_limit).items():
+    for name, value in _validated(densify, densify_limit, native).items():
         _CONTEXTS[name].set_global(value)
 
 
 @contextlib.contextmanager
-def options(*, densify: Policy | None = None, densify_limit: float | None = None) -> Iterator[None]:
+def options(
+    *, densify: Policy | None = None, densify_limit: float | None = None, native: bool | None = None
+) -> Iterator[None]:
     """Set the options of :func:`set_options` for this thread, inside a ``with`` block."""
     with contextlib.ExitStack() as stack:
-        for name, value in _validated(densify, densify_limit).items():
+        for name, value in _validated(densify, densify_limit, native).items():
             stack.enter_context(_CONTEXTS[name](value))
         yield

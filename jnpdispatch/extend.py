@@ -60,6 +60,7 @@ from ._namespace.mirrored import np as namespace
 from ._namespace.modules import mirror
 from ._namespace.support import support_matrix
 from ._operators import Operators
+from ._options import get_options
 
 ELEMENTWISE = Family.ELEMENTWISE
 REDUCTION = Family.REDUCTION
@@ -184,6 +185,7 @@ __all__ = [
     "dispatchable",
     "expand_index",
     "forward_to_numpy",
+    "get_options",
     "getitem",
     "grid_sizes",
     "info",

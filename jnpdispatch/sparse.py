@@ -2,9 +2,9 @@
 
 from .containers.sparse.array import from_coo
 from .containers.sparse.construct import asarray, diags, extract, eye, sampled_matmul, zeros
-from .containers.sparse.files import load, save
+from .containers.sparse.interop.files import load, save
+from .containers.sparse.linalg.solve import Solver, factorize
 from .containers.sparse.sharded import ShardedMatrix, shard
-from .containers.sparse.solve import Solver, factorize
 
 __all__ = [
     "ShardedMatrix",

@@ -1,7 +1,8 @@
 """The built-in containers against jax.numpy, over the whole catalog, and the kit that does it."""
 
 import dataclasses
-import weakref
+import hashlib
+import types
 
 import jax
 import numpy
@@ -51,10 +52,11 @@ def test_the_sweep_in_tuned_layouts(part, monkeypatch):
     """The samples are too small to be tuned, so the thresholds come down to them."""
     for name, value in {
         "layout.TUNED_FROM": 1,
-        "rearrange.TUNED_FROM": 1,
+        "rules.rearrange.TUNED_FROM": 1,
         "layout._CHUNK": 2,
         "layout._LEAST_FILL": 0.5,
-        "pattern._alive": weakref.WeakValueDictionary(),  # so no other test meets these layouts
+        # So that no other test meets these layouts.
+        "pattern.hashlib": types.SimpleNamespace(sha256=lambda data: hashlib.sha256(b"low" + data)),
     }.items():
         monkeypatch.setattr(f"jnpdispatch.containers.sparse.{name}", value)
     kept = numpy.array([[1, 1, 0, 1], [0, 1, 0, 0], [1, 0, 1, 1], [1, 0, 1, 1]], bool)

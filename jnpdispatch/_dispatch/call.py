@@ -14,8 +14,10 @@ from .._catalog import Family, Role, Trait
 from .._errors import DensifyError, DispatchError
 from .._options import get_options
 from . import densify, table
+from .abstract import SIZE_BLIND, for_any_size
 from .call_options import Options
 from .definition import Definition
+from .keys import NotStatic, freeze
 from .parameters import Slot, read, substitute
 
 
@@ -23,6 +25,12 @@ def _bytes(x: object) -> int:
     if isinstance(x, jax.Array | numpy.ndarray | jax.ShapeDtypeStruct):
         return int(math.prod(x.shape) * x.dtype.itemsize)
     return 0
+
+
+def _is_plain_array(x: Any) -> bool:
+    if isinstance(x, jax.core.Tracer):  # one on a mesh has more to its type than a shape and dtype
+        return bool(jax.typeof(x).sharding.mesh.empty)
+    return isinstance(x, jax.Array) or type(x) is numpy.ndarray
 
 
 class Call:
@@ -176,6 +184,21 @@ class Call:
             call = self.with_operands(traced.get(i, x) for i, x in enumerate(operands))
             return self.original(*call.args, **call.kwargs)
 
+        if self.name in SIZE_BLIND and not self._function.entry.is_foreign:
+            arrays = {i: x for i, x in enumerate(operands) if _is_plain_array(x)} | stand_ins
+            places = sorted(arrays)
+            rest = self.with_operands(... if i in arrays else x for i, x in enumerate(operands))
+            try:
+                key = self._function, freeze((rest.args, *rest.kwargs.items()))
+            except NotStatic:
+                return jax.eval_shape(evaluate, stand_ins)
+            found = for_any_size(
+                key,
+                lambda given: evaluate(dict(zip(places, given, strict=True))),
+                [arrays[i] for i in places],
+            )
+            if found is not None:
+                return found
         return jax.eval_shape(evaluate, stand_ins)
 
     def check_dense(self, shape: tuple[int, ...], dtype: DTypeLike) -> None:

@@ -11,12 +11,10 @@ it run again directly: that it needs values, which is then remembered for that k
 tracers of an eager transform are on different devices.
 """
 
-import enum
 import functools
-import hashlib
 import itertools
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -25,22 +23,11 @@ import numpy
 from .._catalog import Role
 from . import programs
 from .call import Call
+from .keys import NotStatic, freeze
 
 Rule = Callable[[Call], Any]
 
 _SCALARS = (bool, int, float, complex)
-_VALUES = (
-    bool,
-    int,
-    str,
-    type(None),
-    type(...),
-    type(NotImplemented),
-    type,
-    numpy.dtype,
-    enum.Enum,
-    jax.sharding.Sharding,
-)
 _flatten = jax.tree_util.default_registry.flatten
 
 
@@ -48,33 +35,13 @@ class _Traced:
     """Marks the place of an operand that is an argument of the compiled program."""
 
 
-class _NotStatic(TypeError):
-    """A value, such as a function, whose effect may change while it stays equal."""
-
-
 _NEEDS_VALUES = (
-    _NotStatic,
+    NotStatic,
     jax.errors.ConcretizationTypeError,
     jax.errors.TracerArrayConversionError,
     jax.errors.TracerIntegerConversionError,
     jax.errors.NonConcreteBooleanIndexError,
 )
-
-
-def _freeze(value: object) -> tuple[object, ...]:
-    if isinstance(value, _VALUES):
-        return type(value), value
-    if isinstance(value, float | complex | numpy.generic):
-        return type(value), repr(value)  # tells -0.0 from 0.0, and makes NaN equal itself
-    if type(value) is list or isinstance(value, tuple):
-        return type(value), *map(_freeze, value)
-    if isinstance(value, slice):
-        bounds = value.start, value.stop, value.step
-        if numpy.ndarray not in map(type, bounds):  # _detached does not look inside a slice
-            return slice, *map(_freeze, bounds)
-    elif type(value) is numpy.ndarray and not value.dtype.hasobject:
-        return value.dtype, value.shape, hashlib.sha256(value.tobytes()).digest()
-    raise _NotStatic
 
 
 def _detached(value: Any) -> Any:
@@ -105,8 +72,8 @@ class _RuleProgram(programs.Program):
             found, result_structure = _flatten(rule(template.with_operands(operands)))
             constants = {i: x for i, x in enumerate(found) if not isinstance(x, jax.Array)}
             if any(isinstance(x, numpy.ndarray) for x in constants.values()):
-                raise _NotStatic  # each caller would get, and could change, the same one
-            _freeze(list(constants.values()))
+                raise NotStatic  # each caller would get, and could change, the same one
+            freeze(list(constants.values()))
             ticket = _Ticket(next(tickets))
             results[ticket] = result_structure, constants
             return ticket, [x for i, x in enumerate(found) if i not in constants]
@@ -160,6 +127,7 @@ def compiled(
     trace_scalars: bool = False,
     when: Callable[[Call], bool] | None = None,
     weight: Callable[[Any], int] | None = None,
+    shortcut: Callable[[Call, Hashable], Any] | None = None,
 ) -> Rule:
     """Wrap a rule so that it runs as one compiled call, from a bounded cache.
 
@@ -176,6 +144,8 @@ def compiled(
         Exponents stay static, as do the integers of a :func:`dispatchable` function.
       when: says whether to compile. It is asked once for each pytree structure of the operands.
       weight: the bytes that a program keeps alive for an operand or a result, by its static data.
+      shortcut: is asked first, before any operand is flattened, with the call and a key for its
+        function and static arguments. What it returns is the result, unless that is None.
     """
     static_roles = (Role.INDEX, Role.EXPONENT)
 
@@ -211,9 +181,11 @@ def compiled(
         else:
             traced, template = split(call)
             try:
-                fixed = _freeze((template.args, *template.kwargs.items()))
-            except _NotStatic:
+                fixed = freeze((template.args, *template.kwargs.items()))
+            except NotStatic:
                 return rule(call)
+        if shortcut and (result := shortcut(call, (run, call._function, fixed))) is not None:
+            return result
         leaves, structure = _flatten(traced)
         key = (run, call._function, fixed, structure)
         program: Any = programs.find(key)

@@ -1,16 +1,8 @@
 """Sparse arrays: a pattern fixed on the host, and values that JAX sees."""
 
-from . import (
-    contraction,
-    elementwise,
-    foreign,
-    indexing,
-    rearrange,
-    reductions,
-    sharded,
-    solve,
-    updates,
-)
+from . import pytree, rules, sharded
 from .array import SparseArray
+from .interop import foreign
+from .linalg import solve
 
 __all__ = ["SparseArray"]

@@ -2,36 +2,35 @@
 
 from __future__ import annotations
 
-import io
-import math
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeGuard
 
 import jax
-import jax.numpy as jnp
 import numpy
 
 from jnpdispatch import extend
 from jnpdispatch.extend import accumulator
-from jnpdispatch.extend import namespace as np
 
 from .assembly import Values, as_values, assemble, concrete, leaf_of, nonzeros
-from .coordinates import Indices, Shape, every_position
-from .device import as_index
-from .entries import Entries
-from .layout import LAYOUT_VERSION
+from .coordinates import Indices, Shape
+from .kernels import leaves, tiers
+from .kernels.leaves import Deferred
 from .pattern import Pattern
+from .plan import memo
+from .plan.entries import Arrangement, folded_coords
+from .plan.matrices import transposition
 
 
-class _State(NamedTuple):
+class State(NamedTuple):
     """What is stored. A large matrix's transpose shares the original's pattern and leaf.
 
     Products use those as they are, since moving the values costs several products. Anything else
-    goes through ``SparseArray._stored``, which moves them.
+    goes through ``SparseArray._upright``, which moves them.
     """
 
-    pattern: Pattern
-    leaf: Any  # of shape (*batch, 1, pattern.layout.size), or a placeholder
+    pattern: Pattern  # interned, unless the leaf is deferred
+    leaf: Any  # of shape (*batch, 1, pattern.layout.size), or Deferred, or a placeholder
     is_transposed: bool = False
 
 
@@ -51,42 +50,57 @@ class SparseArray(extend.Operators):
 
     __module__ = "jnpdispatch"
     __slots__ = ("__weakref__", "_state")
-    _state: _State
+    _state: State
 
     def __init__(self, x: Any) -> None:
         x = extend.convert(x, SparseArray)
-        self._state = x._state if isinstance(x, SparseArray) else _State(*assemble(*nonzeros(x)))
+        self._state = (x if isinstance(x, SparseArray) else from_coo(*nonzeros(x)))._state
 
     @classmethod
     def _new(cls, pattern: Pattern, leaf: Any, is_transposed: bool = False) -> Self:
         new = object.__new__(cls)
-        new._state = _State(pattern, leaf, is_transposed)
+        new._state = State(
+            pattern if type(leaf) is Deferred else pattern.interned, leaf, is_transposed
+        )
         return new
-
-    def _restore(self, pattern: Pattern, leaves: Sequence[Any]) -> None:
-        self._state = _State(pattern, leaves[0])
 
     def _flipped(self) -> SparseArray:
         """The transpose of a matrix with no batch axes, on the same storage."""
         pattern, leaf, is_transposed = self._state
         return SparseArray._new(pattern, leaf, not is_transposed)
 
-    def _stored(self) -> tuple[Pattern, Any]:
-        """The array's own pattern, and its leaf in that pattern's order."""
-        state = self._state
-        if state.is_transposed:
-            state = np.einsum("ij->ji", self._flipped())._state
-            if not isinstance(state.leaf, jax.core.Tracer):
-                self._state = state
+    def _upright(self) -> tuple[Pattern, Any]:
+        """The array's own pattern, and its leaf or the stand-in for that."""
+        pattern, leaf, is_transposed = self._state
+        if not is_transposed:
+            return pattern, leaf
+        leaf = tiers.run(_transposed_leaf, pattern, leaf)
+        state = SparseArray._new(_transposition(pattern).pattern, leaf)._state
+        if not isinstance(leaf, jax.core.Tracer):
+            self._state = state
         return state.pattern, state.leaf
+
+    def _stored(self) -> tuple[Pattern, Any]:
+        """The interned pattern and the real leaf, as JAX sees them."""
+        pattern, leaf = self._upright()
+        if type(leaf) is Deferred:
+            pattern, leaf, _ = self._state = State(pattern.interned, leaf.leaf(pattern))
+        return pattern, leaf
+
+    def _run(self, kernel: Callable[[Pattern, Any], Any]) -> Any:
+        self._batch  # noqa: B018  (it refuses a placeholder)
+        return tiers.run(kernel, *self._upright())
 
     @property
     def _pattern(self) -> Pattern:
-        return self._stored()[0]
+        pattern, _, is_transposed = self._state
+        return self._upright()[0] if is_transposed else pattern
 
     @property
     def _batch(self) -> Shape:
         pattern, leaf, _ = self._state
+        if type(leaf) is Deferred:
+            return leaf.batch
         return extend.batch_shape(leaf, (pattern.layout.size,), self)
 
     @property
@@ -104,9 +118,8 @@ class SparseArray(extend.Operators):
     @property
     def dtype(self) -> numpy.dtype[Any]:
         """The dtype of the values."""
-        pattern, leaf, _ = self._state
-        extend.batch_shape(leaf, (pattern.layout.size,), self)
-        dtype: numpy.dtype[Any] = leaf.dtype
+        self._batch  # noqa: B018  (it refuses a placeholder)
+        dtype: numpy.dtype[Any] = self._state.leaf.dtype
         return dtype
 
     @property
@@ -127,7 +140,8 @@ class SparseArray(extend.Operators):
     @property
     def values(self) -> jax.Array:
         """The entries' values, in row-major order, after any batch axes."""
-        return self._pattern.run(Pattern.unpack, self._leaf)
+        values: jax.Array = self._run(leaves.unpack)
+        return values
 
     def with_values(self, values: Any) -> SparseArray:
         """The same pattern with other values, in row-major order. Leading axes are batch axes."""
@@ -137,14 +151,14 @@ class SparseArray(extend.Operators):
                 f"SparseArray.with_values: the pattern has {pattern.nnz} entries, but the values "
                 f"have shape {values.shape}."
             )
-        return from_pattern(pattern, values)
+        return SparseArray._new(pattern, leaf_of(pattern, values))
 
     def prune(self) -> SparseArray:
         """Drop the entries that are zero, throughout the batch. It needs concrete values."""
         values = concrete(self.values, "SparseArray.prune")
         kept = (values != 0).any(axis=tuple(range(values.ndim - 1)))
-        pattern = Pattern([c[kept] for c in self.coords], self._pattern.shape, int(kept.sum()))
-        return from_pattern(pattern, values[..., kept])
+        pattern = Pattern.of([c[kept] for c in self.coords], self._pattern.shape, int(kept.sum()))
+        return SparseArray._new(pattern, leaf_of(pattern, values[..., kept]))
 
     def to_scipy(self) -> Any:
         """A ``scipy.sparse.csr_array``, or a ``coo_array`` if this is not a matrix.
@@ -165,11 +179,16 @@ class SparseArray(extend.Operators):
         )
         indices = indices.reshape((1,) * len(self._batch) + indices.shape)
         return BCOO(
-            (self.values, jnp.asarray(indices)),
+            (self.values, jax.device_put(indices)),
             shape=self.shape,
             indices_sorted=True,
             unique_indices=True,
         )
+
+    def block_until_ready(self) -> Self:
+        """Wait until the values are computed, and return the array."""
+        jax.block_until_ready(self._state.leaf)
+        return self
 
     def __reduce__(self) -> Any:
         return _unpickle, (type(self), self._pattern, self.values)
@@ -185,17 +204,19 @@ def _unpickle(cls: type[SparseArray], pattern: Pattern, values: Values) -> Spars
     return cls._new(pattern, leaf_of(pattern, values))
 
 
-def from_pattern(pattern: Pattern, values: Values) -> SparseArray:
-    return SparseArray._new(pattern, leaf_of(pattern, values))
+def is_sparse(x: object) -> TypeGuard[SparseArray]:
+    return isinstance(x, SparseArray)
 
 
-def folded_coords(x: SparseArray) -> list[Indices]:
-    """The coordinates of every entry, along the batch axes too."""
-    pattern, batch = x._pattern, x._batch
-    if not batch:
-        return list(pattern.coords)
-    leading = [c.repeat(pattern.nnz) for c in every_position(batch)]
-    return leading + [numpy.tile(c, math.prod(batch)) for c in pattern.coords]
+def _transposed_leaf(pattern: Pattern, leaf: Any) -> Any:
+    return leaves.arrange(_transposition(pattern), functools.partial(leaves.gather, pattern, leaf))
+
+
+def _transposition(pattern: Pattern) -> Arrangement:
+    visits = memo.visits(pattern, transposition)
+    visits.plan = visits.plan or transposition(pattern)
+    plan: Arrangement = visits.plan
+    return plan
 
 
 def to_scipy_coo(x: SparseArray, who: str) -> Any:
@@ -205,21 +226,9 @@ def to_scipy_coo(x: SparseArray, who: str) -> Any:
         raise ValueError(f"{who}: SciPy has no sparse array without axes. Reshape it to (1,).")
     values = concrete(x.values, who).ravel()
     values = values.astype(accumulator(values.dtype))
-    return scipy.sparse.coo_array((values, tuple(folded_coords(x))), shape=x.shape)
-
-
-def entries(x: Any) -> Entries:
-    """An operand's entries in row-major order, with any batch axes folded into the pattern."""
-    if not isinstance(x, SparseArray):
-        return Entries.of_dense(x)
-    pattern, leaf = x._stored()
-    starts = numpy.arange(math.prod(x._batch))[:, None] * pattern.layout.size
-    coords = [c.astype(numpy.int64) for c in folded_coords(x)]
-    return Entries(x.shape, coords, (starts + pattern.slots).ravel(), jnp.ravel(leaf))
-
-
-def from_entries(found: Entries) -> SparseArray:
-    return SparseArray._new(*found.store())
+    return scipy.sparse.coo_array(
+        (values, tuple(folded_coords(x._pattern, x._batch))), shape=x.shape
+    )
 
 
 def from_coo(values: Any, coords: Sequence[Any], shape: Any) -> SparseArray:
@@ -236,86 +245,9 @@ def from_coo(values: Any, coords: Sequence[Any], shape: Any) -> SparseArray:
     return SparseArray._new(*assemble(values, coords, shape))
 
 
-def _scatter(pattern: Pattern, leaf: Any) -> Any:
-    values = pattern.unpack(leaf)
-    if not pattern.shape:
-        return values.sum(-1, dtype=leaf.dtype)
-    dense = jnp.zeros(leaf.shape[:-2] + pattern.shape, leaf.dtype)
-    if not values.size:
-        return dense
-    index = (..., *map(as_index, pattern.coords, pattern.shape))
-    return dense.at[index].set(values, unique_indices=True, mode="promise_in_bounds")
-
-
-def _to_dense(x: SparseArray) -> Any:
-    return x._pattern.run(_scatter, x._leaf)
-
-
 def to_coo(x: SparseArray) -> Any:
-    return x.values.ravel(), folded_coords(x), x.shape
+    return x._run(_flat_values), folded_coords(x._pattern, x._batch), x.shape
 
 
-def _weight(x: Any) -> int:
-    return x._state.pattern.weight if isinstance(x, SparseArray) else 0
-
-
-def planned(
-    rule: Callable[[extend.Call], Any], trace_scalars: bool = False
-) -> Callable[[extend.Call], Any]:
-    """Cache a rule's host work, and compile its device work, for each combination of patterns."""
-    compiled = extend.compiled(rule, trace_scalars=trace_scalars, weight=_weight)
-
-    def run(call: extend.Call) -> Any:
-        if extend.INDEX in call.roles:
-            call = call.with_operands(map(_on_host, call.operands, call.roles))
-        return compiled(call)
-
-    run.__name__ = rule.__name__
-    return run
-
-
-def _on_host(operand: Any, role: Any) -> Any:
-    """A concrete index as NumPy data, so that it can shape a pattern."""
-    is_concrete = isinstance(operand, jax.Array) and not isinstance(operand, jax.core.Tracer)
-    return numpy.asarray(operand) if role is extend.INDEX and is_concrete else operand
-
-
-def _flatten(x: SparseArray) -> tuple[tuple[Any], Pattern]:
-    pattern, leaf = x._stored()
-    return (leaf,), pattern
-
-
-def _pattern_to_bytes(pattern: Pattern) -> bytes:
-    stream = io.BytesIO()
-    numpy.savez(stream, numpy.array([LAYOUT_VERSION, pattern.nnz, *pattern.shape]), *pattern.coords)
-    return stream.getvalue()
-
-
-def _pattern_from_bytes(data: bytes) -> Pattern:
-    header, *coords = numpy.load(io.BytesIO(data)).values()
-    version, nnz, *shape = header.tolist()
-    if version != LAYOUT_VERSION:
-        raise extend.FileFormatError(
-            "This program was exported by a newer jnpdispatch. Upgrade it."
-        )
-    return Pattern(coords, tuple(shape), nnz)
-
-
-extend.pytree(
-    SparseArray,
-    flatten=_flatten,
-    restore=SparseArray._restore,
-    key=lambda _: jax.tree_util.GetAttrKey("values"),
-    to_bytes=_pattern_to_bytes,
-    from_bytes=_pattern_from_bytes,
-)
-extend.container(
-    SparseArray, layer="storage", materialize=_to_dense, to_coo=to_coo, from_coo=from_coo
-)
-extend.serializable(
-    SparseArray,
-    "SparseArray",
-    to_state=lambda x: {"values": x.values, "coords": x.coords, "shape": x._pattern.shape},
-    from_state=lambda state: from_coo(state["values"], state["coords"], state["shape"]),
-    errors=(LookupError, TypeError, ValueError, OverflowError),
-)
+def _flat_values(pattern: Pattern, leaf: Any) -> Any:
+    return leaves.unpack(pattern, leaf).ravel()

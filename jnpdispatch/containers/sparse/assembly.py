@@ -10,12 +10,14 @@ import numpy
 from jax.typing import DTypeLike
 
 from jnpdispatch import extend
-from jnpdispatch.extend import accumulator, checked_shape
+from jnpdispatch.extend import checked_shape
 from jnpdispatch.extend import namespace as np
 
-from .coordinates import Indices, Shape, group, linearize
-from .device import add_at
+from .coordinates import Indices, Shape
+from .kernels import host, leaves, tiers
+from .kernels.moves import take_or
 from .pattern import Pattern
+from .plan.entries import Entries
 
 Values = jax.Array | numpy.ndarray[Any, Any]
 
@@ -24,6 +26,14 @@ _WHO = "np.sparse.from_coo"
 
 class IndexRangeError(IndexError, ValueError):
     """An entry lies outside the shape."""
+
+
+def is_host_scalar(x: object) -> bool:
+    return isinstance(x, int | float | complex | numpy.generic)
+
+
+def is_host_zero(x: object) -> bool:
+    return is_host_scalar(x) and bool(x == 0)
 
 
 def _without_mask(x: object, who: str) -> None:
@@ -52,14 +62,23 @@ def as_values(values: Any, who: str) -> Values:
     return np.to_dense(values)
 
 
-def leaf_of(pattern: Pattern, values: Values) -> jax.Array:
+def _packed(pattern: Pattern, _: None, values: Any) -> Any:
+    return leaves.pack(pattern, host.read(values))
+
+
+def leaf_of(pattern: Pattern, values: Values) -> Any:
     """The leaf for values in row-major order."""
     if not isinstance(values, numpy.ndarray):
-        return pattern.run(Pattern.pack, values.astype(values.dtype))
-    # Our own copy: on the CPU, JAX may keep using the memory that it is given.
-    stored = pattern.by_slot(values, 0)
-    leaf: jax.Array = jax.device_put((stored.copy() if stored is values else stored)[..., None, :])
-    return leaf
+        return tiers.run(_packed, pattern, None, values)
+    with host.running(host.Placement()):
+        return _packed(pattern, None, values)
+
+
+def placement(values: Sequence[Any]) -> host.Placement | None:
+    """As ``host.placement``. But uncommitted values are assembled on the host for any device."""
+    if any(isinstance(x, jax.core.Tracer) or getattr(x, "committed", False) for x in values):
+        return host.placement(values)
+    return host.Placement()
 
 
 def nonzeros(x: Any, dtype: DTypeLike | None = None) -> tuple[Values, Sequence[Indices], Shape]:
@@ -88,9 +107,9 @@ def _flattened(values: Values, axes: list[Indices]) -> tuple[Values, list[Indice
         entries = numpy.broadcast_shapes(*shapes)
     except ValueError:
         raise mismatch from None
-    batch, xp = values.shape[:-rank], numpy if isinstance(values, numpy.ndarray) else jnp
+    batch = values.shape[:-rank]
     if values.shape != (*batch, math.prod(entries)):
-        values = xp.broadcast_to(values, batch + entries).reshape(*batch, math.prod(entries))
+        values = host.xp().broadcast_to(values, batch + entries).reshape(*batch, math.prod(entries))
     return values, [numpy.broadcast_to(c, entries).ravel() for c in axes]
 
 
@@ -111,23 +130,13 @@ def _check_indices(axes: list[Indices], shape: Shape) -> None:
             )
 
 
-def assemble(values: Any, coords: Sequence[Any], shape: Any) -> tuple[Pattern, jax.Array]:
+def assemble(values: Any, coords: Sequence[Any], shape: Any) -> tuple[Pattern, Any]:
     if isinstance(coords, Mapping):
         raise TypeError(f"{_WHO}: pass a sequence of index arrays, not a {type(coords).__name__}.")
     shape, axes = checked_shape(shape, _WHO), [concrete(c, _WHO, "the coordinates") for c in coords]
     _check_indices(axes, shape)
-    values, axes = _flattened(as_values(values, _WHO), axes)
-    count, wide = values.shape[-1], accumulator(values.dtype)
-    order, firsts = group(linearize(axes, shape, count))
-    distinct = order[firsts]
-    pattern = Pattern([c[distinct] for c in axes], shape, len(firsts))
-    if not isinstance(values, jax.core.Tracer) and not getattr(values, "committed", False):
-        values = numpy.asarray(values)[..., order]
-        if pattern.nnz < count:
-            values = numpy.add.reduceat(values, firsts, -1, wide).astype(values.dtype)
-        return pattern, leaf_of(pattern, values)
-    slots = numpy.empty(count, numpy.int64)
-    slots[order] = pattern.slots.repeat(numpy.diff(firsts, append=count))
-    terms = jnp.moveaxis(values, -1, 0).astype(wide)
-    total = add_at(jnp.zeros((pattern.layout.size, *terms.shape[1:]), wide), [slots], terms)
-    return pattern, jnp.moveaxis(total, 0, -1)[..., None, :].astype(values.dtype)
+    values = as_values(values, _WHO)
+    with host.running(placement([values])):
+        values, axes = _flattened(host.read(values), axes)
+        plan = Entries.of(axes, shape, values.shape[-1]).arrange()
+        return plan.pattern, leaves.arrange(plan, lambda source: take_or(values, source, axis=-1))

@@ -1,49 +1,26 @@
 """Making sparse arrays."""
 
 import operator
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy
 from jax.typing import DTypeLike
 
-from jnpdispatch import extend
 from jnpdispatch.extend import checked_shape
 from jnpdispatch.extend import namespace as np
 
-from . import bcoo
 from .array import SparseArray, from_coo
-from .assembly import concrete, nonzeros
-from .device import pick, take
+from .assembly import as_values, concrete, placement
+from .interop.convert import asarray as asarray  # pickles name it here
+from .kernels import host, leaves, products, tiers
+from .kernels.moves import cast, sample
 from .pattern import Pattern
-
-_ELEMENTS_AT_ONCE = 2**20
-
-
-def _is_instance(x: object, module: str, *names: str) -> bool:
-    return any(isinstance(x, getattr(sys.modules.get(module), name, ())) for name in names)
 
 
 def _host_dtype(dtype: DTypeLike | None) -> numpy.dtype[Any]:
     return jnp.result_type(float if dtype is None else dtype)
-
-
-def asarray(x: Any, dtype: DTypeLike | None = None) -> SparseArray:
-    """Convert a dense array, any ``scipy.sparse`` matrix, a ``BCOO``, a ``BCSR`` or a container.
-
-    A dense array must be concrete, and its zeros are dropped. Stored zeros are kept.
-    """
-    if _is_instance(x, "scipy.sparse", "sparray", "spmatrix"):
-        x = x.tocoo()
-        x = from_coo(x.data if dtype is None else x.data.astype(dtype), x.coords, x.shape)
-    elif _is_instance(x, "jax.experimental.sparse", "BCOO", "BCSR"):
-        x = from_coo(*bcoo.entries(x))
-    x = extend.convert(x, SparseArray)
-    converted = x if isinstance(x, SparseArray) else from_coo(*nonzeros(x, dtype))
-    return converted if dtype is None or converted.dtype == dtype else converted.astype(dtype)
 
 
 def zeros(shape: Any, dtype: DTypeLike | None = None) -> SparseArray:
@@ -79,7 +56,7 @@ def diags(
     if isinstance(diagonals, Mapping):
         raise TypeError(f"{who}: pass the diagonals and their offsets as two lists, not a mapping.")
     offsets = concrete(offsets, who, "the offsets")
-    diagonals = [np.to_dense(d) for d in (diagonals if offsets.ndim else [diagonals])]
+    diagonals = [as_values(d, who) for d in (diagonals if offsets.ndim else [diagonals])]
     offsets = list(map(operator.index, offsets.ravel()))
     if len(diagonals) != len(offsets) or len(set(offsets)) != len(offsets) or not offsets:
         raise ValueError(
@@ -99,28 +76,22 @@ def diags(
                 f"{who}: diagonal {offset} of the shape {shape} has {len(along)} elements, "
                 f"but its values have shape {diagonal.shape}."
             )
-    fitted = [
-        jnp.broadcast_to(d[: len(r)] if d.size > 1 else d, r.shape)
-        for d, r in zip(diagonals, rows, strict=True)
-    ]
-    values = jnp.concatenate(fitted, dtype=dtype)
+    dtype = jnp.result_type(*diagonals) if dtype is None else jnp.result_type(dtype)
+    with host.running(placement(diagonals)):
+        fitted = [
+            host.xp().broadcast_to(cast(host.read(d), dtype).ravel()[: len(r)], r.shape)
+            for d, r in zip(diagonals, rows, strict=True)
+        ]
+        values = host.xp().concatenate(fitted)
+        values = values if host.committed_device() is None else host.as_result(values)
     columns = numpy.concatenate(list(map(operator.add, rows, offsets)))
     return from_coo(values, (numpy.concatenate(rows), columns), shape)
 
 
-def sample_dense(dense: Any, coords: Any, count: int) -> Any:
-    """The elements of a dense array at positions of a shape that it broadcasts to."""
-    dense = jnp.asarray(dense)
-    mine = [
-        c for c, n in zip(coords[len(coords) - dense.ndim :], dense.shape, strict=True) if n != 1
-    ]
-    return pick(dense.squeeze(), mine) if mine else jnp.broadcast_to(dense.squeeze(), (count,))
-
-
-def _extract(pattern: Pattern, dense: Any) -> Any:
-    if dense.ndim > len(pattern.shape):
-        return jax.vmap(lambda item: _extract(pattern, item))(dense)
-    return pattern.pack(sample_dense(dense, pattern.coords, pattern.nnz).astype(dense.dtype))
+def _extract(pattern: Pattern, _: None, dense: Any) -> Any:
+    dense = host.read(dense)
+    batch_rank = max(dense.ndim - len(pattern.shape), 0)
+    return leaves.pack(pattern, sample(dense, pattern.coords, pattern.nnz, batch_rank))
 
 
 def extract(dense: Any, pattern: Any) -> SparseArray:
@@ -130,16 +101,13 @@ def extract(dense: Any, pattern: Any) -> SparseArray:
         raise ValueError(
             f"np.sparse.extract: the shape {dense.shape} does not fit the pattern's, {where.shape}."
         )
-    return SparseArray._new(where, where.run(_extract, dense))
+    return SparseArray._new(where, tiers.run(_extract, where, None, dense))
 
 
-def _sampled_matmul(pattern: Pattern, a: Any, b: Any) -> Any:
-    at_once = max(_ELEMENTS_AT_ONCE // max(a.shape[1], 1), 1)
-    if pattern.nnz <= at_once:
-        rows, columns = pattern.coords
-        return pattern.pack(jnp.einsum("ij,ij->i", take(a, rows), take(b.T, columns)))
-    dot = jax.checkpoint(lambda at: a[at[0]] @ b.T[at[1]])
-    return pattern.pack(jax.lax.map(dot, pattern.coords, batch_size=at_once))
+def _sampled_matmul(pattern: Pattern, _: None, a: Any, b: Any) -> Any:
+    dtype = jnp.result_type(a, b)
+    y, x = (cast(host.read(factor), products.summed_in(dtype)) for factor in (a, b))
+    return leaves.converted(pattern, products.sampled(pattern, y, x.T), dtype)
 
 
 def sampled_matmul(a: Any, b: Any, pattern: Any) -> SparseArray:
@@ -150,4 +118,4 @@ def sampled_matmul(a: Any, b: Any, pattern: Any) -> SparseArray:
             f"np.sparse.sampled_matmul: the shapes {a.shape} and {b.shape} do not multiply to "
             f"the pattern's, {where.shape}."
         )
-    return SparseArray._new(where, where.run(_sampled_matmul, a, b))
+    return SparseArray._new(where, tiers.run(_sampled_matmul, where, None, a, b))

@@ -17,18 +17,20 @@ def index_dtype(length: int) -> Any:
 
 def linearize(coords: Coords, shape: Sequence[int], count: int) -> Indices:
     """Row-major positions. Past 2**63 elements they are Python integers, which never overflow."""
-    keys = numpy.zeros(count, numpy.int64 if math.prod(shape) < 2**63 else object)
-    for axis, length in zip(coords, shape, strict=True):
+    dtype = numpy.int64 if math.prod(shape) < 2**63 else object
+    keys = coords[0].astype(dtype) if shape else numpy.zeros(count, dtype)
+    for axis, length in zip(coords[1:], shape[1:], strict=True):
         keys *= length
-        keys += axis.astype(keys.dtype, copy=False)
+        keys += axis.astype(dtype, copy=False)
     return keys
 
 
 def delinearize(keys: Indices, shape: Sequence[int]) -> list[Indices]:
     coords = []
     for length in shape[:0:-1]:
-        coords.append((keys % max(length, 1)).astype(numpy.int64))
-        keys = keys // max(length, 1)
+        leading = keys // max(length, 1)  # several times as fast as a remainder
+        coords.append((keys - leading * max(length, 1)).astype(numpy.int64, copy=False))
+        keys = leading
     return [keys.astype(numpy.int64), *coords[::-1]] if shape else []
 
 
@@ -36,19 +38,30 @@ def ranges(starts: Indices, lengths: Indices) -> tuple[Indices, Indices]:
     """Many ranges end to end: which range each item is from, and the item."""
     owners = numpy.repeat(numpy.arange(len(lengths)), lengths)
     shifts = starts - (numpy.cumsum(lengths) - lengths)
-    return owners, numpy.arange(len(owners)) + shifts[owners]
+    return owners, numpy.arange(len(owners)) + shifts.repeat(lengths)
 
 
-def sort_order(keys: Indices) -> Indices:
+def _sort(keys: Indices) -> tuple[Indices, Indices]:
+    """The stable order that sorts keys of -1 or more, and the sorted keys."""
+    places = numpy.arange(len(keys))
     if (keys[1:] >= keys[:-1]).all():
-        return numpy.arange(len(keys))
-    return numpy.argsort(keys, kind="stable")
+        return places, keys
+    bits = len(keys).bit_length()
+    if keys.dtype == object or keys.max() >= 2 ** (63 - bits):
+        order = numpy.argsort(keys, kind="stable")
+        return order, keys[order]
+    # A plain sort is vectorised, and ten times as fast as a stable argsort.
+    packed = numpy.left_shift(keys, bits, dtype=numpy.int64)
+    packed |= places
+    packed.sort()
+    return numpy.bitwise_and(packed, 2**bits - 1, out=places), numpy.right_shift(
+        packed, bits, out=packed
+    )
 
 
 def join(left: Indices, right: Indices) -> tuple[Indices, Indices]:
     """The positions of every pair of equal keys, in the order of ``left``."""
-    order = sort_order(right)
-    ordered = right[order]
+    order, ordered = _sort(right)
     starts = numpy.searchsorted(ordered, left)
     owners, matches = ranges(starts, numpy.searchsorted(ordered, left, "right") - starts)
     return owners, order[matches]
@@ -64,8 +77,7 @@ def locate(keys: Indices, ordered: Indices) -> Indices:
 
 def group(keys: Indices) -> tuple[Indices, Indices]:
     """The order that sorts keys, and the places in it where a new key starts."""
-    order = sort_order(keys)
-    ordered = keys[order]
+    order, ordered = _sort(keys)
     is_first = numpy.ones(len(keys), bool)
     is_first[1:] = ordered[1:] != ordered[:-1]
     return order, numpy.flatnonzero(is_first)

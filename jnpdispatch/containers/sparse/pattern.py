@@ -4,62 +4,123 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import itertools
 import threading
 import weakref
-from collections.abc import Callable
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy
 
-from jnpdispatch import extend
-
 from .coordinates import Coords, Indices, Shape, index_dtype, linearize
-from .device import constant, take, take_or
 from .layout import Layout
 
 _alive: weakref.WeakValueDictionary[bytes, Pattern] = weakref.WeakValueDictionary()
 _alive_lock = threading.Lock()
+_serials = itertools.count()
 
 
 class Pattern:
     """Distinct positions in row-major order.
 
-    Equal patterns are one object, so comparing is by content and yet costs nothing.
+    Invariant: JAX only ever sees ``interned``, which is one object for all equal patterns. So it
+    compares them by content, at no cost. The hash and the layout wait until then.
     """
 
     shape: Shape
     nnz: int
+    serial: int  # names this object in a key, without keeping it alive
+    memo: dict[Any, Any]  # for plan/memo.py
     _axes: list[Indices]
-    _row_lengths: Indices | None  # replaces the first axis where that is smaller
+    _pointers: Indices | None  # replaces the first axis where that is smaller
+    _is_interned = False
+    _twin: Pattern | None = None
 
     def __new__(cls, coords: Coords, shape: Shape, nnz: int) -> Pattern:
+        """The interned pattern. Pickles call this."""
+        return cls.of(coords, shape, nnz).interned
+
+    @classmethod
+    def of(cls, coords: Coords, shape: Shape, nnz: int) -> Pattern:
         shape = tuple(map(int, shape))
-        axes = [numpy.array(c, index_dtype(n)) for c, n in zip(coords, shape, strict=True)]
-        row_lengths = None
-        if shape and 0 < shape[0] < nnz:
-            bounds = numpy.arange(shape[0] + 1, dtype=index_dtype(shape[0] + 1))
-            row_lengths = numpy.diff(numpy.searchsorted(axes.pop(0), bounds))
-            row_lengths = row_lengths.astype(index_dtype(nnz))
-        digest = hashlib.sha256(repr((shape, nnz)).encode())
-        for array in axes if row_lengths is None else [row_lengths, *axes]:
-            array.flags.writeable = False
-            digest.update(array.data)
+        pointers = _row_pointers(coords[0], shape[0]) if shape and 0 < shape[0] < nnz else None
+        kept = list(zip(coords, shape, strict=True))[pointers is not None :]
+        return cls._holding(pointers, [numpy.array(c, index_dtype(n)) for c, n in kept], shape, nnz)
+
+    @classmethod
+    def of_rows(cls, pointers: Indices, columns: Indices, shape: Shape) -> Pattern:
+        """A matrix in compressed rows. It keeps the arrays, so nothing else may write to them."""
+        if not 0 < shape[0] < len(columns):
+            return cls.of([_row_numbers(pointers), columns], shape, len(columns))
+        columns = columns.astype(index_dtype(shape[1]), copy=False)
+        return cls._holding(pointers, [columns], shape, len(columns))
+
+    @classmethod
+    def _holding(
+        cls, pointers: Indices | None, axes: list[Indices], shape: Shape, nnz: int
+    ) -> Pattern:
         new = super().__new__(cls)
-        new.shape, new.nnz, new._axes, new._row_lengths = shape, nnz, axes, row_lengths
-        with _alive_lock:
-            return _alive.setdefault(digest.digest(), new)
+        new.shape, new.nnz, new.serial, new.memo, new._axes = shape, nnz, next(_serials), {}, axes
+        new._pointers = (
+            None if pointers is None else pointers.astype(index_dtype(nnz + 1), copy=False)
+        )
+        for array in new._arrays:
+            array.flags.writeable = False
+        return new
+
+    @property
+    def _arrays(self) -> list[Indices]:
+        return self._axes if self._pointers is None else [self._pointers, *self._axes]
+
+    @functools.cached_property
+    def digest(self) -> bytes:
+        digest = hashlib.sha256(repr((self.shape, self.nnz)).encode())
+        for array in self._arrays:
+            digest.update(array.data)
+        return digest.digest()
+
+    @property
+    def interned(self) -> Pattern:
+        if not self._is_interned and self._twin is None:
+            digest = self.digest
+            with _alive_lock:
+                found = _alive.setdefault(digest, self)
+                found._is_interned = True
+            self._twin = None if found is self else found
+        return self._twin or self
+
+    def equals(self, other: Pattern) -> bool:
+        if self is other or (self._is_interned and other._is_interned):
+            return self is other
+        return (self.shape, self.nnz) == (other.shape, other.nnz) and all(
+            map(numpy.array_equal, self._arrays, other._arrays)
+        )
 
     @property
     def coords(self) -> tuple[Indices, ...]:
-        if self._row_lengths is None:
+        if self._pointers is None:
             return tuple(self._axes)
-        rows = numpy.arange(self.shape[0], dtype=index_dtype(self.shape[0])).repeat(
-            self._row_lengths
-        )
+        rows = _row_numbers(self._pointers)
         rows.flags.writeable = False
         return (rows, *self._axes)
+
+    @property
+    def has_pointers(self) -> bool:
+        """Whether ``pointers`` is at hand. If not, it may be far longer than ``nnz``."""
+        return self._pointers is not None
+
+    @property
+    def pointers(self) -> Indices:
+        """Where the entries of each index of the first axis start, and then ``nnz``."""
+        return (
+            _row_pointers(self._axes[0], self.shape[0])
+            if self._pointers is None
+            else self._pointers
+        )
+
+    @property
+    def trailing(self) -> list[Indices]:
+        """The coordinates along every axis but the first."""
+        return self._axes[self._pointers is None :]
 
     @property
     def keys(self) -> Indices:
@@ -67,6 +128,8 @@ class Pattern:
 
     @functools.cached_property
     def layout(self) -> Layout:
+        if self.interned is not self:
+            return self.interned.layout
         return Layout(self.coords, self.shape, self.nnz)
 
     @property
@@ -82,35 +145,25 @@ class Pattern:
         stored[..., self.layout.slots] = by_entry
         return stored
 
-    def without_padding(self, data: jax.Array) -> jax.Array:
-        """Stored values with any padding set to zero."""
-        if self.layout.size == self.nnz:
-            return data
-        is_entry = constant(self.by_slot(numpy.ones(self.nnz, bool), False))
-        return jnp.where(jnp.broadcast_to(is_entry, data.shape), data, jnp.zeros((), data.dtype))
-
     @property
     def weight(self) -> int:
         """The bytes that a program for this pattern keeps alive: it, its layout, and indices."""
         return 24 * self.nnz
-
-    def run(self, function: Callable[..., jax.Array], *arrays: Any) -> jax.Array:
-        """``function(self, *arrays)``, compiled."""
-        result: jax.Array = extend.run_compiled(function, self, *arrays, weight=self.weight)
-        return result
-
-    def pack(self, values: jax.Array) -> jax.Array:
-        """The leaf for values in row-major order."""
-        if self.layout.slots is not None:
-            values = take_or(values, self.by_slot(numpy.arange(self.nnz), -1), axis=-1)
-        return values[..., None, :]
-
-    def unpack(self, leaf: jax.Array) -> jax.Array:
-        data = leaf[..., 0, :]
-        return data if self.layout.slots is None else take(data, self.layout.slots, -1)
 
     def __reduce__(self) -> Any:
         return Pattern, (self.coords, self.shape, self.nnz)
 
     def __repr__(self) -> str:
         return f"Pattern(shape={self.shape}, nnz={self.nnz}, id={id(self):#x})"
+
+
+def _row_pointers(rows: Indices, height: int) -> Indices:
+    bounds = numpy.arange(
+        height + 1, dtype=numpy.promote_types(rows.dtype, index_dtype(height + 1))
+    )
+    return numpy.searchsorted(rows, bounds).astype(index_dtype(len(rows) + 1))
+
+
+def _row_numbers(pointers: Indices) -> Indices:
+    height = len(pointers) - 1
+    return numpy.arange(height, dtype=index_dtype(height)).repeat(pointers[1:] - pointers[:-1])

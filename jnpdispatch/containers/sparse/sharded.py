@@ -7,6 +7,7 @@ whole. Here they are leaves, so that each device holds only its share.
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -15,13 +16,16 @@ import numpy
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 from jnpdispatch import extend
-from jnpdispatch.extend import Call, accumulator
+from jnpdispatch.extend import Call
 from jnpdispatch.extend import namespace as np
 
 from .array import SparseArray, from_coo, to_coo
 from .assembly import concrete
 from .construct import asarray
 from .coordinates import index_dtype, ranges
+from .kernels import forms
+from .kernels.primitives import contract
+from .kernels.products import summed_in
 
 _WIDEST_CHUNK = 8
 _KEYS = tuple(map(jax.tree_util.GetAttrKey, ("values", "columns", "rows")))
@@ -78,7 +82,7 @@ class ShardedMatrix(extend.Operators):
         self._leaves, self._static = tuple(leaves), static
 
     def __reduce__(self) -> Any:
-        return asarray, (_gather(self),)  # a mesh does not outlive its process
+        return SparseArray, (_gather(self),)  # a mesh does not outlive its process
 
     def __deepcopy__(self, memo: Any) -> ShardedMatrix:
         copied: ShardedMatrix = jax.tree.map(jnp.copy, self)
@@ -185,27 +189,19 @@ def _multiply(matrix: ShardedMatrix, x: Any, transposed: bool) -> Any:
     transposed ^= static.transposed
     by_rows, whole, devices = jax.P(static.axis), jax.P(), static.stored[0]
     dtype = jnp.result_type(matrix.dtype, x)
-    wide = jnp.int32 if dtype == bool else accumulator(dtype)
+    wide = summed_in(dtype)
     x = x.astype(wide)
+    form = forms.Shard((math.prod(static.stored[1:]), width, static.rows_each))
 
-    def terms(values: Any, columns: jax.Array, factor: jax.Array) -> Any:
-        real = (columns >= 0)[:, None]
-        return jnp.where(real, values.astype(wide)[:, None], 0) * jnp.where(real, factor, 0)
-
-    def forward(values: Any, columns: jax.Array, rows: jax.Array, x: Any) -> Any:
-        partial = sum(terms(v, c, x[c]) for v, c in zip(values[0], columns[0], strict=True))
-        return jax.ops.segment_sum(partial, rows[0], static.rows_each, indices_are_sorted=True)
-
-    def backward(values: Any, columns: jax.Array, rows: jax.Array, y: jax.Array) -> Any:
-        products = jnp.concatenate(
-            [terms(v, c, y[rows[0]]) for v, c in zip(values[0], columns[0], strict=True)]
-        )
-        return jax.lax.psum(jax.ops.segment_sum(products, columns.ravel(), width), static.axis)
+    def kernel(values: Any, columns: jax.Array, rows: jax.Array, x: Any) -> Any:
+        output, values = forms.X if transposed else forms.Y, values.astype(wide).reshape(1, -1, 1)
+        result = contract(form, output, values, x[None], rows[0], columns[0])[0]
+        return jax.lax.psum(result, static.axis) if transposed else result
 
     spare = static.rows_each * devices - height
     if transposed:
         x = jnp.pad(_placed(x, static, whole), [(0, spare), (0, 0)]) if spare else x
-    kernel, given, made = (backward, by_rows, whole) if transposed else (forward, whole, by_rows)
+    given, made = (by_rows, whole) if transposed else (whole, by_rows)
     result = jax.shard_map(
         kernel, mesh=static.mesh, in_specs=(by_rows,) * 3 + (given,), out_specs=made
     )(*matrix._leaves, _placed(x, static, given))

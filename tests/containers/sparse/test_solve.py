@@ -12,7 +12,7 @@ import pytest
 import scipy.sparse.linalg
 
 import jnpdispatch as np
-from jnpdispatch.containers.sparse import superlu
+from jnpdispatch.containers.sparse.linalg import superlu
 from tests.helpers import assert_same, check, holey
 
 pytestmark = pytest.mark.usefixtures("never_densify")

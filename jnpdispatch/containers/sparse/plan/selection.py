@@ -3,22 +3,11 @@
 import math
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy
 
-from jnpdispatch import extend
-from jnpdispatch.extend import Call
-from jnpdispatch.extend import namespace as np
-
-from .array import SparseArray, entries, from_entries, planned
-from .assembly import concrete
-from .coordinates import Coords, Indices, Shape, every_position, join, linearize
-from .device import as_index
-from .elementwise import is_sparse, rule
+from ..coordinates import Coords, Indices, Shape, every_position, join, linearize
+from ..pattern import Pattern
 from .entries import Entries
-
-HINTS = ("indices_are_sorted", "unique_indices")
 
 
 class Selection:
@@ -65,12 +54,27 @@ class Selection:
         array = numpy.where(array < 0, array + length, array)
         return array.clip(0, length - 1) if clamp else array
 
+    def candidates(self, pattern: Pattern, batch: Shape) -> Entries:
+        """Entries among which are all that the index reaches."""
+        if batch or not pattern.has_pointers:
+            return Entries.of_pattern(pattern, batch)
+        if 0 in self.arrays:
+            rows = numpy.unique(self.arrays[0])
+            return Entries.of_rows(pattern, rows[(rows >= 0) & (rows < pattern.shape[0])])
+        steps = self.slices[0][1]
+        if len(steps) == pattern.shape[0]:
+            return Entries.of_pattern(pattern)
+        return Entries.of_rows(pattern, numpy.arange(steps.start, steps.stop, steps.step))
+
     def read(self, x: Entries) -> Entries:
         """The entries that the index reaches, at their places in the result."""
         for axis, (_, steps) in self.slices.items():
-            place, remainder = numpy.divmod(x.coords[axis] - steps.start, steps.step)
+            if steps == range(x.shape[axis]):
+                continue
+            distance = x.coords[axis] - steps.start
+            place = distance // steps.step
             x = x.moved(axis, place, len(steps)).select(
-                (remainder == 0) & (place >= 0) & (place < len(steps))
+                (place * steps.step == distance) & (place >= 0) & (place < len(steps))
             )
         known: dict[int, Indices] = {}
         # Arrays of one shape are matched together, so an outer index is never spelt out in full.
@@ -118,70 +122,3 @@ class Selection:
             valid &= (coords[axis] >= 0) & (coords[axis] < length)
         moved: Coords = [coords[axis] for axis in sorted(coords)]
         return x._replace(shape=self.source_shape, coords=moved).select(valid)
-
-
-def host_index(call: Call) -> Call:
-    """The call with sparse masks replaced by their positions, which compiling would trace."""
-    index = call.options.index
-    items = index if isinstance(index, tuple) else (index,)
-    if not any(map(is_sparse, items)):
-        return call
-    for item in filter(is_sparse, items):
-        concrete(item._leaf, str(call), "a mask (use np.where)")
-    return call.with_arguments(
-        index=tuple(extend.expand_index(index, np.shape(call.options.array)))
-    )
-
-
-def read_items(call: Call) -> list[Any] | None:
-    """The expanded index, or None for the rare forms that are left to JAX."""
-    x, index = call.options.array, call.options.index
-    if not is_sparse(x) or not call.uses_only(*HINTS, "values"):
-        return None
-    for item in index if isinstance(index, tuple) else (index,):
-        if isinstance(item, jax.core.Tracer) and item.ndim:
-            concrete(item, str(call), "an index array")
-    items = extend.expand_index(index, x.shape)
-    return None if any(isinstance(item, bool | extend.DynamicSlice) for item in items) else items
-
-
-@planned
-def _get(call: Call) -> Any:
-    x, items = call.options.array, read_items(call)
-    if items is None:
-        return NotImplemented
-    if x._batch and _is_batch_only(items):
-        return SparseArray._new(x._pattern, x._leaf[items[0]])
-    found, hits = entries(x), []
-    axes = [i for i, item in enumerate(items) if item is not None and item is not ...]
-    for axis, i in enumerate(axes):
-        if isinstance(items[i], jax.core.Tracer):
-            # Every entry is read as if it were at index 0, and those that are not hit add zero.
-            length = x.shape[axis]
-            at = items[i].astype(int)
-            at = jnp.clip(jnp.where(at < 0, at + length, at), 0, length - 1)
-            hits.append(as_index(found.coords[axis], length) == at)
-            found, items[i] = found.moved(axis, numpy.zeros(found.nnz, numpy.int64), length), 0
-    if hits:
-        values = jnp.where(jnp.stack(hits).all(0), found.values, jnp.zeros((), x.dtype))
-        found = Entries.of(values, found.coords, found.shape)
-    found = Selection(items, x.shape, clamp=True).read(found)
-    if hits or not found.shape:
-        call.check_dense(found.shape, x.dtype)
-        return found.to_dense()
-    return from_entries(found)
-
-
-def _is_batch_only(items: list[Any]) -> bool:
-    first, *rest = items
-    indexes_first = (
-        first is not None and first is not ... and not isinstance(first, jax.core.Tracer)
-    )
-    return indexes_first and all(
-        item is ... or (isinstance(item, slice) and item == slice(None)) for item in rest
-    )
-
-
-@rule(extend.getitem, note="sparse for concrete indices; dense for a traced integer.")
-def get(call: Call) -> Any:
-    return _get(host_index(call))

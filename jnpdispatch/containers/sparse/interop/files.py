@@ -13,10 +13,10 @@ import numpy
 
 from jnpdispatch import extend
 
+from ..array import SparseArray, from_coo, to_scipy_coo
+from ..coordinates import group, linearize
 from . import market, npz
-from .array import SparseArray, from_coo, to_scipy_coo
-from .construct import asarray
-from .coordinates import group, linearize
+from .convert import asarray
 
 File = str | os.PathLike[str] | IO[Any]
 

@@ -18,9 +18,9 @@ import numpy
 
 from jnpdispatch import extend
 
-from .assembly import concrete
-from .coordinates import Indices, Shape, every_position
-from .device import take
+from ..assembly import concrete
+from ..coordinates import Indices, Shape, every_position
+from ..kernels.moves import take
 
 if TYPE_CHECKING:
     from jax.experimental.sparse import BCOO, BCSR

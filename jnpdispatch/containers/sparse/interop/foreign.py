@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jnpdispatch import extend
 from jnpdispatch.extend import Call
 
+from ..array import SparseArray, is_sparse, to_coo
+from ..assembly import is_host_scalar
 from . import bcoo
-from .array import SparseArray, to_coo
-from .construct import asarray
-from .elementwise import is_host_scalar, is_sparse
+from .convert import asarray
 
 BCOO, BCSR = "jax.experimental.sparse.BCOO", "jax.experimental.sparse.BCSR"
 SCIPY = ("scipy.sparse.sparray", "scipy.sparse.spmatrix")

@@ -13,19 +13,22 @@ from jnpdispatch import extend
 from jnpdispatch.extend import Call
 from jnpdispatch.extend import namespace as np
 
-from .array import SparseArray, entries, from_entries, planned
-from .assembly import concrete
-from .coordinates import Indices, Shape, join, ranges
-from .elementwise import is_host_zero, is_sparse, rule
-from .entries import Entries
-from .layout import TUNED_FROM
+from ..array import SparseArray, is_sparse
+from ..assembly import concrete, is_host_zero
+from ..coordinates import Indices, Shape, join, ranges
+from ..kernels import host, leaves
+from ..kernels.moves import cast, nonzero_places
+from ..layout import TUNED_FROM
+from ..plan.entries import Arrangement, Entries
+from ..plan.matrices import transposition
+from .operands import arranged, entries, values
+from .planned import composite, on_host, placement, planned, rule
 
 Move = Callable[[Call, Entries, Shape], Entries | None]
 
 
 def _as_rule(move: Move, options: tuple[str, ...]) -> Callable[[Call], Any]:
-    @functools.wraps(move)
-    def run(call: Call) -> Any:
+    def plan(call: Call) -> Any:
         if not is_sparse(call.operands[0]) or not call.uses_only(*options):
             return NotImplemented
         for operand, role in zip(call.operands, call.roles, strict=True):
@@ -36,9 +39,13 @@ def _as_rule(move: Move, options: tuple[str, ...]) -> Callable[[Call], Any]:
                     "the indices",
                 )
         moved = move(call, entries(call.operands[0]), call.abstract().shape)
-        return NotImplemented if moved is None else from_entries(moved)
+        return NotImplemented if moved is None else moved.arrange()
 
-    return planned(run)
+    @functools.wraps(move)
+    def kernel(call: Call, plan: Arrangement) -> SparseArray:
+        return arranged(call.operands[0], plan)
+
+    return planned(plan, kernel)
 
 
 def moves(*names: str, options: tuple[str, ...] = ()) -> Callable[[Move], Move]:
@@ -51,29 +58,37 @@ def moves(*names: str, options: tuple[str, ...] = ()) -> Callable[[Move], Move]:
     return register
 
 
-def _permute(call: Call, x: Entries, shape: Shape) -> Entries:
-    return x.transpose(range(len(shape))[::-1] if call.options.axes is None else call.options.axes)
+def _plan_permutation(call: Call) -> tuple[Arrangement, int]:
+    """The plan for one item, and the number of leading batch axes, which stay as they are."""
+    (x,), ndim = call.operands, len(call.abstract().shape)
+    given = call.options.axes
+    axes = [a % ndim for a in (range(ndim)[::-1] if given is None else given)]
+    kept = next((i for i, a in enumerate(axes[: len(x._batch)]) if a != i), len(x._batch))
+    kept = min(kept, max(ndim - 1, 0))
+    axes, batch = [a - kept for a in axes[kept:]], x._batch[kept:]
+    if axes == [1, 0] and not batch:
+        return transposition(x._pattern), kept
+    return Entries.of_pattern(x._pattern, batch).transpose(axes).arrange(), kept
 
 
-_planned_permute = _as_rule(_permute, ("axes",))
+def _permute(call: Call, plan: tuple[Arrangement, int]) -> SparseArray:
+    (x,), (arrangement, kept) = call.operands, plan
+    pattern, leaf = x._upright()
+    read = functools.partial(leaves.gather, pattern, leaf, kept=kept)
+    return SparseArray._new(arrangement.pattern, leaves.arrange(arrangement, read))
+
+
+_planned_permute = planned(_plan_permutation, _permute)
 
 
 @rule("transpose", note="stays sparse.")
 def transpose(call: Call) -> Any:
     (x,), axes = call.operands, call.options.axes
-    if x.ndim == 2 and (axes is None or tuple(axes) in ((1, 0), (-1, -2))):
-        if x.nnz >= TUNED_FROM and not x._batch:
-            return x._flipped()
-    elif (
-        axes is not None
-        and len(axes) == x.ndim > 1
-        and axes[0] == 0
-        and x._batch
-        and 0 not in [a % x.ndim for a in axes[1:]]
-    ):
-        return jax.vmap(lambda item: np.transpose(item, [a - 1 if a > 0 else a for a in axes[1:]]))(
-            x
-        )
+    if not is_sparse(x) or not call.uses_only("axes"):
+        return NotImplemented
+    is_swap = axes is None or tuple(axes) in ((1, 0), (-1, -2))
+    if is_swap and x.nnz >= TUNED_FROM and x.ndim == 2 and not x._batch:
+        return x._flipped()
     return _planned_permute(call)
 
 
@@ -202,17 +217,25 @@ def diagonal(call: Call, x: Entries, shape: Shape) -> Entries:
     )
 
 
-@rule("concatenate", note="stays sparse; every element of a dense operand is stored.")
-@planned
-def concatenate(call: Call) -> Any:
+def _plan_joined(call: Call) -> Any:
     if is_sparse(call.options.arrays) or not call.uses_only("axis", "dtype"):
         return NotImplemented
-    result, parts, start = call.abstract(), [], 0
+    shape, parts, start = call.abstract().shape, [], 0
     for operand in call.operands:
         x, axis = _flat_or_axis(call, entries(operand))
-        parts.append(x.moved(axis, x.coords[axis] + start, result.shape[axis]))
+        parts.append(x.moved(axis, x.coords[axis] + start, shape[axis]))
         start += x.shape[axis]
-    return from_entries(Entries.concatenate(parts, result.shape, result.dtype))
+    return Entries.concatenate(parts, shape).arrange()
+
+
+def concatenate(call: Call, plan: Arrangement) -> SparseArray:
+    dtype = call.abstract().dtype
+    return arranged(host.xp().concatenate([cast(values(x), dtype) for x in call.operands]), plan)
+
+
+rule("concatenate", note="stays sparse; every element of a dense operand is stored.")(
+    planned(_plan_joined, concatenate)
+)
 
 
 @rule("nonzero", "argwhere", "flatnonzero", note="looks only at the entries.")
@@ -220,20 +243,24 @@ def nonzero(call: Call) -> Any:
     (x,) = call.operands
     if not x.ndim or not call.uses_only("size", "fill_value"):
         return NotImplemented
+    return on_host(placement(call), lambda: _nonzero(call, x))
+
+
+def _nonzero(call: Call, x: SparseArray) -> Any:
     found, size, fill = entries(x), call.options.size, call.options.fill_value
     found = found.reshape((x.size,)) if call.name == "flatnonzero" else found
     dtype = jnp.result_type(int)
     if max(found.shape) - 1 > jnp.iinfo(dtype).max:
         raise call.error(f"the indices do not fit in {dtype}. Use x.prune().coords.", OverflowError)
-    chosen = jnp.flatnonzero(found.values, size=size, fill_value=found.nnz)
+    xp, chosen = host.xp(), nonzero_places(values(x), size)
     fills = fill if isinstance(fill, tuple) else (fill,) * len(found.shape)
     coords = tuple(
-        jnp.append(c.astype(dtype), jnp.asarray(0 if f is None else f, dtype))[chosen]
+        xp.append(c.astype(dtype), cast(host.read(0 if f is None else f), dtype))[chosen]
         for c, f in zip(found.coords, fills, strict=True)
     )
     if call.name == "nonzero":
         return coords
-    return jnp.stack(coords, 1) if call.name == "argwhere" else coords[0]
+    return xp.stack(coords, 1) if call.name == "argwhere" else coords[0]
 
 
 extend.derive(SparseArray, "transpose")
@@ -245,5 +272,5 @@ extend.derive(
     "diagonal",
     "subtract",
     "getitem",
-    wrap=planned,
+    wrap=composite,
 )

@@ -1,6 +1,7 @@
 """``A.at[index]``: the pattern grows by the entries that an update can make nonzero."""
 
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,62 +11,77 @@ from jnpdispatch import extend
 from jnpdispatch.extend import Call
 from jnpdispatch.extend import namespace as np
 
-from .array import SparseArray, entries, planned
-from .assembly import concrete
-from .construct import sample_dense, zeros
-from .coordinates import locate
-from .elementwise import is_host_zero, is_sparse, rule, union
-from .entries import Entries
-from .indexing import Selection, host_index, read_items
+from ..array import is_sparse
+from ..assembly import concrete, is_host_zero
+from ..coordinates import Indices, locate
+from ..kernels import host, moves
+from ..pattern import Pattern
+from ..plan.entries import Entries
+from ..plan.selection import Selection
+from ..plan.supports import union
+from .indexing import host_index, read_items
+from .operands import entries, from_values, gather, sample, values
+from .planned import on_host, planned, rule
 
 
-def _update(call: Call, is_zero: bool = False) -> Any:
+class _Update(NamedTuple):
+    shape: tuple[int, ...]  # of what the index selects
+    pattern: Pattern
+    kept: Indices | None  # each entry's old one, or -1. None if the pattern stays as it is
+    at: Indices  # the entries that are written
+    given: Entries  # and where in the update their values are
+
+
+def _plan(call: Call, is_zero: bool) -> _Update:
     x, method, items = call.options.array, call.options.method, read_items(call)
     if items is None or method == "apply":
-        return NotImplemented
+        return NotImplemented  # type: ignore[no-any-return]
     for item in items:
         if isinstance(item, jax.core.Tracer):
             concrete(item, str(call), "an index that is written to")
     selection = Selection(items, x.shape, clamp=False)
     given = extend.checked_update(call, selection.shape)
-    given = given if is_sparse(given) else jnp.asarray(given)
-    mine = entries(x)
-    # The stored entries that the index reaches. Their source is their number among the entries.
-    reached = selection.read(mine._replace(source=numpy.arange(mine.nnz)))
-    values = mine.values
+    reached = selection.read(selection.candidates(x._pattern, x._batch))
     if method in ("multiply", "divide"):
-        at = reached.coords, reached.nnz
-        factors = entries(given).sample(*at) if is_sparse(given) else sample_dense(given, *at)
-        scaled = _scatter(values, reached.source, method, factors).reshape(*x._batch, x.nnz)
-        return x._new(x._pattern, x._pattern.pack(scaled))
+        return _Update(selection.shape, x._pattern, None, reached.source, reached)
     skips_zeros = method in ("set", "add", "subtract")
     if is_sparse(given) and not skips_zeros:
-        return NotImplemented
+        return NotImplemented  # type: ignore[no-any-return]
     if is_zero and skips_zeros:
-        given = zeros(selection.shape, x.dtype)
-    elif not is_sparse(given):
-        call.check_dense(selection.shape, x.dtype)
-    written = selection.write(entries(given).broadcast_to(selection.shape))
-    if method == "set":
-        values = _scatter(values, numpy.unique(reached.source), "set", jnp.zeros((), x.dtype))
+        written = Entries.of([numpy.zeros(0, int)] * x.ndim, x.shape, 0)
+    else:
+        if not is_sparse(given):
+            call.check_dense(selection.shape, x.dtype)
+        written = selection.write(entries(given).broadcast_to(selection.shape))
+    mine = entries(x)
     pattern = union([mine, written], x.shape)
-    values = Entries.of(values, mine.coords, mine.shape).sample(pattern.coords, pattern.nnz)
-    values = _scatter(values, locate(written.keys(), pattern.keys), method, written.values)
-    return SparseArray._new(pattern, pattern.pack(values))
+    if method == "set":
+        mine.source[reached.source] = -1
+    kept = mine.find(pattern.coords, pattern.nnz)
+    return _Update(selection.shape, pattern, kept, locate(written.keys(), pattern.keys), written)
 
 
-def _scatter(values: Any, at: Any, method: str, updates: Any) -> Any:
-    if not len(at):
-        return values
-    is_unique = len(numpy.unique(at)) == len(at)  # multiplying has a derivative only then
-    return getattr(values.at[at], method)(updates, unique_indices=is_unique)
+def _update(call: Call, plan: _Update) -> Any:
+    x, method, given = (
+        call.options.array,
+        call.options.method,
+        extend.checked_update(call, plan.shape),
+    )
+    promoted = np.result_type(x, given)
+    if plan.kept is None:
+        factors = sample(given, plan.given.coords, plan.given.nnz)
+        scaled = moves.update(values(x), plan.at, method, factors, promoted)
+        return from_values(plan.pattern, scaled.reshape(*x._batch, x.nnz))
+    new = gather(given, plan.given.source)
+    return from_values(
+        plan.pattern, moves.update(gather(x, plan.kept), plan.at, method, new, promoted)
+    )
 
 
-def _update_with_zero(call: Call) -> Any:
-    return _update(call, is_zero=True)
-
-
-_PLANNED = {False: planned(_update, trace_scalars=True), True: planned(_update_with_zero)}
+_PLANNED = {
+    is_zero: planned(functools.partial(_plan, is_zero=is_zero), _update, trace_scalars=not is_zero)
+    for is_zero in (False, True)
+}
 
 
 @rule(extend.update_at, note="stays sparse, and gains the entries that are written.")
@@ -74,7 +90,12 @@ def update(call: Call) -> Any:
 
 
 def _repeated(values: Any, count: int) -> Any:
-    return jnp.resize(np.to_dense(values), (count,)) if np.ndim(values) else values
+    if not np.ndim(values):
+        return values
+    values = np.to_dense(values)
+    if values.weak_type or not (where := host.placement([values])):
+        return jnp.resize(values, (count,))
+    return on_host(where, lambda: numpy.resize(values, count))
 
 
 def _is_known(call: Call) -> bool:

@@ -4,7 +4,6 @@ import math
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy
 from jax.typing import DTypeLike
 
@@ -12,13 +11,17 @@ from jnpdispatch import extend
 from jnpdispatch.extend import Call, accumulator
 from jnpdispatch.extend import namespace as np
 
-from .array import SparseArray, entries, from_entries, planned
-from .construct import eye
-from .coordinates import every_position, join
-from .device import pick, take
-from .elementwise import is_sparse, rule
-from .entries import Entries
-from .products import multiply
+from ..array import SparseArray, is_sparse
+from ..construct import eye
+from ..coordinates import every_position, join
+from ..kernels import host, leaves, products
+from ..kernels.moves import cast, pick
+from ..plan import memo
+from ..plan.entries import Entries
+from ..plan.matrices import is_compressible
+from ..plan.products import AsMatrices
+from .operands import arranged, entries, from_values, gather, scattered, values
+from .planned import composite, rule
 
 
 class Factor(NamedTuple):
@@ -36,17 +39,18 @@ def _reduced(factor: Factor, wanted: str) -> Factor:
     if letters == wanted:
         return factor
     if not is_sparse(array):
-        return Factor(jnp.einsum(f"{letters}->{wanted}", array), wanted)
+        return Factor(host.xp().einsum(f"{letters}->{wanted}", array), wanted)
     found = entries(array)
     for axis, letter in enumerate(letters):
         if letters.index(letter) != axis:
             found = found.select(found.coords[axis] == found.coords[letters.index(letter)])
-    return _from_products(found, letters, wanted)
+    return _collected(array, found, letters, wanted)
 
 
-def _from_products(products: Entries, letters: str, wanted: str) -> Factor:
-    kept = products.transpose(_axes(letters, wanted))
-    return Factor(from_entries(kept) if wanted else kept.to_dense(), wanted)
+def _collected(x: Any, found: Entries, letters: str, wanted: str) -> Factor:
+    """Entries of ``x``, summed over the axes that are not wanted."""
+    kept = found.transpose(_axes(letters, wanted))
+    return Factor(arranged(x, kept.arrange()) if wanted else scattered(x, kept), wanted)
 
 
 def _only(letters: str, among: str) -> str:
@@ -57,15 +61,44 @@ def _without(letters: str, among: str) -> str:
     return "".join(letter for letter in letters if letter not in among)
 
 
-def _sparse_sparse(a: Factor, b: Factor, wanted: str) -> Factor:
+def _matrix_pair(a: SparseArray, b: SparseArray) -> SparseArray:
+    (left, left_leaf), (right, right_leaf) = a._upright(), b._upright()
+    visits = memo.visits(left, (products.product_pattern, right.serial))
+    pattern = memo.recall(left, visits, lambda: products.product_pattern(left, right))
+    return SparseArray._new(
+        pattern, products.multiply_pair((left, right, pattern), left_leaf, right_leaf)
+    )
+
+
+def _pairwise(a: Factor, b: Factor, wanted: str) -> Factor:
+    """List every scalar product. They are no more than the entries of an operand or the result."""
     shared, own = _only(a.letters, b.letters), _without(b.letters, a.letters)
     left, right = entries(a.array), entries(b.array)
     i, j = join(left.keys(_axes(a.letters, shared)), right.keys(_axes(b.letters, shared)))
     left, right = left.select(i), right.select(j).transpose(_axes(b.letters, own))
-    products = Entries.of(
-        left.values * right.values, [*left.coords, *right.coords], left.shape + right.shape
+    found = Entries.of([*left.coords, *right.coords], left.shape + right.shape, len(i))
+    return _collected(gather(a.array, i) * gather(b.array, j), found, a.letters + own, wanted)
+
+
+def _sparse_sparse(a: Factor, b: Factor, wanted: str) -> Factor:
+    shared = _only(a.letters, b.letters)
+    rows, columns = _without(a.letters, shared), _without(b.letters, shared)
+    batch, inner = _only(shared, wanted), _without(shared, wanted)
+    if not (rows and columns and inner):
+        return _pairwise(a, b, wanted)
+    if all(not x.array._batch and is_compressible(x.array._pattern) for x in (a, b)):
+        if wanted != rows + columns:
+            a, b, rows, columns = b, a, columns, rows
+        left, right = _reduced(a, rows + inner), _reduced(b, inner + columns)
+        return Factor(_matrix_pair(left.array, right.array), wanted)
+    a_axes, b_axes = (
+        [_axes(x.letters, letters) for letters in (batch, own, inner)]
+        for x, own in ((a, rows), (b, columns))
     )
-    return _from_products(products, a.letters + own, wanted)
+    plan = AsMatrices(entries(a.array), entries(b.array), a_axes, b_axes)
+    result = _matrix_pair(arranged(a.array, plan.left), arranged(b.array, plan.right))
+    order = _axes(batch + rows + columns, wanted)
+    return Factor(arranged(result, plan.unfold(result._pattern, order)), wanted)
 
 
 def _scaled_entries(a: Factor, dense: Any, shared: str, own: str, wanted: str) -> Factor:
@@ -75,12 +108,13 @@ def _scaled_entries(a: Factor, dense: Any, shared: str, own: str, wanted: str) -
     met = (pick(dense, coords) if shared else dense[None]).reshape(
         found.nnz if shared else 1, math.prod(own_shape)
     )
+    terms = values(a.array)[:, None] * met
     if not wanted:
-        return Factor(jnp.sum(found.values[:, None] * met, dtype=dense.dtype), "")
+        return Factor(terms.sum(dtype=dense.dtype), "")
     coords = [c.repeat(met.shape[1]) for c in found.coords]
     coords += [numpy.tile(c, found.nnz) for c in every_position(own_shape)]
-    products = Entries.of((found.values[:, None] * met).ravel(), coords, found.shape + own_shape)
-    return _from_products(products, a.letters + own, wanted)
+    found = Entries.of(coords, found.shape + own_shape, terms.size)
+    return _collected(terms, found, a.letters + own, wanted)
 
 
 def _matrix_product(a: Factor, dense: Any, shared: str, own: str, kept: str) -> Factor:
@@ -88,17 +122,14 @@ def _matrix_product(a: Factor, dense: Any, shared: str, own: str, kept: str) -> 
     matrix, own_shape = a.array, dense.shape[len(shared) :]
     kept_shape = tuple(matrix.shape[axis] for axis in _axes(a.letters, kept))
     shape = math.prod(kept_shape), math.prod(dense.shape[: len(shared)])
-    is_matrix = len(kept) == len(shared) == 1 and not matrix._batch
-    # For several columns, moving the values into the transpose's order beats scattering rows.
-    transposed = is_matrix and a.letters == shared + kept and math.prod(own_shape) < 4
-    if not transposed and not (is_matrix and a.letters == kept + shared):
+    is_matrix = len(kept) == len(shared) == 1 and matrix.ndim == 2 and not matrix._batch
+    if not is_matrix:
         found = entries(matrix)
         coords = [found.keys(_axes(a.letters, letters)) for letters in (kept, shared)]
-        matrix = from_entries(found._replace(shape=shape, coords=coords))
-    columns = dense.reshape(
-        shape[1], *([math.prod(own_shape)] if math.prod(own_shape) != 1 else [])
-    )
-    result = multiply(matrix._pattern.layout, matrix._leaf[0], columns, transposed)
+        matrix = arranged(matrix, found._replace(shape=shape, coords=coords).arrange())
+    columns = dense.reshape(shape[1], math.prod(own_shape))
+    pattern, leaf = matrix._upright()
+    result = products.multiply(pattern, leaf, columns, is_matrix and a.letters == shared + kept)
     return Factor(result.reshape(kept_shape + own_shape), kept + own)
 
 
@@ -146,9 +177,12 @@ def _contract(call: Call, factors: list[Factor], output: str, sizes: dict[str, i
             factors.insert(0, _scaled_entries(a, dense, shared, own, wanted))
     if not is_sparse(factors[0].array):
         subscripts = ",".join(factor.letters for factor in factors)
-        return jnp.einsum(
-            f"{subscripts}->{output}", *(f.array for f in factors), precision=call.options.precision
+        how = (
+            {"optimize": len(factors) > 1}
+            if host.is_running()
+            else {"precision": call.options.precision}
         )
+        return host.xp().einsum(f"{subscripts}->{output}", *(f.array for f in factors), **how)
     return _reduced(factors[0], output).array
 
 
@@ -171,18 +205,40 @@ def _over_batch(call: Call, factors: list[Factor], output: str, sizes: dict[str,
         return _over_batch(call, rest, output[1:], sizes)
 
     in_axes = [f.letters.index(letter) if letter in f.letters else None for f in factors]
-    return jax.vmap(one, tuple(in_axes))(*(factor.array for factor in factors))
+    arrays = [factor.array for factor in factors]
+    if not host.is_running():
+        return jax.vmap(one, tuple(in_axes))(*arrays)
+    count = sizes[letter]
+    items = [_items(x, axis, count) for x, axis in zip(arrays, in_axes, strict=True)]
+    results = list(map(one, *items))
+    if not is_sparse(results[0]):
+        return numpy.stack(results)[:count]
+    return from_values(
+        results[0]._pattern, numpy.stack([leaves.unpack(*x._upright()) for x in results])[:count]
+    )
 
 
-@planned
+def _items(x: Any, axis: int | None, count: int) -> list[Any]:
+    """The slices along an axis, on the host. For none, one of zeros, to show the result's form."""
+    if axis is None:
+        return [x] * max(count, 1)
+    stacked = leaves.unpack(*x._upright()) if is_sparse(x) else numpy.moveaxis(x, axis, 0)
+    items = list(stacked) or [numpy.zeros(stacked.shape[1:], stacked.dtype)]
+    return [from_values(x._pattern, item) for item in items] if is_sparse(x) else items
+
+
+def _as_dtype(x: Any, dtype: DTypeLike) -> Any:
+    if not is_sparse(x):
+        return cast(host.read(x), dtype)
+    return x if x.dtype == dtype else x.astype(dtype)
+
+
+@composite
 def _einsum(call: Call) -> Any:
     product = extend.as_einsum(call)
     if product is None:
         return NotImplemented
-    dtype = product.result.dtype
-    wide = product.accumulator
-    operands = [x if is_sparse(x) else jnp.asarray(x) for x in product.operands]
-    operands = [x if x.dtype == wide else x.astype(wide) for x in operands]
+    operands = [_as_dtype(x, product.accumulator) for x in product.operands]
     result = _over_batch(
         call, list(map(Factor, operands, product.inputs)), product.output, product.sizes
     )
@@ -193,32 +249,27 @@ def _einsum(call: Call) -> Any:
     )
     if is_sparse(result) and is_reduction:
         result = np.to_dense(result)
-    return result if result.dtype == dtype else result.astype(dtype)
+    return _as_dtype(result, product.result.dtype)
+
+
+def _fits_beside(call: Call, x: Any, axis: int, length: int) -> bool:
+    is_dense = isinstance(x, jax.Array | numpy.ndarray) and x.ndim in (1, 2)
+    return is_dense and x.shape[axis] == length and call.uses_only("precision")
 
 
 @rule(*extend.PRODUCTS, note="sparse, unless a sparse axis is summed against a dense operand.")
 def product(call: Call) -> Any:
-    if call.name in ("matmul", "dot"):
+    if call.name in ("matmul", "dot"):  # a transpose that has not been moved need not be
         a, b = call.operands
-        if (
-            is_sparse(a)
-            and a._state.is_transposed
-            and np.ndim(b) == 1
-            and a.shape[1:] == np.shape(b)
-        ):
-            return call.apply([b, a._flipped()])
-        if (
-            is_sparse(b)
-            and b._state.is_transposed
-            and np.ndim(a) == 1
-            and b.shape[:1] == np.shape(a)
-        ):
-            return call.apply([b._flipped(), a])
+        if is_sparse(a) and a._state.is_transposed and _fits_beside(call, b, 0, a.shape[1]):
+            return np.tensordot(a._flipped(), b, (0, 0), precision=call.options.precision)
+        if is_sparse(b) and b._state.is_transposed and _fits_beside(call, a, -1, b.shape[0]):
+            return np.tensordot(a, b._flipped(), (-1, 1), precision=call.options.precision)
     return _einsum(call)
 
 
 @rule("convolve", "correlate", note="stays sparse.")
-@planned
+@composite
 def convolve(call: Call) -> Any:
     if not call.uses_only("mode", "precision", "preferred_element_type"):
         return NotImplemented
@@ -226,7 +277,7 @@ def convolve(call: Call) -> Any:
     (m,), (n,) = a.shape, v.shape
     is_correlation = call.name == "correlate"
     if is_correlation:
-        v = v.moved(0, n - 1 - v.coords[0], n)._replace(data=jnp.conj(v.data))
+        v = v.moved(0, n - 1 - v.coords[0], n)
     # "same" is centred on the longer operand, and a swapped correlation rounds the other way.
     extra = m + n - 1 - result.shape[0]
     start = (extra + (is_correlation and m < n)) // 2
@@ -234,14 +285,16 @@ def convolve(call: Call) -> Any:
     position = a.coords[0][i] + v.coords[0][j] - start
     inside = (position >= 0) & (position < result.shape[0])
     wide = accumulator(result.dtype)
-    products = take(a.data.astype(wide), a.source[i[inside]]) * take(
-        v.data.astype(wide), v.source[j[inside]]
+    left, right = (
+        cast(gather(x, k[inside]), wide) for x, k in zip(call.operands, (i, j), strict=True)
     )
-    return from_entries(Entries.of(products, [position[inside]], result.shape)).astype(result.dtype)
+    terms = left * (right.conj() if is_correlation else right)
+    found = Entries.of([position[inside]], result.shape, len(terms))
+    return arranged(terms, found.arrange()).astype(result.dtype)
 
 
 @rule("linalg.matrix_power", note="stays sparse, unless the power is negative.")
-@planned
+@composite
 def matrix_power(call: Call) -> Any:
     if call.options.n != 0:
         return extend.derived(call)
@@ -249,4 +302,4 @@ def matrix_power(call: Call) -> Any:
     return np.broadcast_to(eye(result.shape[-1], dtype=result.dtype), result.shape)
 
 
-extend.derive(SparseArray, "einsum", wrap=planned)
+extend.derive(SparseArray, "einsum", wrap=composite)

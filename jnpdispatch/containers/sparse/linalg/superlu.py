@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy
 
-from .coordinates import Indices
-from .pattern import Pattern
+from ..coordinates import Indices
+from ..pattern import Pattern
 
 
 class Factors:
@@ -62,14 +62,14 @@ _known: weakref.WeakKeyDictionary[Pattern, _Known] = weakref.WeakKeyDictionary()
 
 
 def factors(pattern: Pattern, values: Indices) -> Factors:
-    by_content = _known.setdefault(pattern, _Known()).by_content
+    by_content = _known.setdefault(pattern.interned, _Known()).by_content
     key = values.dtype.name, hashlib.sha256(numpy.ascontiguousarray(values).data).digest()
     return by_content.get(key) or by_content.setdefault(key, Factors(pattern, values))
 
 
 def keep_while(owner: object, pattern: Pattern, kept: Factors | None) -> None:
     """Hold factors until their owner is deleted, or others of the pattern take their place."""
-    known = _known.setdefault(pattern, _Known())
+    known = _known.setdefault(pattern.interned, _Known())
     known.last = weakref.ref(owner, known.drop_last), kept
 
 

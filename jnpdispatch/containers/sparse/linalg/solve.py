@@ -15,11 +15,12 @@ from jnpdispatch import extend
 from jnpdispatch.extend import Call, accumulator
 from jnpdispatch.extend import namespace as np
 
+from ..array import SparseArray, is_sparse
+from ..construct import asarray, eye
+from ..kernels.tiers import compiled
+from ..pattern import Pattern
+from ..rules.planned import composite, rule
 from . import superlu
-from .array import SparseArray, planned
-from .construct import asarray, eye
-from .elementwise import is_sparse, rule
-from .pattern import Pattern
 
 
 def _to_words(x: jax.Array) -> jax.Array:
@@ -107,9 +108,9 @@ def _solve_for(call: Call, matrix: SparseArray) -> Any:
         call.check_dense(result.shape, result.dtype)
     pattern, b = matrix._pattern, np.to_dense(b)
     if isinstance(values := matrix.values, jax.core.Tracer):
-        return pattern.run(_solve_and_keep, matrix._leaf, b)
+        return compiled(_solve_and_keep, pattern, matrix._leaf, b)
     superlu.keep_while(owner, pattern, _factors(matrix, values, _result_dtype(matrix, b)))
-    return pattern.run(_solve_leaf, matrix._leaf, b)
+    return compiled(_solve_leaf, pattern, matrix._leaf, b)
 
 
 @rule("linalg.solve", note="by SuperLU on the host, with a dense result.")
@@ -120,7 +121,7 @@ def solve(call: Call) -> Any:
     return _solve_for(call, matrix)
 
 
-@planned
+@composite
 def _triangle(call: Call) -> Any:
     """The matrix that ``solve_triangular`` solves with."""
     call.abstract()
@@ -176,7 +177,7 @@ class Solver:
         dtype = _result_dtype(matrix, b)
         if self._keeper.factors is None or self._keeper.factors.dtype != accumulator(dtype):
             self._keeper.factors = _factors(matrix, values, dtype)
-        return matrix._pattern.run(_solve_leaf, matrix._leaf, b)
+        return compiled(_solve_leaf, matrix._pattern, matrix._leaf, b)
 
     __call__ = solve
 

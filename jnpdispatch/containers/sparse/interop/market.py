@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy
 
-from .coordinates import linearize
+from ..coordinates import linearize
 
 _FIELDS = {"float": "real", "double": "real"}
 _WHOLE = rb"[-+]?\d++"

@@ -1,0 +1,66 @@
+"""Compiles the native sparse kernels while the package is built. Without them it still installs.
+
+``CXX`` names the compiler, and ``CXXFLAGS`` adds to its flags.
+"""
+
+import hashlib
+import importlib.metadata
+import json
+import os
+import shlex
+import subprocess
+import sysconfig
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+KERNELS = "jnpdispatch/containers/sparse/kernels"
+LIBRARY, RECORD = "libkernels.so", "build.json"
+FLAGS = ["-std=c++17", "-O3", "-DNDEBUG", "-shared", "-fPIC", "-pthread", "-fvisibility=hidden"]
+
+
+def compile_library(sources: Path, library: Path) -> dict[str, str]:
+    """What ``kernels/library.py`` must know: what this was built from, or why it was not."""
+    try:
+        jaxlib = importlib.metadata.distribution("jaxlib")
+    except importlib.metadata.PackageNotFoundError:
+        return {"problem": "the build had no jaxlib, whose headers they need"}
+    command = [
+        *shlex.split(os.environ.get("CXX") or "c++"),
+        *FLAGS,
+        *shlex.split(os.environ.get("CXXFLAGS", "")),
+        *("-isystem", str(jaxlib.locate_file("jaxlib/include"))),
+        *("library.cc", "-o", str(library)),
+    ]
+    try:
+        done = subprocess.run(command, cwd=sources, capture_output=True, errors="replace")
+    except OSError:
+        return {"problem": f"the build found no C++ compiler ({command[0]})"}
+    if done.returncode:
+        return {"problem": f"{command[0]} could not compile them: {done.stderr[-1000:].strip()}"}
+    texts = [path.read_bytes() for path in sorted(sources.glob("*.[ch]*"))]
+    return {"jaxlib": jaxlib.version, "sources": hashlib.sha256(b"".join(texts)).hexdigest()}
+
+
+class NativeKernels(BuildHookInterface):
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        self.scratch = tempfile.TemporaryDirectory()
+        kernels = Path(self.root, KERNELS)
+        folder = kernels if version == "editable" else Path(self.scratch.name)
+        (folder / LIBRARY).unlink(missing_ok=True)  # a running process may have it mapped
+        record = compile_library(kernels / "csrc", folder / LIBRARY)
+        (folder / RECORD).write_text(json.dumps(record))
+        if "problem" in record:
+            self.app.display_warning(f"Leaving out the native kernels: {record['problem']}")
+        if version == "editable":
+            return
+        for made in folder.iterdir():
+            build_data["force_include"][str(made)] = f"{KERNELS}/{made.name}"
+        if "problem" not in record:  # the library suits any Python on this platform
+            platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
+            build_data.update(pure_python=False, tag=f"py3-none-{platform}")
+
+    def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
+        self.scratch.cleanup()

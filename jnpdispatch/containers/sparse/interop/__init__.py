@@ -1,0 +1,1 @@
+"""Other libraries' sparse matrices, and their files."""

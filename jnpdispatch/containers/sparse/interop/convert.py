@@ -1,0 +1,31 @@
+"""Anything, as a ``SparseArray``."""
+
+import sys
+from typing import Any
+
+from jax.typing import DTypeLike
+
+from jnpdispatch import extend
+
+from ..array import SparseArray, from_coo
+from ..assembly import nonzeros
+from . import bcoo
+
+
+def _is_instance(x: object, module: str, *names: str) -> bool:
+    return any(isinstance(x, getattr(sys.modules.get(module), name, ())) for name in names)
+
+
+def asarray(x: Any, dtype: DTypeLike | None = None) -> SparseArray:
+    """Convert a dense array, any ``scipy.sparse`` matrix, a ``BCOO``, a ``BCSR`` or a container.
+
+    A dense array must be concrete, and its zeros are dropped. Stored zeros are kept.
+    """
+    if _is_instance(x, "scipy.sparse", "sparray", "spmatrix"):
+        x = x.tocoo()
+        x = from_coo(x.data if dtype is None else x.data.astype(dtype), x.coords, x.shape)
+    elif _is_instance(x, "jax.experimental.sparse", "BCOO", "BCSR"):
+        x = from_coo(*bcoo.entries(x))
+    x = extend.convert(x, SparseArray)
+    converted = x if isinstance(x, SparseArray) else from_coo(*nonzeros(x, dtype))
+    return converted if dtype is None or converted.dtype == dtype else converted.astype(dtype)

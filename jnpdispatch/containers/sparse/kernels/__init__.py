@@ -1,0 +1,1 @@
+"""Work on values, by index maps that a plan has made."""

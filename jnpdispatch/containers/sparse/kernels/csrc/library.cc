@@ -1,0 +1,204 @@
+// What the library exports: handlers for XLA, and C functions for ctypes.
+//
+// A program does not hold a pattern's indices, so it compiles as quickly for any size. It names its
+// form by a digest. XLA looks that up when it loads the program, which then shares the form.
+
+#include <map>
+#include <mutex>
+#include <string>
+#include <system_error>
+
+#include "matrix.h"
+#include "pair.h"
+#include "shard.h"
+#include "xla/ffi/api/ffi.h"
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace ffi = xla::ffi;
+using namespace jnpdispatch;
+
+namespace {
+
+using Handle = std::shared_ptr<const Form>;
+using Bytes = Span<const uint8_t>;
+using Ints = Span<const int32_t>;
+using Longs = Span<const int64_t>;
+
+std::mutex names_lock;
+std::multimap<std::string, std::weak_ptr<const Form>, std::less<>> names;
+
+// Returns what went wrong, or null.
+template <typename F>
+const char* Try(F f) {
+  thread_local std::string problem;
+  try {
+    f();
+    return nullptr;
+  } catch (const std::bad_alloc&) {
+    return "out of memory";
+  } catch (const std::logic_error& error) {
+    return (problem = error.what()).c_str();
+  }
+}
+
+// Outside a program there is no pool of XLA's to use.
+Pool OwnThreads() {
+  static const int64_t threads = std::thread::hardware_concurrency();
+  return Pool(threads, [](std::function<void()> help) {
+    try {
+      std::thread(std::move(help)).detach();
+    } catch (const std::system_error&) {  // the caller then does this share too
+    }
+  });
+}
+
+Pool XlaThreads(ffi::ThreadPool& pool) {
+  return Pool(pool.num_threads(), [&pool](std::function<void()> help) { pool.Schedule(std::move(help)); });
+}
+
+struct Loaded {
+  static inline ffi::TypeId id = {};
+  Handle form;
+};
+
+Type TypeOf(const ffi::AnyBuffer& buffer) {
+  switch (buffer.element_type()) {
+    case ffi::F32: return Type::kFloat32;
+    case ffi::F64: return Type::kFloat64;
+    case ffi::C64: return Type::kComplex64;
+    case ffi::C128: return Type::kComplex128;
+    default: throw std::invalid_argument("there is no kernel for this dtype");
+  }
+}
+
+Buffer Read(const ffi::AnyBuffer& buffer, Type type) {
+  const auto shape = buffer.dimensions();
+  Require(shape.size() == 3 && TypeOf(buffer) == type, "an operand has the wrong rank or dtype");
+  return {buffer.untyped_data(), shape[0], shape[1], shape[2]};
+}
+
+ffi::Error AsError(const char* problem) {
+  if (!problem) return ffi::Error::Success();
+  return ffi::Error::InvalidArgument(std::string("jnpdispatch's sparse product: ") + problem);
+}
+
+ffi::ErrorOr<std::unique_ptr<Loaded>> Load(std::string_view name, int64_t) {
+  const std::lock_guard lock(names_lock);
+  for (auto [at, end] = names.equal_range(name); at != end; ++at) {
+    if (Handle form = at->second.lock()) return std::make_unique<Loaded>(Loaded{form});
+  }
+  return ffi::Unexpected(AsError(
+      "this program's pattern is not in this process. To move a program, use jax.export, or "
+      "compile it under np.options(native=False)."));
+}
+
+ffi::Error RunStatic(ffi::ThreadPool pool, Loaded* loaded, ffi::AnyBuffer first, ffi::AnyBuffer second,
+                     ffi::Result<ffi::AnyBuffer> result, std::string_view, int64_t output) {
+  return AsError(Try([&] {
+    const Type type = TypeOf(first);
+    Contract(*loaded->form, type, output, Read(first, type), Read(second, type), Read(*result, type),
+             XlaThreads(pool));
+  }));
+}
+
+ffi::Error RunShard(ffi::AnyBuffer first, ffi::AnyBuffer second, ffi::Buffer<ffi::S32> rows,
+                    ffi::Buffer<ffi::S32> columns, ffi::Result<ffi::AnyBuffer> result, int64_t height,
+                    int64_t width, int64_t output) {
+  return AsError(Try([&] {
+    const Shard form(height, width, {rows.typed_data(), int64_t(rows.element_count())},
+                     {columns.typed_data(), int64_t(columns.element_count())});
+    const Type type = TypeOf(first);
+    Contract(form, type, output, Read(first, type), Read(second, type), Read(*result, type), Pool());
+  }));
+}
+
+// As ctypes passes a pattern in compressed rows.
+struct Compressed {
+  int64_t width;
+  Longs pointers;
+  Ints columns;
+  int64_t size;
+  Ints slots;
+
+  Rows rows() const { return Rows(width, pointers, columns); }
+  Storage storage() const { return Storage(columns.size, size, slots); }
+};
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    load_form, Load,
+    ffi::Ffi::BindInstantiate().Attr<std::string_view>("name").Attr<int64_t>("output"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(run_form, RunStatic,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::ThreadPool>()
+                                  .Ctx<ffi::State<Loaded>>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Ret<ffi::AnyBuffer>()
+                                  .Attr<std::string_view>("name")
+                                  .Attr<int64_t>("output"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(run_shard, RunShard,
+                              ffi::Ffi::Bind()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<ffi::Buffer<ffi::S32>>()
+                                  .Arg<ffi::Buffer<ffi::S32>>()
+                                  .Ret<ffi::AnyBuffer>()
+                                  .Attr<int64_t>("height")
+                                  .Attr<int64_t>("width")
+                                  .Attr<int64_t>("output"));
+#pragma GCC visibility pop
+
+EXPORT const void* state_type_id() { return &Loaded::id; }
+EXPORT const void* state_type_info() {
+  static constexpr auto info = ffi::MakeTypeInfo<Loaded>();
+  return &info;
+}
+
+EXPORT const char* instruction_set() { return HasAvx2() ? "AVX2" : "baseline"; }
+
+EXPORT const char* make_matrix(Handle** made, int64_t height, int64_t width, Longs diagonals,
+                               Bytes bits, Longs groups, Ints rows, Ints columns) {
+  return Try([&] {
+    *made = new Handle(new Matrix(height, width, diagonals, bits, groups, rows, columns));
+  });
+}
+
+EXPORT const char* make_pair(Handle** made, const Compressed* a, const Compressed* b,
+                             const Compressed* c) {
+  return Try([&] {
+    *made = new Handle(new Pair(Factors(a->rows(), b->rows()), c->rows(),
+                                {a->storage(), b->storage(), c->storage()}));
+  });
+}
+
+EXPORT const char* name_form(const Handle* form, const char* name) {
+  return Try([&] {
+    const std::lock_guard lock(names_lock);
+    for (auto at = names.begin(); at != names.end();) {
+      at = at->second.expired() ? names.erase(at) : std::next(at);
+    }
+    names.emplace(name, *form);
+  });
+}
+
+EXPORT void drop_form(Handle* form) { delete form; }
+
+EXPORT const char* contract(const Handle* form, int64_t type, int64_t output, const Buffer* first,
+                            const Buffer* second, const Buffer* result) {
+  return Try([&] { Contract(**form, Type(type), output, *first, *second, *result, OwnThreads()); });
+}
+
+EXPORT const char* count_product(const Compressed* a, const Compressed* b, Span<int64_t> lengths) {
+  return Try([&] { Factors(a->rows(), b->rows()).CountRows(lengths, OwnThreads()); });
+}
+
+EXPORT const char* list_product(const Compressed* a, const Compressed* b, Longs pointers,
+                                Span<int32_t> columns) {
+  return Try([&] { Factors(a->rows(), b->rows()).ListColumns(pointers, columns, OwnThreads()); });
+}

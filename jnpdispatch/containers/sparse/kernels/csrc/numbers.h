@@ -1,0 +1,152 @@
+// The element types, rows of them in registers, and the choice of vector instructions.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+namespace jnpdispatch {
+
+// std::complex multiplies through a slow call that recovers infinities. XLA does not recover them.
+template <typename Real>
+struct Complex {
+  Real re, im;
+  friend Complex operator*(Complex a, Complex b) {
+    return {a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re};
+  }
+  friend Complex operator+(Complex a, Complex b) { return {a.re + b.re, a.im + b.im}; }
+  Complex& operator+=(Complex other) { return *this = *this + other; }
+};
+
+enum class Type { kFloat32, kFloat64, kComplex64, kComplex128 };
+
+template <typename F>
+void WithType(Type type, F f) {
+  switch (type) {
+    case Type::kFloat32: return f(float{});
+    case Type::kFloat64: return f(double{});
+    case Type::kComplex64: return f(Complex<float>{});
+    case Type::kComplex128: return f(Complex<double>{});
+  }
+}
+
+// N consecutive elements, which the compiler keeps in vector registers.
+template <typename T, int N, bool kIsVector = std::is_floating_point_v<T> && (N > 1)>
+struct Lanes {
+  T at[N];
+  void Load(const T* from) { std::memcpy(at, from, sizeof(at)); }
+  void AddScaled(T scale, const T* x) {
+    for (int i = 0; i < N; ++i) at[i] += scale * x[i];
+  }
+  void AddTo(T* to) const {
+    for (int i = 0; i < N; ++i) to[i] += at[i];
+  }
+  void AddScaledTo(T scale, T* to) const {
+    for (int i = 0; i < N; ++i) to[i] += scale * at[i];
+  }
+  void AddProducts(const T* y, const T* x) {
+    for (int i = 0; i < N; ++i) at[i] += y[i] * x[i];
+  }
+  T Sum() const {
+    T sum = at[0];
+    for (int i = 1; i < N; ++i) sum += at[i];
+    return sum;
+  }
+};
+
+template <typename T, int N>
+struct Lanes<T, N, true> {
+  static constexpr int kEach = N * sizeof(T) < 32 ? N : 32 / sizeof(T), kCount = N / kEach;
+  typedef T Vector __attribute__((vector_size(kEach * sizeof(T))));
+  typedef T Unaligned __attribute__((vector_size(kEach * sizeof(T)), aligned(1), may_alias));
+  Vector at[kCount];
+
+  void Load(const T* from) {
+    for (int i = 0; i < kCount; ++i) at[i] = ((const Unaligned*)from)[i];
+  }
+  void AddScaled(T scale, const T* x) {
+    for (int i = 0; i < kCount; ++i) at[i] += scale * ((const Unaligned*)x)[i];
+  }
+  void AddTo(T* to) const {
+    for (int i = 0; i < kCount; ++i) ((Unaligned*)to)[i] += at[i];
+  }
+  void AddScaledTo(T scale, T* to) const {
+    for (int i = 0; i < kCount; ++i) ((Unaligned*)to)[i] += scale * at[i];
+  }
+  void AddProducts(const T* y, const T* x) {
+    for (int i = 0; i < kCount; ++i) at[i] += ((const Unaligned*)y)[i] * ((const Unaligned*)x)[i];
+  }
+  T Sum() const {
+    Vector sum = at[0];
+    for (int i = 1; i < kCount; ++i) sum += at[i];
+    T halves[kEach];
+    std::memcpy(halves, &sum, sizeof(sum));
+    for (int half = kEach / 2; half; half /= 2) {
+      for (int i = 0; i < half; ++i) halves[i] += halves[i + half];
+    }
+    return halves[0];
+  }
+};
+
+// Covers k columns by calls of f(lanes, first column), with the widest zeroed Lanes that fit.
+template <typename T, typename F>
+void ForTiles(int64_t k, F f) {
+  constexpr int kWidest = std::is_floating_point_v<T> ? 16 : 4;
+  int64_t column = 0;
+  for (; column + kWidest <= k; column += kWidest) f(Lanes<T, kWidest>{}, column);
+  if (column == k) return;
+  if constexpr (kWidest == 16) {
+    if (k & 8) f(Lanes<T, 8>{}, column), column += 8;
+    if (k & 4) f(Lanes<T, 4>{}, column), column += 4;
+  }
+  if (k & 2) f(Lanes<T, 2>{}, column), column += 2;
+  if (k & 1) f(Lanes<T, 1>{}, column);
+}
+
+template <typename T>
+T Dot(const T* y, const T* x, int64_t k) {
+  T sum{};
+  ForTiles<T>(k, [&](auto lanes, int64_t column) {
+    lanes.AddProducts(y + column, x + column);
+    sum += lanes.Sum();
+  });
+  return sum;
+}
+
+// The value or zero, even for a NaN. Unlike a branch, this is sure to be vectorised.
+template <typename Real>
+Real Masked(Real value, bool keep) {
+  std::conditional_t<sizeof(Real) == 4, int32_t, int64_t> bits;
+  std::memcpy(&bits, &value, sizeof(bits));
+  bits &= -decltype(bits)(keep);
+  std::memcpy(&value, &bits, sizeof(bits));
+  return value;
+}
+
+template <typename Real>
+Complex<Real> Masked(Complex<Real> value, bool keep) {
+  return {Masked(value.re, keep), Masked(value.im, keep)};
+}
+
+#ifdef __x86_64__
+inline bool HasAvx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
+
+template <typename F>
+__attribute__((target("avx2,fma"), flatten, noinline)) void WithAvx2(F f) { f(); }
+#else
+inline bool HasAvx2() { return false; }
+
+template <typename F>
+void WithAvx2(F f) { f(); }
+#endif
+
+template <typename F>
+__attribute__((flatten, noinline)) void WithBaseline(F f) { f(); }
+
+// Runs f, which is compiled once for each instruction set, in the best that this CPU has.
+template <typename F>
+void Vectorized(F f) {
+  HasAvx2() ? WithAvx2(f) : WithBaseline(f);
+}
+
+}  // namespace jnpdispatch

@@ -1,0 +1,70 @@
+// The form y·(A @ x), for one device's share of a ShardedMatrix. Its roles are A, x and y.
+//
+// Its indices are operands of the program, and so may hold anything. Each is checked as it is read,
+// and an entry outside the shape is padding. The devices run side by side, so this uses one thread.
+#pragma once
+
+#include "form.h"
+
+namespace jnpdispatch {
+
+class Shard final : public Form {
+ public:
+  // Entry j of chunk i is at j * rows.size + i, in `columns` and in the values.
+  Shard(int64_t height, int64_t width, Span<const int32_t> rows, Span<const int32_t> columns)
+      : height_(height), width_(width), rows_(rows), columns_(columns) {
+    Require(rows.size ? columns.size % rows.size == 0 : !columns.size, "the chunks are ragged");
+  }
+
+  int64_t Length(int role) const override {
+    return role == 0 ? columns_.size : role == 1 ? width_ : height_;
+  }
+  bool HasColumns(int role) const override { return role != 0; }
+  int64_t Work() const override { return columns_.size; }
+
+  void Run(const Operands& o, const Pool&) const override {
+    WithType(o.type, [&](auto zero) {
+      using T = decltype(zero);
+      T *data = (T*)o.data[0], *x = (T*)o.data[1], *y = (T*)o.data[2];
+      const int64_t k = o.columns;
+      std::fill_n((T*)o.data[o.output], Length(o.output) * (o.output ? k : 1), zero);
+      if (k == 1) return Loop(o.output, data, x, y, std::integral_constant<int64_t, 1>{});
+      Vectorized([&] { Loop(o.output, data, x, y, k); });
+    });
+  }
+
+ private:
+  template <typename T, typename Count>
+  void Loop(int output, T* data, T* x, T* y, Count k) const {
+    const int64_t chunks = rows_.size, size = columns_.size, width = width_;
+    const int32_t* columns = columns_.data;
+    for (int64_t i = 0; i < chunks; ++i) {
+      if (uint64_t(int64_t(rows_[i])) >= uint64_t(height_)) continue;
+      T* row = y + rows_[i] * k;
+      auto entries = [&](auto f) {
+        for (int64_t e = i; e < size; e += chunks) {
+          const int64_t column = columns[e];
+          if (uint64_t(column) < uint64_t(width)) f(data[e], x + column * k);
+        }
+      };
+      if (output == 0) {
+        entries([&](T& value, T* other) { value = Dot(row, other, k); });
+        continue;
+      }
+      ForTiles<T>(k, [&](auto lanes, int64_t at) {
+        if (output == 1) {
+          lanes.Load(row + at);
+          entries([&](T& value, T* other) { lanes.AddScaledTo(value, other + at); });
+        } else {
+          entries([&](T& value, T* other) { lanes.AddScaled(value, other + at); });
+          lanes.AddTo(row + at);
+        }
+      });
+    }
+  }
+
+  int64_t height_, width_;
+  Span<const int32_t> rows_, columns_;
+};
+
+}  // namespace jnpdispatch

@@ -1,0 +1,78 @@
+"""Loading the library that ``hatch_build.py`` compiles from ``csrc``, on first use."""
+
+import ctypes
+import functools
+import hashlib
+import json
+import re
+import threading
+from pathlib import Path
+
+import jax
+import jaxlib.version
+
+FORM_TARGET, SHARD_TARGET = "jnpdispatch_product", "jnpdispatch_sharded_product"
+
+_HERE = Path(__file__).parent
+_REMEDY = "Reinstall jnpdispatch where there is a C++17 compiler."
+_lock = threading.Lock()
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:3]]
+
+
+def _problem() -> str | None:
+    """Why the library must not be loaded."""
+    try:
+        record: dict[str, str] = json.loads((_HERE / "build.json").read_text())
+    except FileNotFoundError:
+        return "this copy was never built"
+    if "problem" in record:
+        return record["problem"]
+    texts = [path.read_bytes() for path in sorted((_HERE / "csrc").glob("*.[ch]*"))]
+    if record["sources"] != hashlib.sha256(b"".join(texts)).hexdigest():
+        return "their sources have changed since they were built"
+    # Registering handlers from newer headers would take the whole CPU backend down.
+    if _numbers(record["jaxlib"]) > _numbers(jaxlib.version.__version__):
+        return f"they were built for jaxlib {record['jaxlib']} or later"
+    return None
+
+
+@functools.cache
+def _load() -> ctypes.CDLL | str:
+    if problem := _problem():
+        return problem
+    try:
+        library = ctypes.CDLL(str(_HERE / "libkernels.so"))
+    except OSError as error:
+        return str(error)
+    for name in "state_type_id", "state_type_info":
+        getattr(library, name).restype = ctypes.c_void_p
+    library.instruction_set.restype = ctypes.c_char_p
+    capsule = jax.ffi.pycapsule
+    jax.devices("cpu")  # with the backend started, JAX registers these at once, and in this order
+    jax.ffi.register_ffi_type(
+        "jnpdispatch_form",
+        {
+            "type_id": capsule(library.state_type_id()),
+            "type_info": capsule(library.state_type_info()),
+        },
+    )
+    stages = {"instantiate": capsule(library.load_form), "execute": capsule(library.run_form)}
+    jax.ffi.register_ffi_target(FORM_TARGET, stages)
+    jax.ffi.register_ffi_target(SHARD_TARGET, capsule(library.run_shard))
+    return library
+
+
+def library() -> ctypes.CDLL | None:
+    with _lock:
+        loaded = _load()
+    return None if isinstance(loaded, str) else loaded
+
+
+def status() -> str:
+    loaded = library()
+    if loaded is None:
+        return f"not loaded: {_load()}. {_REMEDY}"
+    return f"loaded ({loaded.instruction_set().decode()})"

@@ -1,0 +1,144 @@
+"""Gathers, scatters and casts, by indices that a plan has already checked."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy
+from jax import lax
+from jax.typing import DTypeLike
+
+from ..coordinates import Coords, Indices, index_dtype
+from . import host
+
+_UNCHECKED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+_FOLDED_BELOW = 256
+
+
+def constant(array: Indices) -> Any:
+    """Host data, behind a barrier that stops XLA spending seconds folding it."""
+    return array if array.size < _FOLDED_BELOW else lax.optimization_barrier(array)
+
+
+def as_index(indices: Any, length: int) -> Any:
+    if not isinstance(indices, numpy.ndarray):
+        return indices
+    if length >= 2**31 and not jax.config.read("jax_enable_x64"):
+        raise OverflowError(f"Indexing {length} elements on a device needs jax_enable_x64.")
+    return constant(indices.astype(index_dtype(length), copy=False))
+
+
+def _kind(dtype: DTypeLike) -> int:
+    return jnp.issubdtype(dtype, jnp.inexact) + jnp.issubdtype(dtype, jnp.complexfloating)
+
+
+def cast(x: Any, dtype: DTypeLike) -> Any:
+    """``x.astype(dtype)``, which is never weakly typed."""
+    if not host.is_running():
+        return jnp.asarray(x).astype(dtype)
+    if x.dtype == dtype:
+        return x
+    # NumPy differs where a float does not fit an integer, and warns of a lost imaginary part.
+    if _kind(dtype) < _kind(x.dtype):
+        return host.each(lambda block: jnp.astype(block, dtype), x)
+    return x.astype(dtype)
+
+
+def take(x: Any, indices: Any, axis: int = 0) -> Any:
+    axis %= x.ndim
+    if not x.shape[axis] or not indices.size:
+        return host.xp().zeros((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype)
+    if host.is_running():
+        return x.take(indices, axis)
+    index = (slice(None),) * axis + (as_index(indices, x.shape[axis]),)
+    return jnp.asarray(x).at[index].get(**_UNCHECKED)
+
+
+def take_or(x: Any, indices: Indices, fill: Any = 0, axis: int = 0) -> Any:
+    """As ``take``, with ``fill`` where an index is -1."""
+    if indices.min(initial=0) >= 0:
+        return take(x, indices, axis)
+    axis %= x.ndim
+    if host.is_running():
+        last = numpy.full((*x.shape[:axis], 1, *x.shape[axis + 1 :]), fill, x.dtype)
+        return numpy.concatenate([x, last], axis).take(indices, axis)
+    padded = lax.pad(x, jnp.asarray(fill, x.dtype), [(0, int(i == axis), 0) for i in range(x.ndim)])
+    return take(padded, numpy.where(indices < 0, x.shape[axis], indices), axis)
+
+
+def pick(x: Any, coords: Coords) -> Any:
+    """``x[coords]``, over the leading axes of ``x``."""
+    if not x.size or not len(coords[0]):
+        return host.xp().zeros((len(coords[0]), *x.shape[len(coords) :]), x.dtype)
+    if host.is_running():
+        return x[tuple(coords)]
+    return jnp.asarray(x).at[tuple(map(as_index, coords, x.shape))].get(**_UNCHECKED)
+
+
+def sample(dense: Any, coords: Coords, count: int, batch_rank: int = 0) -> Any:
+    """The elements at positions of a shape that ``dense`` broadcasts to, after any batch axes."""
+    xp, dense = host.xp(), host.read(dense)
+    batch, shape = dense.shape[:batch_rank], dense.shape[batch_rank:]
+    mine = [c for c, n in zip(coords[len(coords) - len(shape) :], shape, strict=True) if n != 1]
+    dense = dense.squeeze(tuple(batch_rank + axis for axis, n in enumerate(shape) if n == 1))
+    if not mine:
+        return xp.broadcast_to(dense[..., None], (*batch, count))
+    last = range(-len(mine), 0)
+    return xp.moveaxis(pick(xp.moveaxis(dense, last, range(len(mine))), mine), 0, -1)
+
+
+def add_at(target: Any, coords: Coords, values: Any, **hints: Any) -> Any:
+    """``target.at[coords].add(values)``, for a fresh target. For booleans, adding is "or"."""
+    if not values.size:
+        return target
+    if not len(coords):
+        return target + values.sum(0, dtype=target.dtype)
+    if host.is_running():
+        numpy.add.at(target, tuple(coords), values)
+        return target
+    at = target.at[tuple(map(as_index, coords, target.shape))]
+    return (at.max if target.dtype == bool else at.add)(values, **_UNCHECKED, **hints)
+
+
+def is_nonzero(values: Any) -> Any:
+    """As JAX judges it, which takes subnormal numbers for zero."""
+    return host.each(jnp.not_equal, values, 0) if _kind(values.dtype) else values != 0
+
+
+def nonzero_places(values: Any, size: int | None) -> Any:
+    """``flatnonzero``, padded to ``size`` with the place after the last."""
+    if not host.is_running() or not (size is None or (isinstance(size, int) and size >= 0)):
+        return host.read(jnp.flatnonzero(values, size=size, fill_value=len(values)))
+    places = numpy.flatnonzero(is_nonzero(values))[:size]
+    return numpy.append(places, numpy.full((size or len(places)) - len(places), len(values)))
+
+
+_UPDATES = {
+    "add": numpy.add,
+    "subtract": numpy.subtract,
+    "multiply": numpy.multiply,
+    "min": numpy.minimum,
+    "max": numpy.maximum,
+}
+
+
+def update(values: Any, at: Indices, method: str, updates: Any, promoted: DTypeLike) -> Any:
+    """``values.at[at].method(updates)``. ``promoted`` is the dtype of the two together."""
+    if not len(at):
+        return values
+    # JAX has its own errors and warnings for an update that does not fit the dtype.
+    fits = promoted == values.dtype and (method, values.dtype) != ("subtract", bool)
+    if not (host.is_running() and fits):
+        is_unique = len(numpy.unique(at)) == len(at)  # multiplying has a derivative only then
+        return host.read(
+            getattr(jnp.asarray(values).at[at], method)(updates, unique_indices=is_unique)
+        )
+    if method in ("divide", "power"):
+        factors = update(numpy.ones_like(values), at, "multiply", updates, promoted)
+        return host.each(getattr(jnp, method), values, factors)
+    values, updates = values.copy(), cast(updates, promoted)
+    if method == "set":
+        values[at] = updates
+    else:
+        _UPDATES[method].at(values, at, updates)
+    return values

@@ -1,0 +1,74 @@
+"""Products of unbatched leaves: the primitive in a program, or its stand-ins on the host."""
+
+from typing import Any
+
+import numpy
+
+from jnpdispatch.extend import accumulator
+
+from ..coordinates import locate
+from ..pattern import Pattern
+from ..plan import matrices
+from . import forms, host, leaves, native
+from .moves import take
+from .primitives import contract
+
+_ELEMENTS_AT_ONCE = 2**18
+
+
+def _uses_native(dtype: Any, *lengths: int) -> bool:
+    return native.is_wanted() and native.covers(dtype, *lengths)
+
+
+def summed_in(dtype: Any) -> Any:
+    """The dtype in which to multiply and add. Booleans are counted."""
+    return numpy.int32 if dtype == bool else accumulator(dtype)
+
+
+def multiply(pattern: Pattern, leaf: Any, x: Any, transposed: bool) -> Any:
+    """``A @ x`` or ``A.T @ x``, for a matrix ``x`` of the same dtype."""
+    output = forms.X if transposed else forms.Y
+    data, slots = leaves.stored(pattern, leaf)
+    if not host.is_running():
+        return contract(forms.Matrix(pattern.interned), output, data[None, :, None], x[None])[0]
+    if slots is not None and _uses_native(x.dtype, len(data), *pattern.shape):
+        shape = 1, pattern.shape[transposed], x.shape[1]
+        return native.matrix(pattern).contract(output, data[None, :, None], x[None], shape)[0]
+    return matrices.as_scipy(pattern, leaves.unpack(pattern, leaf), transposed) @ x
+
+
+def sampled(pattern: Pattern, y: Any, x: Any) -> Any:
+    """The leaf of ``y @ x.T`` on a pattern, for matrices of one dtype."""
+    if not host.is_running():
+        return contract(forms.Matrix(pattern.interned), forms.VALUES, x[None], y[None])[:, :, 0]
+    (rows, columns), values = pattern.coords, numpy.empty(pattern.nnz, x.dtype)
+    x, step = numpy.ascontiguousarray(x), _ELEMENTS_AT_ONCE // (x.shape[1] + 1) + 1
+    for start in range(0, pattern.nnz, step):
+        part = slice(start, start + step)
+        numpy.einsum("ij,ij->i", take(y, rows[part]), take(x, columns[part]), out=values[part])
+    return leaves.pack(pattern, values)
+
+
+def product_pattern(a: Pattern, b: Pattern) -> Pattern:
+    is_native = _uses_native(numpy.dtype("float32"), *a.shape, *b.shape)
+    return native.product_pattern(a, b) if is_native else matrices.product(a, b)
+
+
+def multiply_pair(patterns: tuple[Pattern, Pattern, Pattern], left: Any, right: Any) -> Any:
+    """The leaf of ``A @ B``, from the patterns of all three and the leaves of the two."""
+    a, b, c = patterns
+    if not host.is_running():
+        form = forms.Pair((a.interned, b.interned, c.interned))
+        factors = [leaves.stored(*x)[0][None, :, None] for x in ((a, left), (b, right))]
+        return contract(form, forms.PRODUCT, *factors)[:, :, 0]
+    left, right = leaves.unpack(a, left), leaves.unpack(b, right)
+    if _uses_native(left.dtype, a.nnz, b.nnz, c.nnz, *c.shape):
+        handle, shape = native.pair(patterns, is_packed=False), (1, c.nnz, 1)
+        values = handle.contract(forms.PRODUCT, left[None, :, None], right[None, :, None], shape)
+        return leaves.pack(c, values.ravel())
+    found = (matrices.as_scipy(a, left) @ matrices.as_scipy(b, right)).tocsc().tocsr()
+    if found.nnz == c.nnz:
+        return leaves.pack(c, found.data)
+    values = numpy.zeros(c.nnz, left.dtype)  # SciPy has dropped the sums that are zero
+    values[locate(Pattern.of_rows(found.indptr, found.indices, c.shape).keys, c.keys)] = found.data
+    return leaves.pack(c, values)

@@ -1,0 +1,66 @@
+"""What JAX, the dispatch table and ``np.save`` need to know of a ``SparseArray``."""
+
+import io
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy
+
+from jnpdispatch import extend
+
+from .array import SparseArray, State, from_coo, to_coo
+from .kernels import leaves
+from .layout import LAYOUT_VERSION
+from .pattern import Pattern
+
+
+def _flatten(x: SparseArray) -> tuple[tuple[Any], Pattern]:
+    pattern, leaf, is_transposed = x._state
+    if is_transposed or type(leaf) is leaves.Deferred:
+        pattern, leaf = x._stored()
+    return (leaf,), pattern
+
+
+def _restore(blank: SparseArray, pattern: Pattern, children: Sequence[Any]) -> None:
+    blank._state = State(pattern, children[0])
+
+
+def _to_dense(x: SparseArray) -> Any:
+    return x._run(leaves.to_dense)
+
+
+def _pattern_to_bytes(pattern: Pattern) -> bytes:
+    stream = io.BytesIO()
+    numpy.savez(stream, numpy.array([LAYOUT_VERSION, pattern.nnz, *pattern.shape]), *pattern.coords)
+    return stream.getvalue()
+
+
+def _pattern_from_bytes(data: bytes) -> Pattern:
+    header, *coords = numpy.load(io.BytesIO(data)).values()
+    version, nnz, *shape = header.tolist()
+    if version != LAYOUT_VERSION:
+        raise extend.FileFormatError(
+            "This program was exported by a newer jnpdispatch. Upgrade it."
+        )
+    return Pattern(coords, tuple(shape), nnz)
+
+
+extend.pytree(
+    SparseArray,
+    flatten=_flatten,
+    restore=_restore,
+    key=lambda _: jax.tree_util.GetAttrKey("values"),
+    to_bytes=_pattern_to_bytes,
+    from_bytes=_pattern_from_bytes,
+)
+extend.container(
+    SparseArray, layer="storage", materialize=_to_dense, to_coo=to_coo, from_coo=from_coo
+)
+extend.serializable(
+    SparseArray,
+    "SparseArray",
+    to_state=lambda x: {"values": x.values, "coords": x.coords, "shape": x._pattern.shape},
+    from_state=lambda state: from_coo(state["values"], state["coords"], state["shape"]),
+    errors=(LookupError, TypeError, ValueError, OverflowError),
+)
