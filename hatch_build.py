@@ -39,7 +39,8 @@ def compile_library(sources: Path, library: Path) -> dict[str, str]:
     except OSError:
         return {"problem": f"the build found no C++ compiler ({command[0]})"}
     if done.returncode:
-        return {"problem": f"{command[0]} could not compile them: {done.stderr[-1000:].strip()}"}
+        errors = [line for line in done.stderr.splitlines() if "error" in line] or [done.stderr]
+        return {"problem": f"{command[0]} could not compile them ({errors[0].strip()[:500]})"}
     texts = [path.read_bytes() for path in sorted(sources.glob("*.[ch]*"))]
     return {"jaxlib": jaxlib.version, "sources": hashlib.sha256(b"".join(texts)).hexdigest()}
 

@@ -13,6 +13,7 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
+KERNELS = ROOT / "jnpdispatch" / "containers" / "sparse" / "kernels"
 COMMANDS = {
     "example": ("examples", [str(ROOT / "docs" / "examples" / "tv_denoise.py")], None),
     "tests": ("tests", ["-m", "pytest"], ROOT),
@@ -29,15 +30,17 @@ def main() -> int:
     python = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
     if not python.exists():
         venv.create(folder, with_pip=True, symlinks=os.name != "nt")
-    stamp, wanted = (
-        folder / f"installed-{extra}",
-        f"{ROOT}\n{(ROOT / 'pyproject.toml').read_text()}",
-    )
-    if not stamp.exists() or stamp.read_text() != wanted:
+    built_from = [ROOT / "pyproject.toml", ROOT / "hatch_build.py", *sorted(KERNELS.glob("csrc/*"))]
+    stamp = folder / f"installed-{extra}"
+    wanted = "\n".join([str(ROOT), *(path.read_text("utf-8") for path in built_from)])
+    if (
+        not (stamp.exists() and (KERNELS / "build.json").exists())
+        or stamp.read_text("utf-8") != wanted
+    ):
         print(f"Installing into {folder}. This takes a minute or two, once.", flush=True)
         if subprocess.call([python, "-m", "pip", "install", "--quiet", "-e", f"{ROOT}[{extra}]"]):
             return 1
-        stamp.write_text(wanted)
+        stamp.write_text(wanted, "utf-8")
     return subprocess.call([python, *arguments, *sys.argv[2:]], cwd=directory)
 
 

@@ -30,20 +30,26 @@ def blocks(entries, width=50):
     return scipy.sparse.kron(scipy.sparse.eye_array(count), numpy.ones((width, width)), "csr")
 
 
+def squared(matrix):
+    return (matrix @ matrix).nnz
+
+
 def sparse_product(matrix):
     A = np.sparse.asarray(matrix)
     tracemalloc.start()  # it sees NumPy's arrays
     entries = (A @ A).nnz + 2 * A.nnz
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    eager = race({"ours": lambda: (lambda a: (a @ a).nnz)(np.sparse.asarray(matrix))}, 3)["ours"]
+    fresh = {"ours": lambda: squared(np.sparse.asarray(matrix)), "SciPy": lambda: squared(matrix)}
+    eager = race(fresh, 3)
     forget_programs()
     start = time.perf_counter()
     jax.block_until_ready((product := jitted(np.matmul, A, A))())
     first, later = time.perf_counter() - start, race({"ours": product}, 3, wait=True)["ours"]
     print(
-        f"  {A.nnz:>9,} entries: eager {spell(eager)}, host peak {peak / entries:.0f} bytes per "
-        f"entry of operands and result; jitted {spell(first)}, then {spell(later)}"
+        f"  {A.nnz:>9,} entries: eager {spell(eager['ours'])}, SciPy {spell(eager['SciPy'])}; "
+        f"jitted {spell(first)}, then {spell(later)}; NumPy's peak {peak / entries:.0f} bytes per "
+        "entry of operands and result"
     )
 
 

@@ -101,7 +101,7 @@ class Call:
     @property
     def roles(self) -> tuple[Role | None, ...]:
         """The role of each operand."""
-        return tuple(slot.role for slot in self._slots)
+        return tuple([slot.role for slot in self._slots])
 
     @property
     def operand_names(self) -> tuple[str, ...]:

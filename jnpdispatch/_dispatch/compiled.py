@@ -44,6 +44,10 @@ _NEEDS_VALUES = (
 )
 
 
+def _is_scalar(x: object) -> bool:
+    return type(x) in _SCALARS or isinstance(x, numpy.generic)
+
+
 def _detached(value: Any) -> Any:
     """A copy that shares no list or array with the caller, who may change theirs."""
     return jax.tree.map(lambda x: x.copy() if isinstance(x, numpy.ndarray) else x, value)
@@ -150,7 +154,7 @@ def compiled(
     static_roles = (Role.INDEX, Role.EXPONENT)
 
     def is_static(call: Call, operand: object, role: Role | None) -> bool:
-        if type(operand) in _SCALARS or isinstance(operand, numpy.generic):
+        if _is_scalar(operand):
             # The catalog does not know whether someone else's function takes it as a length.
             is_length = call._function.entry.is_foreign and isinstance(operand, numbers.Integral)
             return not trace_scalars or role in static_roles or is_length
@@ -158,11 +162,13 @@ def compiled(
 
     def split(call: Call) -> tuple[list[Any], Call]:
         """The traced operands, and a call that holds the rest."""
-        pairs = [
-            (x, is_static(call, x, role)) for x, role in zip(call.operands, call.roles, strict=True)
-        ]
-        template = call.with_operands([x if fixed else _Traced for x, fixed in pairs])
-        return [x for x, fixed in pairs if not fixed], template
+        traced, held = [], []
+        for operand, slot in zip(call.operands, call._slots, strict=True):
+            if not is_static(call, operand, slot.role):
+                traced.append(operand)
+                operand = _Traced
+            held.append(operand)
+        return traced, call.with_operands(held)
 
     @functools.wraps(rule)
     def run(call: Call) -> Any:
@@ -170,12 +176,12 @@ def compiled(
         first, last = slots[0], slots[-1]
         traced: Sequence[Any]
         if (
-            trace_scalars
-            and not call.kwargs
+            not call.kwargs
             and last.key == len(slots) - 1 == len(args) - 1 <= 1
             and not (last.path or first.path)
             and last.role is first.role is Role.DATA
             and not call._function.entry.is_foreign
+            and (trace_scalars or not any(map(_is_scalar, args)))
         ):  # the common f(x) and f(x, y) have nothing static
             traced, fixed = args, None
         else:

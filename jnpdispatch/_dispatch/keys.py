@@ -25,12 +25,12 @@ class NotStatic(TypeError):
 
 
 def freeze(value: object) -> tuple[object, ...]:
+    if type(value) is list or isinstance(value, tuple):
+        return type(value), *map(freeze, value)
     if isinstance(value, _VALUES):
         return type(value), value
     if isinstance(value, float | complex | numpy.generic):
         return type(value), repr(value)  # tells -0.0 from 0.0, and makes NaN equal itself
-    if type(value) is list or isinstance(value, tuple):
-        return type(value), *map(freeze, value)
     if isinstance(value, slice):
         bounds = value.start, value.stop, value.step
         if numpy.ndarray not in map(type, bounds):  # a copy of the call would share those

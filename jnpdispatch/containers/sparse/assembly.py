@@ -17,7 +17,7 @@ from .coordinates import Indices, Shape
 from .kernels import host, leaves, tiers
 from .kernels.moves import take_or
 from .pattern import Pattern
-from .plan.entries import Entries
+from .plan.entries import arrange
 
 Values = jax.Array | numpy.ndarray[Any, Any]
 
@@ -138,5 +138,5 @@ def assemble(values: Any, coords: Sequence[Any], shape: Any) -> tuple[Pattern, A
     values = as_values(values, _WHO)
     with host.running(placement([values])):
         values, axes = _flattened(host.read(values), axes)
-        plan = Entries.of(axes, shape, values.shape[-1]).arrange()
+        plan = arrange(axes, shape, values.shape[-1])
         return plan.pattern, leaves.arrange(plan, lambda source: take_or(values, source, axis=-1))

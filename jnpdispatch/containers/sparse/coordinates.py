@@ -31,7 +31,7 @@ def delinearize(keys: Indices, shape: Sequence[int]) -> list[Indices]:
         leading = keys // max(length, 1)  # several times as fast as a remainder
         coords.append((keys - leading * max(length, 1)).astype(numpy.int64, copy=False))
         keys = leading
-    return [keys.astype(numpy.int64), *coords[::-1]] if shape else []
+    return [keys.astype(numpy.int64, copy=False), *coords[::-1]] if shape else []
 
 
 def ranges(starts: Indices, lengths: Indices) -> tuple[Indices, Indices]:
@@ -75,12 +75,13 @@ def locate(keys: Indices, ordered: Indices) -> Indices:
     return numpy.where(ordered[found] == keys, found, -1)
 
 
-def group(keys: Indices) -> tuple[Indices, Indices]:
-    """The order that sorts keys, and the places in it where a new key starts."""
+def group(keys: Indices) -> tuple[Indices, Indices, Indices]:
+    """The order that sorts keys, the places in it where a new key starts, and the distinct keys."""
     order, ordered = _sort(keys)
     is_first = numpy.ones(len(keys), bool)
-    is_first[1:] = ordered[1:] != ordered[:-1]
-    return order, numpy.flatnonzero(is_first)
+    numpy.not_equal(ordered[1:], ordered[:-1], out=is_first[1:])
+    firsts = numpy.flatnonzero(is_first)
+    return order, firsts, ordered if len(firsts) == len(keys) else ordered[firsts]
 
 
 def every_position(shape: Shape) -> list[Indices]:

@@ -36,7 +36,11 @@ class Pattern:
     _twin: Pattern | None = None
 
     def __new__(cls, coords: Coords, shape: Shape, nnz: int) -> Pattern:
-        """The interned pattern. Pickles call this."""
+        """The interned pattern of stored coordinates. Pickles call this."""
+        keys = linearize(coords, shape, nnz)
+        is_inside = all(((c >= 0) & (c < n)).all() for c, n in zip(coords, shape, strict=True))
+        if not (is_inside and len(keys) == nnz and (keys[1:] > keys[:-1]).all()):
+            raise ValueError("This sparse pattern is damaged: an index is out of range or order.")
         return cls.of(coords, shape, nnz).interned
 
     @classmethod

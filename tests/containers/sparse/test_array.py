@@ -169,6 +169,7 @@ def test_huge_shapes():
 
 def test_dropped_patterns_are_released(monkeypatch):
     monkeypatch.setattr("jnpdispatch._dispatch.programs._MOST_PROGRAMS", 10)
+    monkeypatch.setattr("jnpdispatch.containers.sparse.kernels.tiers.MOST_CALLS", 0)
     alive = weakref.WeakSet()
     for n in range(25):
         x = np.sparse.from_coo(numpy.ones(1, "float32"), ([n],), (301,))

@@ -16,10 +16,9 @@ import jax
 import jax.numpy as jnp
 import numpy
 
-from jnpdispatch import extend
-
 from ..assembly import concrete
 from ..coordinates import Indices, Shape, every_position
+from ..kernels import host
 from ..kernels.moves import take
 
 if TYPE_CHECKING:
@@ -80,20 +79,31 @@ def is_traced(x: "BCOO | BCSR") -> bool:
     return any(isinstance(array, jax.core.Tracer) for array in pattern)
 
 
-def entries(x: "BCOO | BCSR") -> tuple[jax.Array, list[Indices], Shape]:
+def _indices_on_host(x: "BCOO | BCSR") -> Indices:
+    """Those of the ``BCOO``, with any padding out of range."""
+    given = concrete(x.indices, "np.sparse.asarray", "the indices of a BCOO")
+    indices = given.clip(None, min(numpy.iinfo(given.dtype).max, 2**63 - 1)).astype(numpy.int64)
+    if not hasattr(x, "indptr"):
+        return indices
+    pointers = concrete(x.indptr, "np.sparse.asarray", "the indices of a BCOO")
+    rows = numpy.empty((*pointers.shape[:-1], x.nse), numpy.int64)
+    for item in numpy.ndindex(rows.shape[:-1]):
+        rows[item] = numpy.searchsorted(pointers[item], numpy.arange(x.nse), "right") - 1
+    return numpy.stack(numpy.broadcast_arrays(rows, indices), -1)
+
+
+def entries(x: "BCOO | BCSR") -> tuple[Any, list[Indices], Shape]:
     """The values, coordinates and shape, without padding. Positions may repeat."""
-    data = x.data  # which may be traced, and would then make the indices so
-    with extend.probing():
-        blank = numpy.zeros(data.shape, "float32")
-        x = canonical(
-            jax.tree.unflatten(jax.tree.structure(x), [blank, *jax.tree.leaves(x)[1:]]),
-            is_linear=True,
-        )
-    full = x.data.shape
+    indices, n_batch = _indices_on_host(x), x.n_batch
+    batch, lengths = x.shape[:n_batch], x.shape[n_batch : n_batch + indices.shape[-1]]
+    full = (*batch, x.nse, *x.data.shape[n_batch + 1 :])
     positions = every_position(full)
-    indices = concrete(x.indices, "np.sparse.asarray", "the indices of a BCOO")[
-        tuple(positions[: x.n_batch + 1])
+    indices = numpy.broadcast_to(indices, batch + indices.shape[n_batch:])
+    indices = numpy.where(indices < 0, indices + numpy.array(lengths, int), indices)[
+        tuple(positions[: n_batch + 1])
     ]
-    real = numpy.flatnonzero((indices < x.shape[x.n_batch : x.n_batch + x.n_sparse]).all(1))
-    coords = [*positions[: x.n_batch], *indices.T, *positions[x.n_batch + 1 :]]
-    return take(jnp.broadcast_to(data, full).ravel(), real), [c[real] for c in coords], x.shape
+    real = numpy.flatnonzero(((indices >= 0) & (indices < lengths)).all(1))
+    coords = [*positions[:n_batch], *indices.T, *positions[n_batch + 1 :]]
+    with host.running(host.placement([x.data])):
+        values = host.as_result(take(host.xp().broadcast_to(host.read(x.data), full).ravel(), real))
+    return values, [c[real] for c in coords], x.shape

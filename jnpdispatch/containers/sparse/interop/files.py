@@ -50,7 +50,7 @@ def _parse(data: bytes, most_bytes: int) -> Any:
 def _narrowed(matrix: Any, name: object) -> SparseArray:
     """Add up duplicates without narrowing them, and see that the sums fit in JAX's."""
     dtype = jax.dtypes.canonicalize_dtype(matrix.dtype.newbyteorder("="))
-    order, firsts = group(linearize(matrix.coords, matrix.shape, matrix.nnz))
+    order, firsts, _ = group(linearize(matrix.coords, matrix.shape, matrix.nnz))
     values = matrix.data[order]
     if dtype.kind in "iu" and len(firsts) < len(values):
         values = values.astype(object)  # Python's integers do not wrap

@@ -126,8 +126,9 @@ def by_blocks(
     """``f`` of each block of vectors of one length. Scalars are passed as they are."""
     vectors = {i: x for i, x in enumerate(operands) if isinstance(x, numpy.ndarray) and x.ndim}
     length = len(next(iter(vectors.values())))
+    device = committed_device() or jax.config.jax_default_device  # type: ignore[attr-defined]
     for start in range(0, max(length, 1), _BLOCK):
-        with jax.transfer_guard("allow"):
+        with jax.transfer_guard("allow"), jax.default_device(device):
             blocks = {i: _block(x, start, i in weak) for i, x in vectors.items()}
             result = f(*(blocks.get(i, x) for i, x in enumerate(operands)))
         yield result

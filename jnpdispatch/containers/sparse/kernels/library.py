@@ -51,7 +51,6 @@ def _load() -> ctypes.CDLL | str:
         getattr(library, name).restype = ctypes.c_void_p
     library.instruction_set.restype = ctypes.c_char_p
     capsule = jax.ffi.pycapsule
-    jax.devices("cpu")  # with the backend started, JAX registers these at once, and in this order
     jax.ffi.register_ffi_type(
         "jnpdispatch_form",
         {

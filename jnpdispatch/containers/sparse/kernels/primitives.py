@@ -21,10 +21,20 @@ _product = jax.extend.core.Primitive("sparse_product")
 
 def contract(form: Form, output: int, first: Any, second: Any, *indices: Any) -> Any:
     """The role ``output`` of a form, from the other two in order. They have one dtype."""
-    return _bind(first, second, *indices, form=form, output=output, is_native=native.is_wanted())
+    params: dict[str, Any] = {"form": form, "output": output, "is_native": native.is_wanted()}
+    return _bind(first, second, *indices, **params, tether=_tether())
 
 
-def _bind(*operands: Any, form: Form, output: int, is_native: bool) -> Any:
+def _tether() -> Any:
+    """An empty program, as a parameter that has no effect on the result.
+
+    JAX caches the parameters of thousands of equations, and with them whole patterns. But it drops
+    an entry when a program in it dies, as this one does with its equation.
+    """
+    return jax.make_jaxpr(lambda: ())()
+
+
+def _bind(*operands: Any, form: Form, output: int, **params: Any) -> Any:
     types = list(map(jax.typeof, operands))
     if any(axis is not None for found in types for axis in found.sharding.spec):
         return _in_jax(*operands, form=form, output=output)  # JAX works out the explicit sharding
@@ -35,12 +45,12 @@ def _bind(*operands: Any, form: Form, output: int, is_native: bool) -> Any:
         lax.pcast(x, axes, to="varying") if axes else x
         for x, axes in zip(operands, missing, strict=True)
     )
-    return _product.bind(*operands, form=form, output=output, is_native=is_native)
+    return _product.bind(*operands, form=form, output=output, **params)
 
 
 def _in_jax(first: Any, second: Any, *indices: Any, form: Form, output: int) -> Any:
     shape = forms.result_shape(form, output, first.shape, second.shape)
-    if not (first.size and second.size and all(shape)):
+    if 0 in (*first.shape, *second.shape, *shape):
         return jnp.zeros_like(first, shape=shape)
 
     def item(*operands: Any) -> Any:
@@ -51,24 +61,24 @@ def _in_jax(first: Any, second: Any, *indices: Any, form: Form, output: int) -> 
             return xla.shard(form, output, first, second, *indices)
         return xla_pair.pair(form.patterns, output, first, second)
 
-    axes = [0 if len(x) > 1 else None for x in (first, second)]
-    operands = [x if len(x) > 1 else x[0] for x in (first, second)]
-    result = (jax.vmap(item, axes) if shape[0] > 1 else item)(*operands)
+    # In an export a length may be a symbol, which only == can compare.
+    axes = [None if x.shape[0] == 1 else 0 for x in (first, second)]
+    operands = [x[0] if x.shape[0] == 1 else x for x in (first, second)]
+    result = (item if shape[0] == 1 else jax.vmap(item, axes))(*operands)
     return jnp.expand_dims(result, [0] * (shape[0] == 1) + [-1] * (shape[2] == 1))
 
 
-def _abstract(first: Any, second: Any, *_: Any, form: Form, output: int, is_native: bool) -> Any:
-    shape = forms.result_shape(form, output, first.shape, second.shape)
-    # Registered with effects, since JAX's cache of plain rules would keep the patterns alive.
+def _abstract(first: Any, second: Any, *_: Any, form: Form, output: int, **__: Any) -> Any:
     like = second if first.sharding.mesh.empty else first
-    return like.update(shape=shape, weak_type=False), jax.extend.core.no_effects
+    shape = forms.result_shape(form, output, first.shape, second.shape)
+    return like.update(shape=shape, weak_type=False)
 
 
 def _bind_in_program(params: tuple[tuple[str, Any], ...], *operands: Any) -> Any:
-    return _product.bind(*operands, **dict(params))
+    return _product.bind(*operands, **dict(params), tether=_tether())
 
 
-def _evaluate(*operands: Any, **params: Any) -> Any:
+def _evaluate(*operands: Any, tether: Any, **params: Any) -> Any:
     with jax.disable_jit(False):
         weight = 24 * params["form"].lengths[0]
         return extend.run_compiled(
@@ -94,7 +104,7 @@ def _transpose(cotangent: Any, *operands: Any, output: int, **params: Any) -> li
         linear, roles = int(ad.is_undefined_primal(operands[1])), forms.inputs(output)
         known = {roles[1 - linear]: operands[1 - linear], output: cotangent}
         found = _bind(*map(known.get, sorted(known)), *operands[2:], output=roles[linear], **params)
-        is_shared = operands[linear].aval.shape[0] != len(found)
+        is_shared = operands[linear].aval.shape[0] != found.shape[0]
         results[linear] = found.sum(0, found.dtype, keepdims=True) if is_shared else found
     return results
 
@@ -127,15 +137,17 @@ def _batch(operands: Sequence[Any], axes: Sequence[int | None], **params: Any) -
     return result.reshape(outer, inner, *result.shape[1:]), 0
 
 
-def _lower_in_jax(ctx: Any, *operands: Any, form: Form, output: int, is_native: bool) -> Any:
+def _lower_in_jax(ctx: Any, *operands: Any, form: Form, output: int, **_: Any) -> Any:
     kernel = functools.partial(_in_jax, form=form, output=output)
     return mlir.lower_fun(kernel, multiple_results=False)(ctx, *operands)
 
 
-def _lower_for_cpu(ctx: Any, *operands: Any, form: Form, output: int, is_native: bool) -> Any:
+def _lower_for_cpu(
+    ctx: Any, *operands: Any, form: Form, output: int, is_native: bool, **_: Any
+) -> Any:
     module, values, indices = ctx.module_context, ctx.avals_in[:2], ctx.avals_in[2:]
     # XLA can split its own kernels over devices by batch or by columns, but not a custom call.
-    is_wide = any(x.shape[0] > 1 or x.shape[2] > 1 for x in values)
+    is_wide = any((x.shape[0], x.shape[2]) != (1, 1) for x in values)
     if (
         is_native
         and not module.lowering_parameters.for_export
@@ -144,11 +156,11 @@ def _lower_for_cpu(ctx: Any, *operands: Any, form: Form, output: int, is_native:
         and native.covers(values[0].dtype, *form.lengths)
     ):
         return native.lower(ctx, *operands, form=form, output=output)
-    return _lower_in_jax(ctx, *operands, form=form, output=output, is_native=is_native)
+    return _lower_in_jax(ctx, *operands, form=form, output=output)
 
 
 _product.def_impl(_evaluate)
-_product.def_effectful_abstract_eval(_abstract)
+_product.def_abstract_eval(_abstract)
 ad.primitive_jvps[_product] = _jvp
 ad.primitive_transposes[_product] = _transpose
 batching.primitive_batchers[_product] = _batch

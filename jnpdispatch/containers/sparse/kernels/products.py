@@ -66,7 +66,8 @@ def multiply_pair(patterns: tuple[Pattern, Pattern, Pattern], left: Any, right: 
         handle, shape = native.pair(patterns, is_packed=False), (1, c.nnz, 1)
         values = handle.contract(forms.PRODUCT, left[None, :, None], right[None, :, None], shape)
         return leaves.pack(c, values.ravel())
-    found = (matrices.as_scipy(a, left) @ matrices.as_scipy(b, right)).tocsc().tocsr()
+    found = matrices.as_scipy(a, left) @ matrices.as_scipy(b, right)
+    found.sort_indices()
     if found.nnz == c.nnz:
         return leaves.pack(c, found.data)
     values = numpy.zeros(c.nnz, left.dtype)  # SciPy has dropped the sums that are zero

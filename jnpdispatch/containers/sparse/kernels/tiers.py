@@ -18,7 +18,15 @@ from ..plan import memo
 from . import host
 from .leaves import Deferred
 
-CALLS_ON_HOST = 32
+MOST_CALLS = 32
+_FEWEST_CALLS = 3
+_ENTRIES_PER_COMPILATION = 2**20  # that the host goes through in the time of one
+
+
+def calls_on_host(pattern: Pattern) -> int:
+    if pattern.nnz * MOST_CALLS <= _ENTRIES_PER_COMPILATION:
+        return MOST_CALLS
+    return max(_ENTRIES_PER_COMPILATION // pattern.nnz, _FEWEST_CALLS)
 
 
 def placement(leaves: Iterable[Any], dense: Iterable[Any] = ()) -> host.Placement | None:
@@ -49,7 +57,9 @@ def run(function: Callable[..., Any], pattern: Pattern, leaf: Any, *dense: Any) 
         return host.as_result(function(pattern, leaf, *dense))
     key = function, outline(leaf), *[(x.shape, x.dtype) for x in dense]
     visits = memo.visits(pattern, key)
-    if visits.count < CALLS_ON_HOST and (where := placement([] if leaf is None else [leaf], dense)):
+    if visits.count < calls_on_host(pattern) and (
+        where := placement([] if leaf is None else [leaf], dense)
+    ):
         visits.count += 1
         with host.running(where):
             return host.as_result(function(pattern, leaf, *dense))

@@ -179,10 +179,16 @@ _KERNELS: dict[type, tuple[Callable[..., Any], ...]] = {  # by the role of the r
 }
 
 
+def _has_many_columns(x: jax.Array) -> bool:
+    return (
+        x.ndim == 2 and not jax.export.is_symbolic_dim(x.shape[1]) and x.shape[1] >= _FEWEST_COLUMNS
+    )
+
+
 def _in_tiles(part: Part, output: int, first: jax.Array, second: jax.Array) -> Any:
     """Run a kernel on a few columns at a time, so that temporaries stay near the operands' size."""
     kernel = functools.partial(_KERNELS[type(part)][output], part)
-    if isinstance(part, Diagonals) or second.ndim == 1:
+    if isinstance(part, Diagonals) or not _has_many_columns(second):
         return kernel(first, second)
     per_column = 2 * len(part.rows) if isinstance(part, Chunks) and output == Y else part.size
     columns = second.shape[1]
@@ -207,8 +213,7 @@ def matrix(pattern: Pattern, output: int, first: jax.Array, second: jax.Array) -
     parts = pattern.layout.parts
     if output == VALUES:
         return jnp.concatenate([_in_tiles(part, output, first, second) for part in parts])
-    is_wide = second.ndim == 2 and second.shape[1] >= _FEWEST_COLUMNS
-    if output == X and is_wide and isinstance(parts[-1], Chunks):
+    if output == X and _has_many_columns(second) and isinstance(parts[-1], Chunks):
         # Moving the values into the transpose's order beats scattering rows.
         plan = transposition(pattern)
         moved = leaves.arrange(plan, functools.partial(leaves.gather, pattern, first[None]))

@@ -56,6 +56,11 @@ class Entries(NamedTuple):
         return cls.of(coords, batch + pattern.shape, math.prod(batch) * pattern.nnz)
 
     @classmethod
+    def of_chosen(cls, pattern: Pattern, chosen: Indices) -> Entries:
+        source = numpy.flatnonzero(chosen)
+        return cls(pattern.shape, [c[source].astype(numpy.int64) for c in pattern.coords], source)
+
+    @classmethod
     def of_rows(cls, pattern: Pattern, rows: Indices) -> Entries:
         """Those at some indices of the first axis, without a look at the others."""
         starts = pattern.pointers[rows].astype(numpy.int64)
@@ -118,14 +123,17 @@ class Entries(NamedTuple):
 
     def arrange(self) -> Arrangement:
         """Put the entries in row-major order, and merge those that coincide."""
-        keys = self.keys()
-        if (keys[1:] > keys[:-1]).all():
-            return Arrangement(Pattern.of(self.coords, self.shape, self.nnz), self.source)
-        order, firsts = group(keys)
-        merges = len(firsts) < self.nnz
-        distinct = order[firsts] if merges else order
-        pattern = Pattern.of([c[distinct] for c in self.coords], self.shape, len(firsts))
-        return Arrangement(pattern, self.source[order], firsts if merges else None)
+        pattern, order, firsts = arrange(self.coords, self.shape, self.nnz)
+        return Arrangement(pattern, self.source[order], firsts)
+
+
+def arrange(coords: Coords, shape: Shape, count: int) -> Arrangement:
+    keys = linearize(coords, shape, count)
+    if (keys[1:] > keys[:-1]).all():
+        return Arrangement(Pattern.of(coords, shape, count), numpy.arange(count))
+    order, firsts, distinct = group(keys)
+    pattern = Pattern.of(delinearize(distinct, shape), shape, len(distinct))
+    return Arrangement(pattern, order, firsts if len(firsts) < count else None)
 
 
 def folded_coords(pattern: Pattern, batch: Shape) -> list[Indices]:

@@ -5,8 +5,10 @@ import math
 
 import numpy
 
-from ..coordinates import Indices, Shape, group
-from .entries import Arrangement, Entries
+from ..coordinates import Indices, Shape, delinearize, group
+from ..pattern import Pattern
+from .entries import Arrangement, Entries, arrange
+from .matrices import suits_scipy, transposition
 
 
 class Groups:
@@ -15,25 +17,39 @@ class Groups:
     A dense result has a group for every element. A sparse one has only those with entries.
     """
 
-    def __init__(self, entries: Entries, axes: tuple[int, ...], result_shape: Shape) -> None:
-        shape, self._unsorted = entries.shape, entries
+    def __init__(
+        self, pattern: Pattern, batch: Shape, axes: tuple[int, ...], result: Shape
+    ) -> None:
+        self._operand, shape = (pattern, batch), batch + pattern.shape
         kept = [axis for axis in range(len(shape)) if axis not in axes]
         self.axes, self.length = axes, math.prod(shape[axis] for axis in axes)
-        keys = entries.keys(kept)
-        self.order, firsts = group(keys)
+        self.order: Indices | None = None  # if they are in order already
         self.arrangement: Arrangement | None = None  # of a sparse result
-        if len(kept) <= 1:
-            self.sizes = numpy.zeros(math.prod(shape[axis] for axis in kept), numpy.int64)
-            self.sizes[keys[self.order[firsts]]] = numpy.diff(firsts, append=len(keys))
+        if not kept:
+            self.sizes = numpy.array([math.prod(batch) * pattern.nnz])
+        elif kept == [0] and not batch:
+            self.sizes = numpy.diff(pattern.pointers)
+        elif kept == [1] and not batch and suits_scipy(pattern):
+            transposed, self.order, _ = transposition(pattern)
+            self.sizes = numpy.diff(transposed.pointers)
         else:
-            self.sizes = numpy.diff(firsts, append=len(keys))
-            where = entries.select(self.order[firsts]).transpose(kept)
-            where = Entries.of(where.coords, where.shape, where.nnz)
-            self.arrangement = where.reshape(result_shape).arrange()
+            self._sort(kept, result)
+
+    def _sort(self, kept: list[int], result: Shape) -> None:
+        where = Entries.of_pattern(*self._operand).transpose(kept)
+        self.order, firsts, distinct = group(where.keys())
+        sizes = numpy.diff(firsts, append=where.nnz)
+        if len(kept) == 1:
+            self.sizes = numpy.zeros(where.shape, numpy.int64)
+            self.sizes[distinct] = sizes
+        else:
+            self.sizes = sizes
+            self.arrangement = arrange(delinearize(distinct, result), result, len(distinct))
 
     @functools.cached_property
     def entries(self) -> Entries:
-        return self._unsorted.select(self.order)
+        found = Entries.of_pattern(*self._operand)
+        return found if self.order is None else found.select(self.order)
 
     @functools.cached_property
     def ids(self) -> Indices:

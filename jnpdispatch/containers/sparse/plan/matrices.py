@@ -56,5 +56,6 @@ def merge(a: Pattern, b: Pattern) -> tuple[Pattern, list[Indices]]:
 def product(a: Pattern, b: Pattern) -> Pattern:
     """Every position that a product of two entries reaches."""
     left, right = (as_scipy(pattern, numpy.ones(pattern.nnz, bool)) for pattern in (a, b))
-    reached = (left @ right).tocsc().tocsr()  # two counting sorts beat sorting each row
+    reached = left @ right
+    reached.sort_indices()
     return Pattern.of_rows(reached.indptr, reached.indices, (a.shape[0], b.shape[1]))

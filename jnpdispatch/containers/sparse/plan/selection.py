@@ -62,9 +62,18 @@ class Selection:
             rows = numpy.unique(self.arrays[0])
             return Entries.of_rows(pattern, rows[(rows >= 0) & (rows < pattern.shape[0])])
         steps = self.slices[0][1]
-        if len(steps) == pattern.shape[0]:
-            return Entries.of_pattern(pattern)
-        return Entries.of_rows(pattern, numpy.arange(steps.start, steps.stop, steps.step))
+        if len(steps) < pattern.shape[0]:
+            return Entries.of_rows(pattern, numpy.arange(steps.start, steps.stop, steps.step))
+        chosen = numpy.ones(pattern.nnz, bool)
+        for axis, c in enumerate(pattern.trailing, 1):
+            if axis in self.slices:
+                steps = self.slices[axis][1]
+                chosen &= (c >= min(steps.start, steps.stop)) & (c <= max(steps.start, steps.stop))
+            elif pattern.shape[axis] <= pattern.nnz:
+                is_wanted = numpy.zeros(pattern.shape[axis], bool)
+                is_wanted.put(self.arrays[axis], True, mode="clip")
+                chosen &= is_wanted[c]
+        return Entries.of_chosen(pattern, chosen)
 
     def read(self, x: Entries) -> Entries:
         """The entries that the index reaches, at their places in the result."""

@@ -26,8 +26,8 @@ class Support(NamedTuple):
 
 def union(parts: Sequence[Entries], shape: Shape) -> Pattern:
     keys = numpy.concatenate([numpy.zeros(0, int), *(x.broadcast_to(shape).keys() for x in parts)])
-    order, firsts = group(keys)
-    return Pattern.of(delinearize(keys[order[firsts]], shape), shape, len(firsts))
+    distinct = group(keys)[2]
+    return Pattern.of(delinearize(distinct, shape), shape, len(distinct))
 
 
 def _intersection(a: Entries, b: Entries) -> Entries:

@@ -14,7 +14,7 @@ from jnpdispatch.extend import namespace as np
 from ..array import SparseArray, is_sparse
 from ..construct import eye
 from ..coordinates import every_position, join
-from ..kernels import host, leaves, products
+from ..kernels import host, leaves, products, tiers
 from ..kernels.moves import cast, pick
 from ..plan import memo
 from ..plan.entries import Entries
@@ -233,8 +233,7 @@ def _as_dtype(x: Any, dtype: DTypeLike) -> Any:
     return x if x.dtype == dtype else x.astype(dtype)
 
 
-@composite
-def _einsum(call: Call) -> Any:
+def _as_einsum(call: Call) -> Any:
     product = extend.as_einsum(call)
     if product is None:
         return NotImplemented
@@ -252,6 +251,10 @@ def _einsum(call: Call) -> Any:
     return _as_dtype(result, product.result.dtype)
 
 
+# The host's products are nearly as quick as a program's, at any size.
+_einsum = composite(_as_einsum, lambda _: tiers.MOST_CALLS)
+
+
 def _fits_beside(call: Call, x: Any, axis: int, length: int) -> bool:
     is_dense = isinstance(x, jax.Array | numpy.ndarray) and x.ndim in (1, 2)
     return is_dense and x.shape[axis] == length and call.uses_only("precision")
@@ -262,6 +265,8 @@ def product(call: Call) -> Any:
     if call.name in ("matmul", "dot"):  # a transpose that has not been moved need not be
         a, b = call.operands
         if is_sparse(a) and a._state.is_transposed and _fits_beside(call, b, 0, a.shape[1]):
+            if b.ndim == 1 and not call.kwargs:
+                return call.func(b, a._flipped())
             return np.tensordot(a._flipped(), b, (0, 0), precision=call.options.precision)
         if is_sparse(b) and b._state.is_transposed and _fits_beside(call, a, -1, b.shape[0]):
             return np.tensordot(a, b._flipped(), (-1, 1), precision=call.options.precision)

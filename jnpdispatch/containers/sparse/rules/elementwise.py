@@ -130,7 +130,7 @@ def _keeps_zero(call: Call) -> bool:
 def elementwise(call: Call) -> Any:
     if call.name in ("where", "select") or not _keeps_zero(call):
         return NotImplemented
-    if call.options.device is not None:
+    if call.kwargs.get("device") is not None:
         return jax.device_put(call.apply(device=None), call.options.device)
     return _planned_result(call)
 

@@ -12,6 +12,7 @@ from jnpdispatch.extend import Call
 
 from ..array import SparseArray, is_sparse
 from ..kernels import host, tiers
+from ..pattern import Pattern
 from ..plan import memo
 
 Rule = Callable[[Call], Any]
@@ -29,7 +30,7 @@ def _outline(x: Any) -> Any:
     if isinstance(x, SparseArray):
         pattern, leaf, is_transposed = x._state
         return pattern.serial, is_transposed, tiers.outline(leaf)
-    return (x.shape, x.dtype) if isinstance(x, jax.Array | numpy.ndarray) else type(x)
+    return getattr(x, "shape", None), getattr(x, "dtype", type(x))
 
 
 def placement(call: Call) -> host.Placement | None:
@@ -53,7 +54,10 @@ def on_host(where: host.Placement | None, kernel: Callable[[], Any]) -> Any:
 
 
 def planned(
-    plan: Callable[[Call], Plan], kernel: Callable[[Call, Plan], Any], trace_scalars: bool = False
+    plan: Callable[[Call], Plan],
+    kernel: Callable[[Call, Plan], Any],
+    trace_scalars: bool = False,
+    calls_on_host: Callable[[Pattern], int] = tiers.calls_on_host,
 ) -> Rule:
     """A rule in two steps. The first may pass the call on with ``NotImplemented``.
 
@@ -61,6 +65,7 @@ def planned(
       plan: looks only at patterns, shapes and static arguments. Its result is kept for later calls.
       kernel: does the work on values.
       trace_scalars: as for ``extend.compiled``. The plan must then not look at scalar operands.
+      calls_on_host: how often a call runs on the host before it is compiled.
     """
 
     def finish(call: Call, made: Plan) -> Any:
@@ -78,7 +83,7 @@ def planned(
                 break
         pattern = first._state.pattern
         visits = memo.visits(pattern, (static, *map(_outline, operands)))
-        if visits.count >= tiers.CALLS_ON_HOST:
+        if visits.count >= calls_on_host(pattern):
             visits.plan = None
         elif where := placement(call):
             settings = extend.get_options(), jax.config.read("jax_enable_x64")
@@ -100,14 +105,14 @@ def planned(
     return run
 
 
-def composite(steps: Rule) -> Rule:
+def composite(steps: Rule, calls_on_host: Callable[[Pattern], int] = tiers.calls_on_host) -> Rule:
     """A rule that calls other functions, or interleaves its plans and kernels."""
 
     @functools.wraps(steps)
     def kernel(call: Call, _: None) -> Any:
         return steps(call)
 
-    return planned(lambda _: None, kernel)
+    return planned(lambda _: None, kernel, calls_on_host=calls_on_host)
 
 
 def _index_on_host(operand: Any, role: Any) -> Any:

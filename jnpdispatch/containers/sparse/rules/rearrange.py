@@ -27,6 +27,15 @@ from .planned import composite, on_host, placement, planned, rule
 Move = Callable[[Call, Entries, Shape], Entries | None]
 
 
+def _result_shape(call: Call) -> Shape:
+    x, offset = call.operands[0], call.get("k", call.options.offset)
+    is_diagonal = call.name in ("diag", "diagonal") and x.ndim == 2 and type(offset) is int
+    if is_diagonal and call.uses_only("k", "offset"):  # JAX takes 10 ms to trace this one
+        return (max(min(x.shape[0] + min(offset, 0), x.shape[1] - max(offset, 0)), 0),)
+    shape: Shape = call.abstract().shape
+    return shape
+
+
 def _as_rule(move: Move, options: tuple[str, ...]) -> Callable[[Call], Any]:
     def plan(call: Call) -> Any:
         if not is_sparse(call.operands[0]) or not call.uses_only(*options):
@@ -38,7 +47,7 @@ def _as_rule(move: Move, options: tuple[str, ...]) -> Callable[[Call], Any]:
                     str(call),
                     "the indices",
                 )
-        moved = move(call, entries(call.operands[0]), call.abstract().shape)
+        moved = move(call, entries(call.operands[0]), _result_shape(call))
         return NotImplemented if moved is None else moved.arrange()
 
     @functools.wraps(move)
@@ -84,10 +93,8 @@ _planned_permute = planned(_plan_permutation, _permute)
 @rule("transpose", note="stays sparse.")
 def transpose(call: Call) -> Any:
     (x,), axes = call.operands, call.options.axes
-    if not is_sparse(x) or not call.uses_only("axes"):
-        return NotImplemented
     is_swap = axes is None or tuple(axes) in ((1, 0), (-1, -2))
-    if is_swap and x.nnz >= TUNED_FROM and x.ndim == 2 and not x._batch:
+    if is_swap and x.nnz >= TUNED_FROM and len(x._state.pattern.shape) == 2 and not x._batch:
         return x._flipped()
     return _planned_permute(call)
 

@@ -1,5 +1,6 @@
 """Reductions: reduce each group's entries, then account for its unstored zeros."""
 
+import contextvars
 import functools
 import math
 from collections.abc import Callable
@@ -16,10 +17,12 @@ from jnpdispatch.extend import namespace as np
 
 from ..array import SparseArray, is_sparse
 from ..assembly import is_host_zero
+from ..coordinates import every_position
 from ..kernels import host, segments
 from ..kernels.moves import cast, is_nonzero, take
+from ..pattern import Pattern
 from ..plan.groups import Groups
-from .operands import arranged, entries, gather, sample
+from .operands import arranged, from_values, gather, sample, values
 from .planned import composite, planned, rule
 
 _OPTIONS = (
@@ -33,6 +36,7 @@ _OPTIONS = (
     "mean",
     "promote_integers",
 )
+_disguised = contextvars.ContextVar[list[str] | None]("disguised", default=None)
 
 
 class Grouped:
@@ -40,9 +44,9 @@ class Grouped:
 
     def __init__(self, x: SparseArray, groups: Groups, mask: Any) -> None:
         self.groups, self.mask, self.shape = groups, mask, x.shape
-        self.values = gather(x, groups.order)
+        self.values = values(x) if groups.order is None else gather(x, groups.order)
         self.selected = (
-            None if mask is None else sample(mask, groups.entries.coords, len(groups.order))
+            None if mask is None else sample(mask, groups.entries.coords, len(self.values))
         )
 
     def reduce(self, name: str, values: Any, identity: Any) -> Any:
@@ -73,7 +77,7 @@ class Grouped:
             repeats, exact
         )
         total = xp.broadcast_to(total, groups.sizes.shape)
-        stored = self.total(xp.ones(len(groups.order), exact))
+        stored = self.total(xp.ones(len(self.values), exact))
         return total.astype(dtype), (total - stored).astype(dtype)
 
     def with_zero(self, name: str, values: Any, identity: Any, initial: Any = None) -> Any:
@@ -211,7 +215,7 @@ def _plan(call: Call) -> Any:
         call.check_dense(result.shape, result.dtype)
     elif not _zero_for_empty_groups(call, math.prod(x.shape[axis] for axis in axes)):
         return NotImplemented
-    return Groups(entries(x), axes, result.shape)
+    return Groups(x._pattern, x._batch, axes, result.shape)
 
 
 def reduce(call: Call, groups: Groups) -> Any:
@@ -219,10 +223,32 @@ def reduce(call: Call, groups: Groups) -> Any:
     per_group = cast(_REDUCERS[call.name](call, x, result.dtype), result.dtype)
     if groups.arrangement is not None:
         return arranged(per_group, groups.arrangement)
-    return per_group.reshape(result.shape)
+    if (disguised := _disguised.get()) is None or not result.shape:
+        return per_group.reshape(result.shape)
+    disguised.append(call.name)
+    return from_values(
+        Pattern.of(every_position(result.shape), result.shape, len(per_group)), per_group
+    )
+
+
+def through_reductions(call: Call) -> Any:
+    """Norms and the like. On the host, their steps see a dense vector as a sparse one with no gaps.
+
+    Otherwise those steps would be plain ``jnp``, which compiles for each length.
+    """
+    order = call.options.ord
+    if not host.is_running() or (isinstance(order, int | float) and -math.inf < order < 0):
+        return extend.derived(call)  # a negative order has steps that do not keep zeros
+    disguised: list[str] = []
+    token = _disguised.set(disguised)
+    try:
+        result = extend.derived(call)
+    finally:
+        _disguised.reset(token)
+    return np.to_dense(result) if disguised and is_sparse(result) else result
 
 
 rule(*_REDUCERS, note="counts unstored zeros; dense if at most one axis is left.")(
     planned(_plan, reduce)
 )
-extend.derive(SparseArray, "sum", wrap=composite)
+extend.derive(SparseArray, "sum", wrap=lambda _: composite(through_reductions))

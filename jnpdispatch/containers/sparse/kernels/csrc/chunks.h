@@ -39,7 +39,6 @@ void Gather(const Chunks c, const T* data, const T* x, T* y, int64_t k) {
     return WithWidth(c.width, [=](auto width) {
       for (int64_t i = 0, e = 0; i < c.count; ++i, e += width) {
         T sum = data[e] * x[c.columns[e]];
-#pragma GCC unroll 12
         for (int j = 1; j < width; ++j) sum += data[e + j] * x[c.columns[e + j]];
         y[c.rows[i]] += sum;
       }
@@ -67,7 +66,6 @@ void Scatter(const Chunks c, const T* data, T* x, int64_t origin, const T* y, in
     return WithWidth(c.width, [=](auto width) {
       for (int64_t i = 0, e = 0; i < c.count; ++i, e += width) {
         const T factor = y[c.rows[i]];
-#pragma GCC unroll 12
         for (int j = 0; j < width; ++j) x[c.columns[e + j] - origin] += data[e + j] * factor;
       }
     });

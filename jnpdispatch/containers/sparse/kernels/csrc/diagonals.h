@@ -1,4 +1,4 @@
-// The diagonals of a layout. Each kernel does a range of the rows or columns, and adds to its result.
+// The diagonals of a layout. Each kernel does a range of the rows or of the columns.
 #pragma once
 
 #include "form.h"
@@ -29,10 +29,11 @@ class Diagonals {
   int64_t count() const { return all_.size(); }
   int64_t size() const { return size_; }
 
-  // out[begin:end] += (A @ in)[begin:end], or the same for the transpose.
+  // Sets out[begin:end] to that part of A @ in or of A.T @ in, or adds that to it.
   template <typename T>
-  void Multiply(bool transposed, const T* data, const T* in, T* out, int64_t k, int64_t begin,
-                int64_t end) const {
+  void Multiply(bool transposed, bool adds, const T* data, const T* in, T* out, int64_t k,
+                int64_t begin, int64_t end) const {
+    if (!adds && (k == 1 || all_.empty())) std::fill(out + begin * k, out + end * k, T{});
     if (all_.empty()) return;
     std::vector<Piece<T>> pieces;
     for (const Diagonal& d : all_) {
@@ -48,7 +49,7 @@ class Diagonals {
         for (const Piece<T>& piece : pieces) AddProducts(piece, out + piece.start);
       });
     } else {
-      Vectorized([&] { AddToColumns(pieces, out, k, begin, end); });
+      Vectorized([&] { MultiplyColumns(pieces, adds, out, k, begin, end); });
     }
   }
 
@@ -60,7 +61,8 @@ class Diagonals {
       const int64_t step = k == 1 ? end - begin : 64;  // rows of y that stay in the cache
       for (int64_t start = begin; start < end; start += step) {
         for (const Diagonal d : all_) {
-          const int64_t low = std::max(d.first, start), high = std::min({d.last, start + step, end});
+          const int64_t low = std::max(d.first, start),
+                        high = std::min({d.last, start + step, end});
           const uint8_t* mask = Mask(d);
           if (k == 1) {
             for (int64_t r = low; r < high; ++r) {
@@ -109,18 +111,38 @@ class Diagonals {
   }
 
   template <typename T>
-  static void AddToColumns(const std::vector<Piece<T>>& pieces, T* out, int64_t k, int64_t begin,
-                           int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      ForTiles<T>(k, [&](auto sum, int64_t column) {
-        for (const Piece<T>& p : pieces) {
-          const int64_t i = row - p.start;
-          if (uint64_t(i) < uint64_t(p.length) && p.mask[i] & p.bit) {
-            sum.AddScaled(p.data[i], p.in + i * k + column);
+  static void MultiplyColumns(const std::vector<Piece<T>>& pieces, bool adds, T* out, int64_t k,
+                              int64_t begin, int64_t end) {
+    const Piece<T>*first = pieces.data(), *last = first + pieces.size();
+    int64_t low = begin, high = end;  // the rows that every piece reaches
+    for (const Piece<T>& p : pieces) {
+      low = std::max(low, p.start), high = std::min(high, p.start + p.length);
+    }
+    // Several rows at once share the work of stepping through the diagonals.
+    auto rows = [&](int64_t row, auto count, auto is_inside) {
+      ForTiles<T>(k, [&](auto zero, int64_t column) {
+        decltype(zero) sums[decltype(count)::value] = {};
+        for (const Piece<T>* p = first; p < last; ++p) {
+          const int64_t i = row - p->start;
+          if (!is_inside && uint64_t(i) >= uint64_t(p->length)) continue;
+          const T *data = p->data + i, *in = p->in + i * k + column;
+          for (int r = 0; r < count; ++r) {
+            if (p->mask[i + r] & p->bit) sums[r].AddScaled(data[r], in + r * k);
           }
         }
-        sum.AddTo(out + row * k + column);
+        for (int r = 0; r < count; ++r) {
+          T* to = out + (row + r) * k + column;
+          adds ? sums[r].AddTo(to) : sums[r].Store(to);
+        }
       });
+    };
+    constexpr int kRows = sizeof(T) == 4 ? 4 : 2;
+    for (int64_t row = begin; row < end;) {
+      if (low <= row && row + kRows <= high) {
+        rows(row, std::integral_constant<int, kRows>{}, std::true_type{}), row += kRows;
+      } else {
+        rows(row++, std::integral_constant<int, 1>{}, std::false_type{});
+      }
     }
   }
 

@@ -4,6 +4,8 @@
 // checks the buffers' shapes against the form. So no kernel can leave its buffers.
 #pragma once
 
+#include <sys/mman.h>
+
 #include <array>
 #include <stdexcept>
 #include <vector>
@@ -33,6 +35,25 @@ void RequireBelow(const Indices& indices, int64_t length) {
   uint32_t outside = 0;
   for (int32_t index : indices) outside |= uint32_t(index) >= uint32_t(length);
   Require(!outside, "an index is out of range");
+}
+
+// A large buffer is often freshly mapped, and its page faults then cost more than the product.
+inline void PreferHugePages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kPage = 1 << 21;
+  const uintptr_t begin = (uintptr_t(data) + kPage - 1) & -kPage;
+  const uintptr_t end = (uintptr_t(data) + bytes) & -kPage;
+  if (begin + kPage < end) madvise((void*)begin, end - begin, MADV_HUGEPAGE);
+#endif
+}
+
+template <typename T>
+std::vector<T> Copy(Span<const T> given) {
+  std::vector<T> copy;
+  copy.reserve(given.size);
+  PreferHugePages(copy.data(), given.size * sizeof(T));
+  copy.assign(given.begin(), given.end());
+  return copy;
 }
 
 // One item of a batch. Of the three roles' buffers, only that of `output` is written.
@@ -73,11 +94,13 @@ inline void Contract(const Form& form, Type type, int64_t output, Buffer first, 
   }
   int64_t bytes = 0;
   WithType(type, [&](auto zero) { bytes = sizeof(zero); });
+  PreferHugePages(result.data, result.batch * result.length * result.columns * bytes);
   auto run = [&](int64_t item, const Pool& threads) {
     Operands operands{type, int(output), {}, columns};
     for (int role = 0; role < 3; ++role) {
       const Buffer& b = buffers[role];
-      operands.data[role] = (char*)b.data + (b.batch == 1 ? 0 : item) * b.length * b.columns * bytes;
+      operands.data[role] =
+          (char*)b.data + (b.batch == 1 ? 0 : item) * b.length * b.columns * bytes;
     }
     form.Run(operands, threads);
   };

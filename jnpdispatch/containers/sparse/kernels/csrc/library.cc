@@ -54,7 +54,8 @@ Pool OwnThreads() {
 }
 
 Pool XlaThreads(ffi::ThreadPool& pool) {
-  return Pool(pool.num_threads(), [&pool](std::function<void()> help) { pool.Schedule(std::move(help)); });
+  return Pool(pool.num_threads(),
+              [&pool](std::function<void()> help) { pool.Schedule(std::move(help)); });
 }
 
 struct Loaded {
@@ -93,23 +94,25 @@ ffi::ErrorOr<std::unique_ptr<Loaded>> Load(std::string_view name, int64_t) {
       "compile it under np.options(native=False)."));
 }
 
-ffi::Error RunStatic(ffi::ThreadPool pool, Loaded* loaded, ffi::AnyBuffer first, ffi::AnyBuffer second,
-                     ffi::Result<ffi::AnyBuffer> result, std::string_view, int64_t output) {
+ffi::Error RunStatic(ffi::ThreadPool pool, Loaded* loaded, ffi::AnyBuffer first,
+                     ffi::AnyBuffer second, ffi::Result<ffi::AnyBuffer> result, std::string_view,
+                     int64_t output) {
   return AsError(Try([&] {
     const Type type = TypeOf(first);
-    Contract(*loaded->form, type, output, Read(first, type), Read(second, type), Read(*result, type),
-             XlaThreads(pool));
+    Contract(*loaded->form, type, output, Read(first, type), Read(second, type),
+             Read(*result, type), XlaThreads(pool));
   }));
 }
 
 ffi::Error RunShard(ffi::AnyBuffer first, ffi::AnyBuffer second, ffi::Buffer<ffi::S32> rows,
-                    ffi::Buffer<ffi::S32> columns, ffi::Result<ffi::AnyBuffer> result, int64_t height,
-                    int64_t width, int64_t output) {
+                    ffi::Buffer<ffi::S32> columns, ffi::Result<ffi::AnyBuffer> result,
+                    int64_t height, int64_t width, int64_t output) {
   return AsError(Try([&] {
     const Shard form(height, width, {rows.typed_data(), int64_t(rows.element_count())},
                      {columns.typed_data(), int64_t(columns.element_count())});
     const Type type = TypeOf(first);
-    Contract(form, type, output, Read(first, type), Read(second, type), Read(*result, type), Pool());
+    Contract(form, type, output, Read(first, type), Read(second, type), Read(*result, type),
+             Pool());
   }));
 }
 

@@ -38,8 +38,7 @@ class Matrix final : public Form {
       pool.Run(blocks_.size(), Work() * k, [&](int64_t i, int64_t) {
         const Block& block = blocks_[i];
         if (o.output == 2) {
-          std::fill(y + block.begin * k, y + block.end * k, zero);
-          diagonals_.Multiply<T>(false, data, x, y, k, block.begin, block.end);
+          diagonals_.Multiply<T>(false, false, data, x, y, k, block.begin, block.end);
           for (const Chunks& chunks : block.chunks) Gather<T>(chunks, data, x, y, k);
         } else {
           diagonals_.Sample<T>(data, x, y, k, block.begin, block.end);
@@ -66,7 +65,8 @@ class Matrix final : public Form {
               "a group of chunks is out of range");
       const int32_t* rows = rows_.data() + chunk;
       Require(std::is_sorted(rows, rows + count), "the rows of a group are out of order");
-      groups.push_back({rows, columns_.data() + entry, diagonals_.size() + entry, count, int(width)});
+      groups.push_back(
+          {rows, columns_.data() + entry, diagonals_.size() + entry, count, int(width)});
       chunk += count, entry += width * count;
     }
     Require(entry == entries_, "some entries are in no chunk");
@@ -121,26 +121,29 @@ class Matrix final : public Form {
           share.low = std::min(share.low, b->low), share.high = std::max(share.high, b->high);
         }
         if (share.low >= share.high) return;
-        share.sums.reset(new T[(share.high - share.low) * k]());
+        const int64_t size = (share.high - share.low) * k;
+        share.sums.reset(new T[size]);
+        PreferHugePages(share.sums.get(), size * sizeof(T));
+        std::fill_n(share.sums.get(), size, T{});
       } else {
         std::fill(x, x + width_ * k, T{});
       }
       for (const Block* b = first; b < last; ++b) {
-        for (const Chunks& c : b->chunks) Scatter(c, data, s ? share.sums.get() : x, share.low, y, k);
+        for (const Chunks& c : b->chunks)
+          Scatter(c, data, s ? share.sums.get() : x, share.low, y, k);
       }
     });
     const int64_t step = std::max<int64_t>(256, 4096 / std::max<int64_t>(k, 1));
     const int64_t work = (diagonals_.size() + width_ * count) * k;
     pool.Run((width_ + step - 1) / step, work, [&](int64_t i, int64_t) {
       const int64_t begin = i * step, end = std::min(begin + step, width_);
-      if (!count) std::fill(x + begin * k, x + end * k, T{});
       for (const Share& share : shares) {
         const int64_t stop = std::min(end, share.high) * k;
         for (int64_t j = std::max(begin, share.low) * k; j < stop; ++j) {
           x[j] += share.sums[j - share.low * k];
         }
       }
-      diagonals_.Multiply(true, data, y, x, k, begin, end);
+      diagonals_.Multiply(true, count > 0, data, y, x, k, begin, end);
     });
   }
 

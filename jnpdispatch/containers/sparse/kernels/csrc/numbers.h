@@ -35,6 +35,7 @@ template <typename T, int N, bool kIsVector = std::is_floating_point_v<T> && (N 
 struct Lanes {
   T at[N];
   void Load(const T* from) { std::memcpy(at, from, sizeof(at)); }
+  void Store(T* to) const { std::memcpy(to, at, sizeof(at)); }
   void AddScaled(T scale, const T* x) {
     for (int i = 0; i < N; ++i) at[i] += scale * x[i];
   }
@@ -63,6 +64,9 @@ struct Lanes<T, N, true> {
 
   void Load(const T* from) {
     for (int i = 0; i < kCount; ++i) at[i] = ((const Unaligned*)from)[i];
+  }
+  void Store(T* to) const {
+    for (int i = 0; i < kCount; ++i) ((Unaligned*)to)[i] = at[i];
   }
   void AddScaled(T scale, const T* x) {
     for (int i = 0; i < kCount; ++i) at[i] += scale * ((const Unaligned*)x)[i];
@@ -132,16 +136,22 @@ Complex<Real> Masked(Complex<Real> value, bool keep) {
 inline bool HasAvx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
 
 template <typename F>
-__attribute__((target("avx2,fma"), flatten, noinline)) void WithAvx2(F f) { f(); }
+__attribute__((target("avx2,fma"), flatten, noinline)) void WithAvx2(F f) {
+  f();
+}
 #else
 inline bool HasAvx2() { return false; }
 
 template <typename F>
-void WithAvx2(F f) { f(); }
+void WithAvx2(F f) {
+  f();
+}
 #endif
 
 template <typename F>
-__attribute__((flatten, noinline)) void WithBaseline(F f) { f(); }
+__attribute__((flatten, noinline)) void WithBaseline(F f) {
+  f();
+}
 
 // Runs f, which is compiled once for each instruction set, in the best that this CPU has.
 template <typename F>

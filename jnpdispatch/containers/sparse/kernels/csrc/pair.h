@@ -10,9 +10,7 @@ namespace jnpdispatch {
 // A pattern in compressed rows, checked.
 struct Rows {
   Rows(int64_t width, Span<const int64_t> given_pointers, Span<const int32_t> given_columns)
-      : width(width),
-        pointers(given_pointers.begin(), given_pointers.end()),
-        columns(given_columns.begin(), given_columns.end()) {
+      : width(width), pointers(Copy(given_pointers)), columns(Copy(given_columns)) {
     Require(!pointers.empty() && pointers.front() == 0 && pointers.back() == nnz() &&
                 std::is_sorted(pointers.begin(), pointers.end()),
             "the row pointers do not fit the entries");
@@ -47,15 +45,23 @@ struct Factors {
     std::vector<std::vector<T>> scratch(pool.ThreadsFor(work));
     pool.Run(blocks(), work, [&](int64_t block, int64_t worker) {
       scratch[worker].resize(length);
-      for (int64_t row = bounds[block]; row < bounds[block + 1]; ++row) f(row, scratch[worker].data());
+      for (int64_t row = bounds[block]; row < bounds[block + 1]; ++row)
+        f(row, scratch[worker].data());
     });
   }
 
   // Calls f(entry of A, the first entry of B that it meets, the end of those), for one row.
-  template <typename F>
-  void ForEntries(int64_t row, F f) const {
+  // B's rows are met at random, so those to come are prefetched, with their `values`.
+  template <typename T, typename F>
+  void ForEntries(int64_t row, const T* values, F f) const {
+    const int32_t* inner = a.columns.data();
+    const int64_t *starts = b.pointers.data(), last = a.nnz() - 1;
     for (int64_t e = a.pointers[row], end = a.pointers[row + 1]; e < end; ++e) {
-      f(e, b.pointers[a.columns[e]], b.pointers[a.columns[e] + 1]);
+      __builtin_prefetch(starts + inner[std::min(e + 8, last)]);
+      const int64_t next = starts[inner[std::min(e + 4, last)]];
+      __builtin_prefetch(b.columns.data() + next);
+      __builtin_prefetch(values + next);
+      f(e, starts[inner[e]], starts[inner[e] + 1]);
     }
   }
 
@@ -64,7 +70,7 @@ struct Factors {
     const int32_t* columns = b.columns.data();
     ForRows<int32_t>(pool, b.width, [&](int64_t row, int32_t* last_seen) {
       int64_t length = 0;
-      ForEntries(row, [&](int64_t, int64_t f, int64_t end) {
+      ForEntries(row, columns, [&](int64_t, int64_t f, int64_t end) {
         for (; f < end; ++f) {
           length += last_seen[columns[f]] != row + 1;
           last_seen[columns[f]] = row + 1;
@@ -77,13 +83,14 @@ struct Factors {
   // A bit for each column, and one for each word of those, gives the columns in order with no sort.
   void ListColumns(Span<const int64_t> pointers, Span<int32_t> found, const Pool& pool) const {
     Require(pointers.size == a.height() + 1 && pointers[0] == 0 &&
-                pointers[a.height()] == found.size && std::is_sorted(pointers.begin(), pointers.end()),
+                pointers[a.height()] == found.size &&
+                std::is_sorted(pointers.begin(), pointers.end()),
             "the row pointers do not fit the entries");
     const int64_t words = b.width / 64 + 1, pages = words / 64 + 1;
     const int32_t* columns = b.columns.data();
     ForRows<uint64_t>(pool, words + 2 * pages + 1, [&](int64_t row, uint64_t* bits) {
       uint64_t *summary = bits + words, *touched = summary + pages, *last = touched;
-      ForEntries(row, [&](int64_t, int64_t f, int64_t end) {
+      ForEntries(row, columns, [&](int64_t, int64_t f, int64_t end) {
         for (; f < end; ++f) {
           const uint32_t column = columns[f], word = column / 64, page = word / 64;
           *last = page, last += !summary[page];
@@ -113,8 +120,7 @@ struct Factors {
 // Where a matrix's entries lie in its buffer.
 struct Storage {
   // With no slots, they are in row-major order.
-  Storage(int64_t nnz, int64_t size, Span<const int32_t> given)
-      : size(size), slots(given.begin(), given.end()) {
+  Storage(int64_t nnz, int64_t size, Span<const int32_t> given) : size(size), slots(Copy(given)) {
     Require(slots.empty() ? size == nnz : int64_t(slots.size()) == nnz, "an entry has no slot");
     RequireBelow(slots, size);
   }
@@ -141,12 +147,14 @@ class Pair final : public Form {
     WithType(o.type, [&](auto zero) {
       using T = decltype(zero);
       T *a = (T*)o.data[0], *b = (T*)o.data[1], *c = (T*)o.data[2];
-      if (Length(o.output) > int64_t(storage_[o.output].slots.size())) {
+      const Storage& result = storage_[o.output];
+      if (!result.slots.empty() && result.size > int64_t(result.slots.size())) {
         std::fill_n((T*)o.data[o.output], Length(o.output), zero);  // for the padding
       }
       if (o.output == 1) return IntoB<T>(a, b, c, pool);
       std::vector<T> by_rows;  // B is read many times
       by_rows.reserve(storage_[1].slots.size());
+      PreferHugePages(by_rows.data(), by_rows.capacity() * sizeof(T));
       for (int32_t slot : storage_[1].slots) by_rows.push_back(b[slot]);
       if (!by_rows.empty()) b = by_rows.data();
       o.output == 2 ? IntoC<T>(a, b, c, pool) : IntoA<T>(a, b, c, pool);
@@ -165,7 +173,7 @@ class Pair final : public Form {
   void IntoC(const T* a, const T* b, T* c, const Pool& pool) const {
     const int32_t* columns = factors_.b.columns.data();
     factors_.ForRows<T>(pool, c_.width, [&](int64_t row, T* dense) {
-      factors_.ForEntries(row, [&](int64_t e, int64_t f, int64_t end) {
+      factors_.ForEntries(row, b, [&](int64_t e, int64_t f, int64_t end) {
         for (const T factor = a[storage_[0][e]]; f < end; ++f) dense[columns[f]] += factor * b[f];
       });
       for (int64_t g = c_.pointers[row]; g < c_.pointers[row + 1]; ++g) {
@@ -179,7 +187,7 @@ class Pair final : public Form {
     const int32_t* columns = factors_.b.columns.data();
     factors_.ForRows<T>(pool, c_.width, [&](int64_t row, T* dense) {
       Spread(c, row, dense);
-      factors_.ForEntries(row, [&](int64_t e, int64_t f, int64_t end) {
+      factors_.ForEntries(row, b, [&](int64_t e, int64_t f, int64_t end) {
         T sum{};
         for (; f < end; ++f) sum += b[f] * dense[columns[f]];
         a[storage_[0][e]] = sum;
@@ -201,8 +209,9 @@ class Pair final : public Form {
       const int64_t stop = factors_.bounds[blocks * (s + 1) / count];
       for (int64_t row = factors_.bounds[blocks * s / count]; row < stop; ++row) {
         Spread(c, row, dense.data());
-        factors_.ForEntries(row, [&](int64_t e, int64_t f, int64_t end) {
-          for (const T factor = a[storage_[0][e]]; f < end; ++f) sums[f] += factor * dense[columns[f]];
+        factors_.ForEntries(row, sums, [&](int64_t e, int64_t f, int64_t end) {
+          for (const T factor = a[storage_[0][e]]; f < end; ++f)
+            sums[f] += factor * dense[columns[f]];
         });
       }
     });
