@@ -6,8 +6,12 @@
 import concurrent.futures
 import functools
 import gc
+import json
 import os
 import pickle
+import shutil
+import subprocess
+import sys
 import weakref
 
 import jax
@@ -78,6 +82,27 @@ def test_the_option_and_the_report(capsys):
         assert "custom_call" not in product.lower(*given).as_text()
     with pytest.raises(ValueError, match="True or False"):
         np.set_options(native="no")
+
+
+def test_the_kernels_may_load_before_jax_has_started():
+    script = (
+        "import jax, jnpdispatch as np; from jnpdispatch.containers.sparse.kernels import library;"
+        "library.library(); print(jax.jit(np.matmul)(np.sparse.eye(2), np.ones(2)))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[1. 1.]\n"
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [({"jaxlib": "99.0.0"}, "jaxlib 99.0.0 or later"), ({"sources": ""}, "have changed")],
+)
+@needs_native
+def test_a_library_that_does_not_fit_is_not_loaded(change, reason, tmp_path, monkeypatch):
+    record = json.loads((library._HERE / "build.json").read_text())
+    shutil.copytree(library._HERE / "csrc", tmp_path / "csrc")
+    (tmp_path / "build.json").write_text(json.dumps(record | change))
+    monkeypatch.setattr(library, "_HERE", tmp_path)
+    assert reason in library._problem()
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

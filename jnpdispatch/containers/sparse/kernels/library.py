@@ -47,9 +47,19 @@ def _load() -> ctypes.CDLL | str:
         library = ctypes.CDLL(str(_HERE / "libkernels.so"))
     except OSError as error:
         return str(error)
+    library.instruction_set.restype = ctypes.c_char_p
+    try:
+        _register(library)
+    except RuntimeError as error:  # there is no CPU backend, or it has left this interface behind
+        return f"JAX refused them ({error})"
+    return library
+
+
+def _register(library: ctypes.CDLL) -> None:
+    # Before the backend starts, JAX would queue these, and then fail on their order.
+    jax.devices("cpu")
     for name in "state_type_id", "state_type_info":
         getattr(library, name).restype = ctypes.c_void_p
-    library.instruction_set.restype = ctypes.c_char_p
     capsule = jax.ffi.pycapsule
     jax.ffi.register_ffi_type(
         "jnpdispatch_form",
@@ -61,7 +71,6 @@ def _load() -> ctypes.CDLL | str:
     stages = {"instantiate": capsule(library.load_form), "execute": capsule(library.run_form)}
     jax.ffi.register_ffi_target(FORM_TARGET, stages)
     jax.ffi.register_ffi_target(SHARD_TARGET, capsule(library.run_shard))
-    return library
 
 
 def library() -> ctypes.CDLL | None:
