@@ -37,6 +37,12 @@ def test_a_pickled_sharded_matrix():
     assert_identical(loaded, released.containers()["sparse"])
 
 
+@pytest.mark.parametrize("path", ["construct\nasarray", "files\nload", "solve\nfactorize"])
+def test_pickled_functions(path):
+    found = pickle.loads(f"cjnpdispatch.containers.sparse.{path}\n.".encode())
+    assert found is getattr(np.sparse, path.split()[1])
+
+
 def test_names_and_arguments():
     today = released.public_names()
     for name, parameters in json.loads((FIXTURE / "names.json").read_text()).items():

@@ -1,5 +1,6 @@
 """Eager calls on the host: they compile nothing, and cannot be told from compiled ones."""
 
+import functools
 import gc
 import pickle
 import weakref
@@ -140,6 +141,17 @@ def test_placement(rng):
     with jax.set_mesh(jax.make_mesh((4,), ("x",))):
         assert_same(late @ x, 3 * numpy.asarray(np.to_dense(a)) @ numpy.asarray(x))
     assert late.devices() == {first}
+
+
+@pytest.mark.parametrize("outer", [lambda f: f, jax.jit])
+def test_a_leaf_that_is_first_needed_inside_a_transform_is_no_tracer(outer, rng):
+    mesh, spec = jax.sharding.Mesh(jax.devices(), "x"), jax.P(None, "x")
+    sharded = functools.partial(jax.shard_map, mesh=mesh, in_specs=spec, out_specs=spec)
+    for transform in sharded, functools.partial(jax.vmap, in_axes=1, out_axes=1), jax.checkpoint:
+        values, x = holey(rng, (5, 5)), holey(rng, (5, 4), 1)
+        a = S(values)
+        assert_same(outer(transform(lambda v, a=a: a @ v))(x), values @ x)
+        assert_alike(a, S(values))
 
 
 def test_weak_operands_and_jax_promotion():

@@ -19,6 +19,7 @@ import jax.numpy as jnp
 import numpy
 import pytest
 import scipy.sparse
+from jax.experimental import serialize_executable
 from jax.test_util import check_grads
 
 import jnpdispatch as np
@@ -253,6 +254,18 @@ def test_export_and_eager_transposition(rng):
     assert_same(jax.grad(lambda x: exported.call(A.values, x).sum())(x), matrix.sum(0))
     with jax.disable_jit():
         assert_same(jax.grad(lambda x: (A @ x).sum())(x), matrix.sum(0))
+
+
+@needs_native
+def test_serialising_an_executable_names_the_remedy():
+    def serialised():
+        product = jax.jit(lambda x: np.sparse.eye(3) @ x)
+        return serialize_executable.serialize(product.lower(np.ones(3)).compile())
+
+    with pytest.raises(TypeError, match="native=False"):
+        serialised()
+    with np.options(native=False):
+        assert serialised()[0]
 
 
 def test_export_with_a_symbolic_number_of_columns(rng):

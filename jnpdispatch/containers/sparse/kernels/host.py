@@ -21,6 +21,7 @@ from ..coordinates import Indices
 
 _BLOCK = 2**14
 _SCALARS = (bool, int, float, complex, numpy.generic)
+_TYPES = {numpy.dtype(kind).type for kind in (*"?bBhHiIlLqQefdFD", jnp.bfloat16)}
 
 
 class Placement(NamedTuple):
@@ -29,7 +30,7 @@ class Placement(NamedTuple):
 
 _placement = contextvars.ContextVar[Placement | None]("placement", default=None)
 
-with jax.ensure_compile_time_eval():
+with jax.core.eval_context():
     _UNTRACED = jax.extend.core.get_opaque_trace_state()
 
 
@@ -40,6 +41,10 @@ def is_running() -> bool:
 def xp() -> Any:
     """The namespace for simple work on values, where NumPy and JAX agree."""
     return jnp if _placement.get() is None else numpy
+
+
+def _is_on_a_mesh(sharding: jax.sharding.Sharding) -> bool:
+    return isinstance(sharding, jax.NamedSharding) or len(sharding.device_set) > 1
 
 
 def placement(arrays: Iterable[Any]) -> Placement | None:
@@ -55,16 +60,13 @@ def placement(arrays: Iterable[Any]) -> Placement | None:
     committed = set()
     for x in arrays:
         if isinstance(x, jax.Array):
-            if (
-                isinstance(x, jax.core.Tracer)
-                or type(x.sharding) is not jax.sharding.SingleDeviceSharding
-            ):
+            if isinstance(x, jax.core.Tracer) or _is_on_a_mesh(x.sharding):
                 return None
             if x.committed:
                 committed |= x.devices()
         elif not (isinstance(x, _SCALARS) or type(x) is numpy.ndarray):
             return None
-        if hasattr(x, "dtype") and not (x.dtype == bool or jnp.issubdtype(x.dtype, jnp.number)):
+        if hasattr(x, "dtype") and x.dtype.type not in _TYPES:
             return None
     device = next(iter(committed), None)
     runs_on = device or config.jax_default_device or jax.default_backend()  # type: ignore[attr-defined]

@@ -37,7 +37,7 @@ class Deferred:
 
 def _placed(pattern: Pattern, values: Indices, device: Any) -> Any:
     stored = pattern.by_slot(values, 0)[..., None, :]
-    with jax.ensure_compile_time_eval(), jax.enable_x64(True):
+    with jax.core.eval_context(), jax.enable_x64(True):
         return jax.device_put(stored, device)
 
 

@@ -80,6 +80,12 @@ class Handle:
         # Not at exit, when a thread may still be running a kernel.
         weakref.finalize(self, library().drop_form, self.pointer).atexit = False  # type: ignore[union-attr, misc]
 
+    def __reduce__(self) -> Any:
+        raise TypeError(
+            "A program with jnpdispatch's native sparse kernels cannot leave its process. Use "
+            "jax.export, or compile it under np.options(native=False)."
+        )
+
     def publish(self, name: str) -> None:
         """Let programs that are loaded while this lives find it."""
         if not self._is_published:
