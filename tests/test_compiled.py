@@ -116,3 +116,20 @@ def test_a_users_function_may_take_an_integer_as_a_length():
         return np.concatenate([x[:count], np.zeros(count)])
 
     assert [b.tolist() for b in extended(np.blockarray([[1.0, 2], [3.0]]), 1)] == [[1, 0], [3, 0]]
+
+
+def test_a_remembered_abstract_result_fits_each_size(scope):
+    class Shaped(extend.Operators):
+        dtype = numpy.dtype("int8")
+
+        def __init__(self, *shape):
+            self.shape = shape
+
+    extend.container(Shaped)
+    extend.rule(Shaped, "matmul", "vdot", "argmax")(lambda call: call.abstract().shape)
+    for m, n in (2, 3), (3, 2), (7, 7), (1, 9), (0, 4), (10**5, 6):
+        assert np.matmul(Shaped(5, m, n), numpy.ones((n, 8))) == (5, m, 8)
+        assert np.vdot(Shaped(m, n), Shaped(m * n)) == ()
+        with pytest.raises(TypeError, match=rf"\({n},\) and \({n + 1},\)"):
+            np.matmul(Shaped(m, n), Shaped(n + 1))
+    assert np.argmax(Shaped(2, 3, 4, 5, 6), keepdims=True) == (1,) * 5

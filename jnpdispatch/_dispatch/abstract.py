@@ -17,7 +17,7 @@ linalg.norm linalg.matrix_norm transpose tril triu flip
 matmul dot vdot inner tensordot vecdot matvec vecmat einsum
 """
 SIZE_BLIND = frozenset(_NAMES.split())
-_PRIMES = (1009, 2003, 3001, 4001, 5003, 6007, 7001, 8009)
+_PRIMES = (2, 3, 5, 7, 11, 13, 17, 19)
 _SETTINGS = ("jax_enable_x64", "jax_numpy_dtype_promotion", "jax_numpy_rank_promotion")
 _MOST_ANSWERS = 1024
 
