@@ -4,6 +4,7 @@ import collections
 import contextlib
 import gc
 import math
+import os
 import re
 import time
 import tracemalloc
@@ -86,6 +87,7 @@ def gradient(a, x):
 
 def mkl():
     """MKL's product, if it is installed."""
+    os.environ.setdefault("KMP_BLOCKTIME", "1")  # ms; else its threads spin through others' turns
     try:
         from sparse_dot_mkl import dot_product_mkl
     except ImportError:

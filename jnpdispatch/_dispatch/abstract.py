@@ -24,6 +24,10 @@ _MOST_ANSWERS = 1024
 _answers: dict[Hashable, jax.ShapeDtypeStruct] = {}
 
 
+def _dtype(x: Any) -> Any:
+    return jax.dtypes.canonicalize_dtype(x.dtype, allow_extended_dtype=True)
+
+
 def for_any_size(
     key: Hashable, evaluate: Callable[[list[Any]], Any], arrays: Sequence[Any]
 ) -> jax.ShapeDtypeStruct | None:
@@ -33,7 +37,8 @@ def for_any_size(
         return None
     names = {0: 0, 1: 1} | dict(zip((n for n in lengths if n > 1), _PRIMES, strict=False))
     forms = [
-        (tuple(names[n] for n in x.shape), x.dtype, getattr(x, "weak_type", False)) for x in arrays
+        (tuple(names[n] for n in x.shape), _dtype(x), getattr(x, "weak_type", False))
+        for x in arrays
     ]
     key = key, *forms, *[getattr(jax.config, name) for name in _SETTINGS]
     answer = _answers.get(key)

@@ -159,6 +159,7 @@ def test_weak_operands_and_jax_promotion():
     weak = jnp.full(2, 3.0)
     assert (a * weak).dtype == (a @ weak).dtype == a.at[0].set(weak).dtype == "float16"
     assert (a.astype("int32") * a).dtype == "float16"  # NumPy would say float64
+    assert (a @ numpy.ones(2)).dtype == jnp.result_type(float)
     for _ in range(3):  # the last has a kept plan
         a.astype("int32") @ weak.astype("float32")
     with jax.numpy_dtype_promotion("strict"), pytest.raises(ValueError, match="promotion"):
