@@ -13,6 +13,7 @@ import jnpdispatch as np
 from .race import compilations, race, report, summarize
 
 _WARM_UPS = 3
+_REPEATS = 40  # after which a call has been compiled
 
 
 def script(build, triplets, x, rows):
@@ -82,6 +83,8 @@ def run_repeated(entries):
     }
     print(f"{entries:,} entries, the same call again and again")
     for name, f in calls.items():
+        for _ in range(_REPEATS):
+            f(A, on_device)
         contenders = {"ours": lambda f=f: f(A, on_device), "SciPy": lambda f=f: f(matrix, x)}
         report(name, race(contenders, wait=True))
 

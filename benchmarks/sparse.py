@@ -1,6 +1,7 @@
 """Sparse products, jitted with the matrix as an argument."""
 
 import collections
+import concurrent.futures
 import contextlib
 import gc
 import math
@@ -22,6 +23,7 @@ from . import matrices
 from .race import race, report, seconds, summarize
 
 _MB = 2**20
+_THREADS = concurrent.futures.ThreadPoolExecutor(os.cpu_count())
 JAX, CUSPARSE = "the better of BCOO, BCSR", "BCSR on cuSPARSE"
 
 
@@ -97,8 +99,11 @@ def mkl():
 
 def streaming(matrix):
     """Reading CSR's values and indices once, on all cores. No CSR kernel can be quicker."""
-    words = jnp.asarray(numpy.concatenate([matrix.data.view("int32"), matrix.indices]))
-    return jitted(lambda w: w.reshape(-1, 1024).sum(1, "int32"), words[: len(words) // 1024 * 1024])
+    words = numpy.concatenate([matrix.data.view("int32"), matrix.indices])
+    if jax.default_backend() != "cpu":
+        return jitted(jnp.max, jnp.asarray(words))
+    shares = numpy.array_split(words, os.cpu_count())
+    return lambda: list(_THREADS.map(numpy.max, shares))
 
 
 def measure(matrix, ratios, everything):

@@ -21,7 +21,7 @@ def linearize(coords: Coords, shape: Sequence[int], count: int) -> Indices:
     keys = coords[0].astype(dtype) if shape else numpy.zeros(count, dtype)
     for axis, length in zip(coords[1:], shape[1:], strict=True):
         keys *= length
-        keys += axis.astype(dtype, copy=False)
+        numpy.add(keys, axis, out=keys, dtype=dtype, casting="unsafe")
     return keys
 
 

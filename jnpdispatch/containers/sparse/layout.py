@@ -80,7 +80,13 @@ class Chunks:
         starts = (row_starts[owners] + ranks * _CHUNK)[order]
         self.groups = [(w, n) for w, n in enumerate(numpy.bincount(lengths).tolist()) if n]
         self.rows = rows[starts]
-        self.entry_of_slot = ranges(starts, lengths[order].astype(int))[1]
+        by_group = numpy.split(starts, numpy.cumsum([n for _, n in self.groups[:-1]], dtype=int))
+        self.entry_of_slot = numpy.concatenate(
+            [
+                (s[:, None] + numpy.arange(w)).ravel()
+                for (w, _), s in zip(self.groups, by_group, strict=True)
+            ]
+        )
         self.columns = columns[self.entry_of_slot]
 
 
@@ -100,7 +106,8 @@ class Layout:
             self.parts = [RowMajor(coords[0], coords[1], shape)]
 
     def _tune(self, rows: Indices, columns: Indices, shape: Shape) -> None:
-        shifted = columns.astype(numpy.int64) - rows + shape[0]
+        shifted = numpy.subtract(columns, rows, dtype=numpy.int64)
+        shifted += shape[0]
         counts = numpy.bincount(shifted)
         chosen = numpy.flatnonzero(counts >= _LEAST_FILL * max(shape))
         slots = numpy.empty(len(rows), index_dtype(3 * len(rows)))
@@ -121,7 +128,8 @@ class Layout:
             self._add(RowMajor(rows[rest], columns[rest], shape))
         elif len(entries):
             chunks = Chunks(rows[rest], columns[rest], shape)
-            slots[entries[chunks.entry_of_slot]] = self.size + numpy.arange(len(entries))
+            moved = entries[chunks.entry_of_slot] if self.parts else chunks.entry_of_slot
+            slots[moved] = numpy.arange(self.size, self.size + len(entries), dtype=slots.dtype)
             del chunks.entry_of_slot
             self._add(chunks)
         self.slots = slots
