@@ -70,7 +70,12 @@ CALLS = {
             np.linalg.norm(a),
         ),
         *(a.sum(1, where=numpy.arange(len(x)) % 3 > 0), np.stack([a, b]).sum(0), np.ptp(a.real, 0)),
-        *(np.linalg.norm(a, axis=1), np.linalg.norm(a, 1), np.average(a, 0)),
+        *(
+            np.linalg.norm(a, axis=1),
+            np.linalg.norm(a, 1),
+            np.average(a, 0),
+            np.maximum.reduce(a.real, 1, where=b != 0, initial=-9),
+        ),
     ),
     "products": lambda a, b, x: (
         *(a @ x, x @ a, a.T @ x, a @ b, a.T @ b, np.vdot(a, b), a[0] @ b, np.outer(a[0], b[1])),

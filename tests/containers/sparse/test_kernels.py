@@ -274,6 +274,9 @@ def test_export_with_a_symbolic_number_of_columns(rng):
     exported = jax.export.export(jax.jit(jax.vmap(lambda x: S(matrix) @ x)))(like)
     x = holey(rng, (3, 5), 1)
     assert_same(exported.call(x), x @ matrix.T)
+    like = jax.ShapeDtypeStruct((like.shape[0], matrix.nnz), "float32")
+    batch = jax.export.export(jax.jit(lambda v: (2 * S(matrix).with_values(v)) @ x[0]))(like)
+    assert_same(batch.call(numpy.stack([matrix.data] * 2)), numpy.stack([2 * matrix @ x[0]] * 2))
 
 
 @pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])

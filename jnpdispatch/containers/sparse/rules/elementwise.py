@@ -36,10 +36,11 @@ _ZERO_WITH_FIRST = (
 
 def _shape(call: Call) -> tuple[int, ...]:
     try:
-        return numpy.broadcast_shapes(*map(np.shape, call.operands))
-    except ValueError:  # JAX has its own error, and allows more elements than NumPy does
-        shape: tuple[int, ...] = jax.tree.leaves(call.abstract())[0].shape
-        return shape
+        shape: tuple[int, ...] = jnp.broadcast_shapes(*map(np.shape, call.operands))
+    except ValueError:
+        call.abstract()  # the function has its own error
+        raise
+    return shape
 
 
 def _support(call: Call, terms: Sequence[Sequence[int]]) -> Support | None:
@@ -69,8 +70,8 @@ def _apply(call: Call, operands: Sequence[Any]) -> Any:
 
 
 def _evaluate(call: Call, plan: Support | None) -> Any:
-    if len(set(map(np.ndim, call.operands)) - {0}) > 1:
-        call.abstract()  # jax_numpy_rank_promotion may object
+    if jax.config.jax_numpy_rank_promotion != "allow":  # type: ignore[attr-defined]
+        call.abstract()  # only that sees the operands' ranks
     if plan is None:
         return _on_one_pattern(call)
     pattern = plan.pattern

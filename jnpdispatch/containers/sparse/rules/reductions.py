@@ -73,9 +73,9 @@ class Grouped:
         lengths = (1,) * (len(shape) - np.ndim(self.mask)) + np.shape(self.mask)
         mask = self.mask if is_sparse(self.mask) else host.read(self.mask)
         repeats = math.prod(shape[axis] for axis in groups.axes if lengths[axis] == 1)
-        total = host.read(mask.reshape(lengths).sum(groups.axes, exact)) * numpy.asarray(
-            repeats, exact
-        )
+        total = mask.reshape(lengths).sum(groups.axes, exact)
+        total = host.read(np.to_dense(total) if is_sparse(total) else total)
+        total = total * numpy.asarray(repeats, exact)
         total = xp.broadcast_to(total, groups.sizes.shape)
         stored = self.total(xp.ones(len(self.values), exact))
         return total.astype(dtype), (total - stored).astype(dtype)
