@@ -9,8 +9,9 @@ import numpy
 import scipy.sparse
 
 import jnpdispatch as np
+from tests.helpers import compilations
 
-from .race import compilations, race, report, summarize
+from .race import race, report, summarize
 
 _WARM_UPS = 3
 _REPEATS = 40  # after which a call has been compiled

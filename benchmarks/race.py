@@ -1,6 +1,5 @@
 """Racing contenders in turn, in one process, so that they share the machine's ups and downs."""
 
-import contextlib
 import statistics
 import time
 
@@ -62,24 +61,6 @@ def summarize(label, ratios, peer, target=None):
         print(
             f"{label}: {mean:.3g}x the time of {peer} (worst {max(found):.3g}){verdict}", flush=True
         )
-
-
-@contextlib.contextmanager
-def compilations():
-    """A list that gains an item for each program that is compiled."""
-    seen = []
-
-    def listen(event, duration, **_):
-        if event.endswith("backend_compile_duration"):
-            seen.append(duration)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    yield seen
-    jax.monitoring.unregister_event_duration_listener(listen)
-
-
-def temporaries(f, *args):
-    return jax.jit(f).lower(*args).compile().memory_analysis().temp_size_in_bytes
 
 
 def scico():

@@ -5,8 +5,9 @@ import jax.numpy as jnp
 import numpy
 
 import jnpdispatch as np
+from tests.helpers import temporaries
 
-from .race import race, report, spell, summarize, temporaries
+from .race import race, report, spell, summarize
 
 SIDE = 8
 

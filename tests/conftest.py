@@ -7,6 +7,7 @@ import pytest
 
 import jnpdispatch as np
 from jnpdispatch import extend
+from tests.helpers import compilations
 
 # The tests are bound by compile time, so most run without XLA's slower passes.
 _QUICK_COMPILES = [
@@ -32,18 +33,8 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture
 def compiles():
-    """A list that gains an item for each program that is compiled."""
-    seen = []
-
-    def listen(event, duration, **_):
-        if event.endswith("backend_compile_duration"):
-            seen.append(duration)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    jax.jit(lambda: 1)()
-    assert seen.pop(), "JAX has renamed its event"
-    yield seen
-    jax.monitoring.unregister_event_duration_listener(listen)
+    with compilations() as seen:
+        yield seen
 
 
 @pytest.fixture

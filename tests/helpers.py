@@ -1,5 +1,6 @@
 """Comparing with an oracle, eagerly and under jit."""
 
+import contextlib
 import functools
 
 import jax
@@ -54,6 +55,22 @@ def holey(rng, shape, density=0.4, dtype="float32"):
     if jnp.issubdtype(dtype, jnp.complexfloating):
         values = values + 1j * rng.integers(-2, 3, shape)
     return numpy.asarray(values * (rng.random(shape) < density)).astype(dtype)
+
+
+@contextlib.contextmanager
+def compilations():
+    """A list that gains an item for each program that is compiled."""
+    seen = []
+
+    def listen(event, duration, **_):
+        if event.endswith("backend_compile_duration"):
+            seen.append(duration)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    jax.jit(lambda: 1)()
+    assert seen.pop(), "JAX has renamed its event"
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def temporaries(f, *args):

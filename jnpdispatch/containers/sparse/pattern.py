@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy
 
-from .coordinates import Coords, Indices, Shape, index_dtype, linearize
+from .coordinates import Coords, Indices, Shape, delinearize, index_dtype, linearize
 from .layout import Layout
 
 _alive: weakref.WeakValueDictionary[bytes, Pattern] = weakref.WeakValueDictionary()
@@ -49,6 +49,11 @@ class Pattern:
         pointers = _row_pointers(coords[0], shape[0]) if shape and 0 < shape[0] < nnz else None
         kept = list(zip(coords, shape, strict=True))[pointers is not None :]
         return cls._holding(pointers, [numpy.array(c, index_dtype(n)) for c, n in kept], shape, nnz)
+
+    @classmethod
+    def of_keys(cls, keys: Indices, shape: Shape) -> Pattern:
+        """From row-major positions, which must be distinct and in order."""
+        return cls.of(delinearize(keys, shape), shape, len(keys))
 
     @classmethod
     def of_rows(cls, pointers: Indices, columns: Indices, shape: Shape) -> Pattern:

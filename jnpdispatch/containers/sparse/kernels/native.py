@@ -135,7 +135,7 @@ def pair(patterns: Sequence[Pattern], is_packed: bool) -> Handle:
 
 
 def product_pattern(a: Pattern, b: Pattern) -> Pattern:
-    """As ``plan.matrices.product``, in a third of the time."""
+    """As ``plan.matrices.product``, on several threads and with no sort."""
     factors = [ctypes.byref(_Compressed(pattern)) for pattern in (a, b)]
     pointers = numpy.zeros(a.shape[0] + 1, numpy.int64)
     _call("count_product", *factors, _Span(pointers[1:], numpy.int64))

@@ -132,8 +132,9 @@ def arrange(coords: Coords, shape: Shape, count: int) -> Arrangement:
     if (keys[1:] > keys[:-1]).all():
         return Arrangement(Pattern.of(coords, shape, count), numpy.arange(count))
     order, firsts, distinct = group(keys)
-    pattern = Pattern.of(delinearize(distinct, shape), shape, len(distinct))
-    return Arrangement(pattern, order, firsts if len(firsts) < count else None)
+    return Arrangement(
+        Pattern.of_keys(distinct, shape), order, firsts if len(firsts) < count else None
+    )
 
 
 def folded_coords(pattern: Pattern, batch: Shape) -> list[Indices]:

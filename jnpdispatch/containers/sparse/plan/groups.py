@@ -5,9 +5,9 @@ import math
 
 import numpy
 
-from ..coordinates import Indices, Shape, delinearize, group
+from ..coordinates import Indices, Shape, group
 from ..pattern import Pattern
-from .entries import Arrangement, Entries, arrange
+from .entries import Entries
 from .matrices import suits_scipy, transposition
 
 
@@ -24,7 +24,7 @@ class Groups:
         kept = [axis for axis in range(len(shape)) if axis not in axes]
         self.axes, self.length = axes, math.prod(shape[axis] for axis in axes)
         self.order: Indices | None = None  # if they are in order already
-        self.arrangement: Arrangement | None = None  # of a sparse result
+        self.pattern: Pattern | None = None  # of a sparse result
         if not kept:
             self.sizes = numpy.array([math.prod(batch) * pattern.nnz])
         elif kept == [0] and not batch:
@@ -43,8 +43,7 @@ class Groups:
             self.sizes = numpy.zeros(where.shape, numpy.int64)
             self.sizes[distinct] = sizes
         else:
-            self.sizes = sizes
-            self.arrangement = arrange(delinearize(distinct, result), result, len(distinct))
+            self.sizes, self.pattern = sizes, Pattern.of_keys(distinct, result)
 
     @functools.cached_property
     def entries(self) -> Entries:

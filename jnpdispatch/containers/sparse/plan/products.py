@@ -39,10 +39,8 @@ class AsMatrices:
 
     def unfold(self, product: Pattern, order: Axes) -> Arrangement:
         """The matrix product, with the axes (batch, a's own, b's own) put in this order."""
-        rows, columns = (
-            self._rows.select(product.coords[0]),
-            self._columns.select(product.coords[1]),
-        )
+        row_numbers, column_numbers = product.coords
+        rows, columns = self._rows.select(row_numbers), self._columns.select(column_numbers)
         coords = [*rows.coords, *columns.coords[self._batch_rank :]]
         shape = rows.shape + columns.shape[self._batch_rank :]
         return Entries.of(coords, shape, product.nnz).transpose(order).arrange()

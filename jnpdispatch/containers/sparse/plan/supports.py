@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy
 
-from ..coordinates import Indices, Shape, delinearize, group, join
+from ..coordinates import Indices, Shape, group, join
 from ..pattern import Pattern
 from . import matrices
 from .entries import Entries
@@ -26,8 +26,7 @@ class Support(NamedTuple):
 
 def union(parts: Sequence[Entries], shape: Shape) -> Pattern:
     keys = numpy.concatenate([numpy.zeros(0, int), *(x.broadcast_to(shape).keys() for x in parts)])
-    distinct = group(keys)[2]
-    return Pattern.of(delinearize(distinct, shape), shape, len(distinct))
+    return Pattern.of_keys(group(keys)[2], shape)
 
 
 def _intersection(a: Entries, b: Entries) -> Entries:

@@ -17,12 +17,11 @@ from jnpdispatch.extend import namespace as np
 
 from ..array import SparseArray, is_sparse
 from ..assembly import is_host_zero
-from ..coordinates import every_position
 from ..kernels import host, segments
 from ..kernels.moves import cast, is_nonzero, take
 from ..pattern import Pattern
 from ..plan.groups import Groups
-from .operands import arranged, from_values, gather, sample, values
+from .operands import from_values, gather, sample, values
 from .planned import composite, planned, rule
 
 _OPTIONS = (
@@ -221,14 +220,12 @@ def _plan(call: Call) -> Any:
 def reduce(call: Call, groups: Groups) -> Any:
     result, x = call.abstract(), Grouped(call.operands[0], groups, call.options.where)
     per_group = cast(_REDUCERS[call.name](call, x, result.dtype), result.dtype)
-    if groups.arrangement is not None:
-        return arranged(per_group, groups.arrangement)
+    if groups.pattern is not None:
+        return from_values(groups.pattern, per_group)
     if (disguised := _disguised.get()) is None or not result.shape:
         return per_group.reshape(result.shape)
     disguised.append(call.name)
-    return from_values(
-        Pattern.of(every_position(result.shape), result.shape, len(per_group)), per_group
-    )
+    return from_values(Pattern.of_keys(numpy.arange(len(per_group)), result.shape), per_group)
 
 
 def through_reductions(call: Call) -> Any:
