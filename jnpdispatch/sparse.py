@@ -2,22 +2,28 @@
 
 from .containers.sparse.array import from_coo
 from .containers.sparse.construct import asarray, diags, extract, eye, sampled_matmul, zeros
+from .containers.sparse.dynamic.array import DynamicArray
+from .containers.sparse.functions import batch, matmul, softmax
 from .containers.sparse.interop.files import load, save
 from .containers.sparse.linalg.solve import Solver, factorize
 from .containers.sparse.sharded import ShardedMatrix, shard
 
 __all__ = [
+    "DynamicArray",
     "ShardedMatrix",
     "Solver",
     "asarray",
+    "batch",
     "diags",
     "extract",
     "eye",
     "factorize",
     "from_coo",
     "load",
+    "matmul",
     "sampled_matmul",
     "save",
     "shard",
+    "softmax",
     "zeros",
 ]

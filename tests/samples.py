@@ -36,6 +36,32 @@ def sparse_oracle(x):
     return dense
 
 
+def dynamic(values):
+    """With rubbish in the unused slots, which no result may show."""
+    if values.ndim >= 2:
+        return spoiled(np.sparse.DynamicArray(with_holes(values), capacity=13))
+
+
+def spoiled(x):
+    (values, rows, columns, nnz), structure = jax.tree.flatten(x)
+    used = numpy.arange(x.capacity) < numpy.asarray(nnz)
+    rubbish = numpy.nan if jnp.issubdtype(x.dtype, jnp.inexact) else 1
+    leaves = [
+        numpy.where(used, leaf, numpy.asarray(fill, leaf.dtype))
+        for leaf, fill in ((values, rubbish), (rows, 0), (columns, 1))
+    ]
+    return structure.unflatten([*map(jax.device_put, leaves), nnz])
+
+
+def dynamic_oracle(x):
+    """From the leaves, as docs/files.md describes them."""
+    values, rows, columns, nnz = (module_for(x).asarray(leaf) for leaf in jax.tree.leaves(x))
+    used, (height, width) = numpy.arange(x.capacity) < nnz, x.shape[-2:]
+    keys = (rows * width + columns).mT == numpy.arange(height * width)
+    terms = module_for(x).where(keys & used.mT, values.mT, numpy.zeros((), x.dtype))
+    return terms.sum(-2, dtype=x.dtype).reshape(x.shape)
+
+
 def view(values):
     base = numpy.repeat(numpy.flip(values, 0), 2, axis=-1).T
     return np.ArrayView(base).T[..., ::2][::-1]
@@ -142,6 +168,7 @@ BLOCK_SHAPES = ("shape", "ndim", "array_equal", "unique_all", "unique_inverse")
 # name: (factory, oracle, functions that mean something else)
 BUILT_INS = {
     "sparse": (sparse, sparse_oracle, ()),
+    "dynamic": (dynamic, dynamic_oracle, ()),
     "view": (view, view_oracle, ()),
     "windows": (windows, view_oracle, ()),
     "lazy_tri": (lazy_tri, lazy_oracle, ()),

@@ -39,6 +39,7 @@ class SparseArray(extend.Operators):
 
     Make one with the functions of :mod:`jnpdispatch.sparse`; ``SparseArray(x)`` is
     ``np.sparse.asarray(x)``. The pattern is static, so ``jit`` compiles once for each pattern.
+    For patterns that keep changing, see :class:`jnpdispatch.sparse.DynamicArray`.
 
     Examples:
       >>> A = np.sparse.asarray([[1.0, 2.0], [0.0, 3.0]])
@@ -159,6 +160,19 @@ class SparseArray(extend.Operators):
         kept = (values != 0).any(axis=tuple(range(values.ndim - 1)))
         pattern = Pattern.of([c[kept] for c in self.coords], self._pattern.shape, int(kept.sum()))
         return SparseArray._new(pattern, leaf_of(pattern, values[..., kept]))
+
+    def map(self, f: Callable[..., Any], *others: Any) -> Any:
+        """Apply an elementwise function to the stored values, and to those of ``others``.
+
+        Those must have the same pattern. Unstored zeros stay zero, whatever ``f(0)`` is.
+        """
+        arrays = [self, *(SparseArray(other) for other in others)]
+        if not all(self._pattern.equals(x._pattern) for x in arrays):
+            raise ValueError(
+                f"SparseArray.map: the arrays must have one pattern, and {arrays} do not. Put one "
+                "on the other's with np.sparse.extract, or use an elementwise function."
+            )
+        return self.with_values(f(*(x.values for x in arrays)))
 
     def to_scipy(self) -> Any:
         """A ``scipy.sparse.csr_array``, or a ``coo_array`` if this is not a matrix.

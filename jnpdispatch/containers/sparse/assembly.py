@@ -21,8 +21,6 @@ from .plan.entries import arrange
 
 Values = jax.Array | numpy.ndarray[Any, Any]
 
-_WHO = "np.sparse.from_coo"
-
 
 class IndexRangeError(IndexError, ValueError):
     """An entry lies outside the shape."""
@@ -48,8 +46,8 @@ def concrete(x: Any, who: str, what: str = "the values") -> Indices:
     except jax.errors.TracerArrayConversionError as error:
         raise extend.DispatchError(
             f"{who}: a SparseArray's pattern is fixed on the host, so {what} cannot be traced. "
-            "Inside jit even np.arange(3) is traced: use NumPy arrays (numpy.arange), or do this "
-            "outside the transform."
+            "Inside jit even np.arange(3) is traced: use NumPy arrays (numpy.arange), do this "
+            "outside the transform, or use np.sparse.DynamicArray."
         ) from error
 
 
@@ -90,14 +88,14 @@ def nonzeros(x: Any, dtype: DTypeLike | None = None) -> tuple[Values, Sequence[I
     return values[kept], numpy.nonzero(kept) if dense.ndim else (), dense.shape
 
 
-def _flattened(values: Values, axes: list[Indices]) -> tuple[Values, list[Indices]]:
+def flattened(values: Values, axes: list[Any], who: str) -> tuple[Values, list[Indices]]:
     """The values with one axis of entries, after any batch axes, and an index array to match."""
     if not axes:
         return values if values.ndim else values[None], axes
     rank = max(1, *(c.ndim for c in axes))
     shapes = [values.shape[-rank:], *(c.shape for c in axes)]
     mismatch = ValueError(
-        f"{_WHO}: the values have shape {values.shape}, but the indices have the shapes "
+        f"{who}: the values have shape {values.shape}, but the indices have the shapes "
         f"{', '.join(map(str, shapes[1:]))}."
     )
     # Lists of different lengths are a slip, even where one of them has length one.
@@ -110,33 +108,44 @@ def _flattened(values: Values, axes: list[Indices]) -> tuple[Values, list[Indice
     batch = values.shape[:-rank]
     if values.shape != (*batch, math.prod(entries)):
         values = host.xp().broadcast_to(values, batch + entries).reshape(*batch, math.prod(entries))
-    return values, [numpy.broadcast_to(c, entries).ravel() for c in axes]
+    return values, [c.__array_namespace__().broadcast_to(c, entries).ravel() for c in axes]
 
 
-def _check_indices(axes: list[Indices], shape: Shape) -> None:
+def index_arrays(coords: Any, who: str) -> list[Any]:
+    if isinstance(coords, Mapping):
+        raise TypeError(f"{who}: pass a sequence of index arrays, not a {type(coords).__name__}.")
+    return list(coords)
+
+
+def check_index_types(axes: list[Any], shape: Shape, who: str) -> None:
     if len(axes) != len(shape):
         raise ValueError(
-            f"{_WHO}: the shape {shape} needs {len(shape)} index arrays, not {len(axes)}."
+            f"{who}: the shape {shape} needs {len(shape)} index arrays, not {len(axes)}."
         )
-    for axis, (c, length) in enumerate(zip(axes, shape, strict=True)):
+    for axis, c in enumerate(axes):
         if c.size and c.dtype.kind not in "iu":
             raise TypeError(
-                f"{_WHO}: indices must be integers, but those of axis {axis} are {c.dtype}."
+                f"{who}: indices must be integers, but those of axis {axis} are {c.dtype}."
             )
+
+
+def check_indices(axes: list[Indices], shape: Shape, who: str) -> None:
+    check_index_types(axes, shape, who)
+    for axis, (c, length) in enumerate(zip(axes, shape, strict=True)):
         if c.size and not 0 <= c.min() <= c.max() < length:
             bad = c.min() if c.min() < 0 else c.max()
             raise IndexRangeError(
-                f"{_WHO}: the index {bad} is out of range for axis {axis} of the shape {shape}."
+                f"{who}: the index {bad} is out of range for axis {axis} of the shape {shape}."
             )
 
 
 def assemble(values: Any, coords: Sequence[Any], shape: Any) -> tuple[Pattern, Any]:
-    if isinstance(coords, Mapping):
-        raise TypeError(f"{_WHO}: pass a sequence of index arrays, not a {type(coords).__name__}.")
-    shape, axes = checked_shape(shape, _WHO), [concrete(c, _WHO, "the coordinates") for c in coords]
-    _check_indices(axes, shape)
-    values = as_values(values, _WHO)
+    who = "np.sparse.from_coo"
+    axes = [concrete(c, who, "the coordinates") for c in index_arrays(coords, who)]
+    shape = checked_shape(shape, who)
+    check_indices(axes, shape, who)
+    values = as_values(values, who)
     with host.running(placement([values])):
-        values, axes = _flattened(host.read(values), axes)
+        values, axes = flattened(host.read(values), axes, who)
         plan = arrange(axes, shape, values.shape[-1])
         return plan.pattern, leaves.arrange(plan, lambda source: take_or(values, source, axis=-1))

@@ -13,6 +13,10 @@ from jnpdispatch.extend import namespace as np
 
 from .array import SparseArray, from_coo
 from .assembly import as_values, concrete, placement
+from .dynamic import products as dynamic_products
+from .dynamic import slots as dynamic_slots
+from .dynamic.array import DynamicArray, has_traced_indices, is_dynamic
+from .dynamic.elementwise import values_on
 from .interop.convert import asarray as asarray  # pickles name it here
 from .kernels import host, leaves, products, tiers
 from .kernels.moves import cast, sample
@@ -94,28 +98,67 @@ def _extract(pattern: Pattern, _: None, dense: Any) -> Any:
     return leaves.pack(pattern, sample(dense, pattern.coords, pattern.nnz, batch_rank))
 
 
-def extract(dense: Any, pattern: Any) -> SparseArray:
-    """The elements of ``dense`` on the pattern of a sparse array. ``dense`` may be traced."""
-    where, dense = asarray(pattern)._pattern, np.to_dense(dense)
-    if any(n not in (1, m) for n, m in zip(dense.shape[::-1], where.shape[::-1], strict=False)):
-        raise ValueError(
-            f"np.sparse.extract: the shape {dense.shape} does not fit the pattern's, {where.shape}."
-        )
-    return SparseArray._new(where, tiers.run(_extract, where, None, dense))
+def either(x: Any) -> SparseArray | DynamicArray:
+    """A ``DynamicArray`` if it is one or must be, and else a ``SparseArray``."""
+    return DynamicArray(x) if is_dynamic(x) or has_traced_indices(x) else asarray(x)
+
+
+def _on_slots(pattern: DynamicArray, who: str, kernel: Any, *dense: Any) -> DynamicArray:
+    batches = [x.shape[:-2] for x in (pattern, *dense)]
+    try:
+        batch = jnp.broadcast_shapes(*batches)
+    except ValueError:
+        raise ValueError(f"{who}: the batch axes {batches} do not broadcast.") from None
+    slots = pattern._unsorted()[0]
+    values = dynamic_slots.used(slots, kernel(slots, *dense))
+    return DynamicArray._new(slots, jnp.broadcast_to(values, (*batch, 1, slots.capacity)))
+
+
+def extract(dense: Any, pattern: Any) -> Any:
+    """The elements of ``dense`` on the pattern of a sparse array, as an array of its type.
+
+    ``dense`` may be traced. Its leading axes are batch axes.
+    """
+    who, pattern = "np.sparse.extract", either(pattern)
+    shape = pattern.shape[-2:] if is_dynamic(pattern) else pattern._pattern.shape
+    if any(n not in (1, m) for n, m in zip(np.shape(dense)[::-1], shape[::-1], strict=False)):
+        raise ValueError(f"{who}: the shape {np.shape(dense)} does not fit the pattern's, {shape}.")
+    if is_dynamic(pattern):
+        return _on_slots(pattern, who, lambda slots, x: values_on(slots, x, who), np.asarray(dense))
+    where = pattern._pattern
+    return SparseArray._new(where, tiers.run(_extract, where, None, np.to_dense(dense)))
 
 
 def _sampled_matmul(pattern: Pattern, _: None, a: Any, b: Any) -> Any:
     dtype = jnp.result_type(a, b)
     y, x = (cast(host.read(factor), products.summed_in(dtype)) for factor in (a, b))
-    return leaves.converted(pattern, products.sampled(pattern, y, x.T), dtype)
+    return leaves.converted(pattern, products.sampled(pattern, y, x.mT), dtype)
 
 
-def sampled_matmul(a: Any, b: Any, pattern: Any) -> SparseArray:
-    """``a @ b`` for dense matrices, evaluated only on the pattern of a sparse one."""
-    where, a, b = asarray(pattern)._pattern, np.to_dense(a), np.to_dense(b)
-    if (a.ndim, b.ndim) != (2, 2) or a.shape[1] != len(b) or (len(a), b.shape[1]) != where.shape:
+@dynamic_slots.kernel()
+def _sampled_on_slots(slots: dynamic_slots.Slots, a: Any, b: Any) -> Any:
+    dtype = jnp.result_type(a, b)
+    y, x = (factor.astype(products.summed_in(dtype)) for factor in (a, b))
+    return dynamic_products.sampled(slots, y, x.mT).astype(dtype)
+
+
+def sampled_matmul(a: Any, b: Any, pattern: Any) -> Any:
+    """``a @ b`` for dense matrices, evaluated only on the pattern of a sparse one, of either type.
+
+    Leading axes of ``a`` and ``b``, such as attention heads, broadcast and become batch axes.
+    """
+    who, pattern, a, b = "np.sparse.sampled_matmul", either(pattern), np.to_dense(a), np.to_dense(b)
+    shape = pattern.shape[-2:] if is_dynamic(pattern) else pattern._pattern.shape
+    batches = zip(a.shape[-3::-1], b.shape[-3::-1], strict=False)
+    if (
+        min(a.ndim, b.ndim) < 2
+        or (a.shape[-1], a.shape[-2], b.shape[-1]) != (b.shape[-2], *shape)
+        or any(m != n and 1 not in (m, n) for m, n in batches)
+    ):
         raise ValueError(
-            f"np.sparse.sampled_matmul: the shapes {a.shape} and {b.shape} do not multiply to "
-            f"the pattern's, {where.shape}."
+            f"{who}: the shapes {a.shape} and {b.shape} do not multiply to the pattern's, {shape}."
         )
+    if is_dynamic(pattern):
+        return _on_slots(pattern, who, _sampled_on_slots, a, b)
+    where = pattern._pattern
     return SparseArray._new(where, tiers.run(_sampled_matmul, where, None, a, b))

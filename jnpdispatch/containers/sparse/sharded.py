@@ -195,7 +195,7 @@ def _multiply(matrix: ShardedMatrix, x: Any, transposed: bool) -> Any:
 
     def kernel(values: Any, columns: jax.Array, rows: jax.Array, x: Any) -> Any:
         output, values = forms.X if transposed else forms.Y, values.astype(wide).reshape(1, -1, 1)
-        result = contract(form, output, values, x[None], rows[0], columns[0])[0]
+        result = contract(form, output, values, x[None], rows, columns)[0]
         return jax.lax.psum(result, static.axis) if transposed else result
 
     spare = static.rows_each * devices - height

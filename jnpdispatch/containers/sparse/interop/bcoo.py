@@ -66,6 +66,15 @@ def canonical(x: "BCOO | BCSR", is_linear: bool = False) -> "BCOO":
     return with_data(summed, summed.data.astype(x.dtype))
 
 
+def as_matrices(x: "BCOO | BCSR") -> "BCOO":
+    """Canonical but for repeats, and with its last two axes the only sparse ones."""
+    tidy: BCOO = canonical(x, is_linear=True)
+    if (tidy.n_sparse, tidy.n_dense) == (2, 0):
+        return tidy
+    laid_out = tidy.update_layout(n_batch=x.ndim - 2, n_dense=0, on_inefficient=None)  # type: ignore[arg-type]
+    return _tidied(laid_out)
+
+
 def to_dense(x: "BCOO | BCSR") -> jax.Array:
     tidy: BCOO = canonical(x, is_linear=True)
     if tidy.dtype == bool:  # which todense does not take

@@ -16,16 +16,25 @@ def _is_instance(x: object, module: str, *names: str) -> bool:
     return any(isinstance(x, getattr(sys.modules.get(module), name, ())) for name in names)
 
 
+def is_bcoo_or_bcsr(x: object) -> bool:
+    return _is_instance(x, "jax.experimental.sparse", "BCOO", "BCSR")
+
+
+def foreign_entries(x: Any, dtype: DTypeLike | None = None) -> Any:
+    """The values, coordinates and shape of another library's sparse matrix, or else None."""
+    if _is_instance(x, "scipy.sparse", "sparray", "spmatrix"):
+        x = x.tocoo()
+        return x.data if dtype is None else x.data.astype(dtype), x.coords, x.shape
+    return bcoo.entries(x) if is_bcoo_or_bcsr(x) else None
+
+
 def asarray(x: Any, dtype: DTypeLike | None = None) -> SparseArray:
     """Convert a dense array, any ``scipy.sparse`` matrix, a ``BCOO``, a ``BCSR`` or a container.
 
     A dense array must be concrete, and its zeros are dropped. Stored zeros are kept.
     """
-    if _is_instance(x, "scipy.sparse", "sparray", "spmatrix"):
-        x = x.tocoo()
-        x = from_coo(x.data if dtype is None else x.data.astype(dtype), x.coords, x.shape)
-    elif _is_instance(x, "jax.experimental.sparse", "BCOO", "BCSR"):
-        x = from_coo(*bcoo.entries(x))
+    if (entries := foreign_entries(x, dtype)) is not None:
+        x = from_coo(*entries)
     x = extend.convert(x, SparseArray)
     converted = x if isinstance(x, SparseArray) else from_coo(*nonzeros(x, dtype))
     return converted if dtype is None or converted.dtype == dtype else converted.astype(dtype)

@@ -6,10 +6,11 @@ So the derivatives of a product are products of the same form. Operands have the
 
 import dataclasses
 
+from ..coordinates import Shape
 from ..pattern import Pattern
 
-VALUES, X, Y = range(3)  # the roles of Matrix and Shard
-LEFT, RIGHT, PRODUCT = range(3)  # the roles of Pair
+VALUES, X, Y = range(3)  # the roles of Matrix, Shard and Listed
+LEFT, RIGHT, PRODUCT = range(3)  # the roles of Pair and ListedPair
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +32,18 @@ class Shard:
 
 
 @dataclasses.dataclass(frozen=True)
+class Listed:
+    """The same for entries in any order. Their listing, as in ``xla_listed.py``, is operands."""
+
+    shape: Shape
+    capacity: int
+
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        return self.capacity, *self.shape[::-1]
+
+
+@dataclasses.dataclass(frozen=True)
 class Pair:
     """``sum(C * (A @ B))``, where ``C`` has an entry for every scalar product."""
 
@@ -41,7 +54,15 @@ class Pair:
         return tuple(pattern.layout.size for pattern in self.patterns)
 
 
-Form = Matrix | Shard | Pair
+@dataclasses.dataclass(frozen=True)
+class ListedPair:
+    """The same for three listings in row-major order, which are operands."""
+
+    shape: Shape  # the lengths i, j and k of "ij,jk->ik"
+    lengths: tuple[int, ...]
+
+
+Form = Matrix | Shard | Listed | Pair | ListedPair
 
 
 def inputs(output: int) -> list[int]:
@@ -50,11 +71,9 @@ def inputs(output: int) -> list[int]:
 
 
 def has_columns(form: Form, role: int) -> bool:
-    return role != VALUES and not isinstance(form, Pair)
+    return role != VALUES and not isinstance(form, Pair | ListedPair)
 
 
-def result_shape(
-    form: Form, output: int, first: tuple[int, ...], second: tuple[int, ...]
-) -> tuple[int, ...]:
-    batch = second[0] if first[0] == 1 else first[0]
-    return batch, form.lengths[output], second[2] if has_columns(form, output) else 1
+def result_core(form: Form, output: int, second: Shape) -> tuple[int, int]:
+    """The shape of one item of the result."""
+    return form.lengths[output], second[2] if has_columns(form, output) else 1

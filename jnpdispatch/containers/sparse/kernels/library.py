@@ -12,6 +12,16 @@ import jax
 import jaxlib.version
 
 FORM_TARGET, SHARD_TARGET = "jnpdispatch_product", "jnpdispatch_sharded_product"
+LISTED_TARGET, ORDERING_TARGET, PRODUCT_PATTERN_TARGET, CHECK_TARGET = (
+    f"jnpdispatch_{name}" for name in ("listed_product", "ordering", "product_pattern", "check")
+)
+_HANDLERS = {
+    SHARD_TARGET: "run_shard",
+    LISTED_TARGET: "run_listed",
+    ORDERING_TARGET: "run_ordering",
+    PRODUCT_PATTERN_TARGET: "run_product_pattern",
+    CHECK_TARGET: "run_check",
+}
 
 _HERE = Path(__file__).parent
 _REMEDY = "Reinstall jnpdispatch where there is a C++17 compiler."
@@ -70,7 +80,8 @@ def _register(library: ctypes.CDLL) -> None:
     )
     stages = {"instantiate": capsule(library.load_form), "execute": capsule(library.run_form)}
     jax.ffi.register_ffi_target(FORM_TARGET, stages)
-    jax.ffi.register_ffi_target(SHARD_TARGET, capsule(library.run_shard))
+    for target, handler in _HANDLERS.items():
+        jax.ffi.register_ffi_target(target, capsule(getattr(library, handler)))
 
 
 def library() -> ctypes.CDLL | None:

@@ -1,5 +1,6 @@
 """Gathers, scatters and casts, by indices that a plan has already checked."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -42,6 +43,16 @@ def cast(x: Any, dtype: DTypeLike) -> Any:
     if _kind(dtype) < _kind(x.dtype):
         return host.each(lambda block: jnp.astype(block, dtype), x)
     return x.astype(dtype)
+
+
+def mapped(f: Callable[..., Any], *arrays: Any, results: int = 1) -> Any:
+    """A function of matrices, over any leading axes, which broadcast. It is for programs."""
+    given, found = (
+        ",".join(f"({name}{i},{name}{i}_)" for i in range(count))
+        for name, count in (("given", len(arrays)), ("found", results))
+    )
+    with jax.numpy_rank_promotion("allow"):
+        return jnp.vectorize(f, signature=f"{given}->{found}")(*arrays)
 
 
 def take(x: Any, indices: Any, axis: int = 0) -> Any:

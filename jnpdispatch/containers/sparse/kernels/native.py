@@ -14,7 +14,7 @@ from ..coordinates import Indices
 from ..layout import Diagonals
 from ..pattern import Pattern
 from . import forms
-from .library import FORM_TARGET, SHARD_TARGET, library
+from .library import FORM_TARGET, LISTED_TARGET, SHARD_TARGET, library
 
 _DTYPES = tuple(map(numpy.dtype, ("float32", "float64", "complex64", "complex128")))  # as Type
 
@@ -25,6 +25,11 @@ def is_wanted() -> bool:
 
 def covers(dtype: Any, *lengths: int) -> bool:
     return dtype in _DTYPES and max(lengths) < 2**31 and library() is not None
+
+
+def suits_pair(shape: Sequence[int], capacities: Sequence[int]) -> bool:
+    """The product of two listings has scratch space for each row and column."""
+    return sum(shape) <= 64 * sum(capacities) + 2**16
 
 
 class _Span(ctypes.Structure):
@@ -144,7 +149,15 @@ def product_pattern(a: Pattern, b: Pattern) -> Pattern:
     return Pattern.of_rows(pointers, columns, (a.shape[0], b.shape[1]))
 
 
+def lower_listed(target: str, ctx: Any, *operands: Any, shape: Sequence[int], **more: Any) -> Any:
+    lengths = numpy.array(shape, numpy.int64)
+    return jax.ffi.ffi_lowering(target)(ctx, *operands, shape=lengths, **more)
+
+
 def lower(ctx: Any, *operands: Any, form: forms.Form, output: int) -> Any:
+    if isinstance(form, forms.Listed | forms.ListedPair):
+        role = numpy.int64(output)
+        return lower_listed(LISTED_TARGET, ctx, *operands, shape=form.shape, output=role)
     if isinstance(form, forms.Shard):
         _, width, height = map(numpy.int64, form.lengths)
         call = jax.ffi.ffi_lowering(SHARD_TARGET)

@@ -8,19 +8,21 @@ from typing import Any
 import jax
 import jax.extend.core
 import jax.numpy as jnp
-from jax import lax
 from jax.interpreters import ad, batching, mlir
 
 from jnpdispatch import extend
 
-from . import forms, native, xla, xla_pair
+from . import binding, forms, native, xla, xla_listed, xla_pair
 from .forms import Form
 
 _product = jax.extend.core.Primitive("sparse_product")
 
 
 def contract(form: Form, output: int, first: Any, second: Any, *indices: Any) -> Any:
-    """The role ``output`` of a form, from the other two in order. They have one dtype."""
+    """The role ``output`` of a form, from the other two in order. They have one dtype.
+
+    Any indices have a batch axis too.
+    """
     params: dict[str, Any] = {"form": form, "output": output, "is_native": native.is_wanted()}
     return _bind(first, second, *indices, **params, tether=_tether())
 
@@ -35,43 +37,38 @@ def _tether() -> Any:
 
 
 def _bind(*operands: Any, form: Form, output: int, **params: Any) -> Any:
-    types = list(map(jax.typeof, operands))
-    if any(axis is not None for found in types for axis in found.sharding.spec):
-        return _in_jax(*operands, form=form, output=output)  # JAX works out the explicit sharding
-    # Inside shard_map, the cast's transpose is the sum that a replicated operand's gradient needs.
-    varying = [found.manual_axis_type.varying for found in types]
-    missing = [tuple(frozenset().union(*varying) - own) for own in varying]
-    operands = tuple(
-        lax.pcast(x, axes, to="varying") if axes else x
-        for x, axes in zip(operands, missing, strict=True)
-    )
-    return _product.bind(*operands, form=form, output=output, **params)
+    if binding.is_explicitly_sharded(operands):  # JAX then works out the result's sharding
+        return _in_jax(*operands, form=form, output=output)
+    return _product.bind(*binding.varying_alike(operands), form=form, output=output, **params)
 
 
-def _in_jax(first: Any, second: Any, *indices: Any, form: Form, output: int) -> Any:
-    shape = forms.result_shape(form, output, first.shape, second.shape)
+def _item_in_jax(form: Form, output: int, first: Any, second: Any, *indices: Any) -> Any:
+    first, second = (x[:, 0] if x.shape[1] == 1 else x for x in (first, second))
+    match form:
+        case forms.Matrix():
+            return xla.matrix(form.pattern, output, first, second)
+        case forms.Shard():
+            return xla.shard(form.lengths, output, first, second, *indices)
+        case forms.Listed():
+            rows, columns = xla_listed.used_rows(indices, -1), indices[1][None]
+            return xla.shard(form.lengths, output, first, second, rows, columns)
+        case forms.Pair():
+            return xla_pair.pair(form.patterns, output, first, second)
+    listings = indices[:3], indices[3:6], indices[6:]
+    return xla_listed.pair(listings, form.shape, output, first, second)
+
+
+def _in_jax(*operands: Any, form: Form, output: int) -> Any:
+    first, second = operands[:2]
+    shape = binding.batch_length(operands), *forms.result_core(form, output, second.shape)
     if 0 in (*first.shape, *second.shape, *shape):
         return jnp.zeros_like(first, shape=shape)
-
-    def item(*operands: Any) -> Any:
-        first, second = (x[:, 0] if x.shape[1] == 1 else x for x in operands)
-        if isinstance(form, forms.Matrix):
-            return xla.matrix(form.pattern, output, first, second)
-        if isinstance(form, forms.Shard):
-            return xla.shard(form, output, first, second, *indices)
-        return xla_pair.pair(form.patterns, output, first, second)
-
-    # In an export a length may be a symbol, which only == can compare.
-    axes = [None if x.shape[0] == 1 else 0 for x in (first, second)]
-    operands = [x[0] if x.shape[0] == 1 else x for x in (first, second)]
-    result = (item if shape[0] == 1 else jax.vmap(item, axes))(*operands)
-    return jnp.expand_dims(result, [0] * (shape[0] == 1) + [-1] * (shape[2] == 1))
+    result = binding.by_item(functools.partial(_item_in_jax, form, output), operands)
+    return result[..., None] if shape[2] == 1 else result
 
 
-def _abstract(first: Any, second: Any, *_: Any, form: Form, output: int, **__: Any) -> Any:
-    like = second if first.sharding.mesh.empty else first
-    shape = forms.result_shape(form, output, first.shape, second.shape)
-    return like.update(shape=shape, weak_type=False)
+def _abstract(*operands: Any, form: Form, output: int, **_: Any) -> Any:
+    return binding.result_type(operands, *forms.result_core(form, output, operands[1].shape))
 
 
 def _bind_in_program(params: tuple[tuple[str, Any], ...], *operands: Any) -> Any:
@@ -111,30 +108,19 @@ def _transpose(cotangent: Any, *operands: Any, output: int, **params: Any) -> li
 
 def _batch(operands: Sequence[Any], axes: Sequence[int | None], **params: Any) -> tuple[Any, int]:
     (first, second, *indices), form, output = operands, params["form"], params["output"]
-    if any(axis is not None for axis in axes[2:]):
+    has_one_pattern = all(axis is None for axis in axes[2:])
+    if isinstance(form, forms.Shard) and not has_one_pattern:
         raise ValueError(
             "A ShardedMatrix cannot be mapped over. Use a SparseArray, or np.to_dense."
         )
-    if axes[0] is None and forms.has_columns(form, output):  # one matrix: more columns
+    if has_one_pattern and axes[0] is None and forms.has_columns(form, output):  # more columns
         second = jnp.moveaxis(second, axes[1], 2)  # type: ignore[arg-type]
         count, columns = second.shape[2:]
         result = _bind(
             first, second.reshape(*second.shape[:2], count * columns), *indices, **params
         )
         return result.reshape(*result.shape[:2], count, columns), 2
-    pairs = zip((first, second), axes, strict=False)
-    both = [x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs]
-    outer, inner = jnp.broadcast_shapes(*(x.shape[:2] for x in both))
-
-    def merged(x: Any) -> Any:
-        if x.shape[:2] == (1, 1):
-            return x[0]
-        return jnp.broadcast_to(x, (outer, inner, *x.shape[2:])).reshape(
-            outer * inner, *x.shape[2:]
-        )
-
-    result = _bind(*map(merged, both), *indices, **params)
-    return result.reshape(outer, inner, *result.shape[1:]), 0
+    return binding.folded(functools.partial(_bind, **params), operands, axes), 0
 
 
 def _lower_in_jax(ctx: Any, *operands: Any, form: Form, output: int, **_: Any) -> Any:
@@ -145,15 +131,14 @@ def _lower_in_jax(ctx: Any, *operands: Any, form: Form, output: int, **_: Any) -
 def _lower_for_cpu(
     ctx: Any, *operands: Any, form: Form, output: int, is_native: bool, **_: Any
 ) -> Any:
-    module, values, indices = ctx.module_context, ctx.avals_in[:2], ctx.avals_in[2:]
-    # XLA can split its own kernels over devices by batch or by columns, but not a custom call.
-    is_wide = any((x.shape[0], x.shape[2]) != (1, 1) for x in values)
+    values, indices = ctx.avals_in[:2], ctx.avals_in[2:]
+    is_wide = binding.batch_length(ctx.avals_in) != 1 or any(x.shape[2] != 1 for x in values)
     if (
         is_native
-        and not module.lowering_parameters.for_export
-        and not (is_wide and getattr(module.axis_context, "num_devices", 1) > 1)
+        and binding.can_call_native(ctx, is_wide)
         and all(x.dtype == jnp.int32 for x in indices)
         and native.covers(values[0].dtype, *form.lengths)
+        and (not isinstance(form, forms.ListedPair) or native.suits_pair(form.shape, form.lengths))
     ):
         return native.lower(ctx, *operands, form=form, output=output)
     return _lower_in_jax(ctx, *operands, form=form, output=output)

@@ -1,16 +1,18 @@
 """Products of unbatched leaves: the primitive in a program, or its stand-ins on the host."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy
 
 from jnpdispatch.extend import accumulator
 
-from ..coordinates import locate
+from ..coordinates import Shape, locate
 from ..pattern import Pattern
 from ..plan import matrices
 from . import forms, host, leaves, native
-from .moves import take
+from .moves import mapped, take
 from .primitives import contract
 
 _ELEMENTS_AT_ONCE = 2**18
@@ -37,15 +39,27 @@ def multiply(pattern: Pattern, leaf: Any, x: Any, transposed: bool) -> Any:
     return matrices.as_scipy(pattern, leaves.unpack(pattern, leaf), transposed) @ x
 
 
+def multiply_listed(
+    shape: Shape, listing: Sequence[Any], values: Any, x: Any, transposed: bool = False
+) -> Any:
+    """The same for traced indices, in a program. They and the values have one row."""
+    form, output = forms.Listed(shape, values.shape[1]), forms.X if transposed else forms.Y
+    return contract(form, output, values[..., None], x[None], *listing)[0]
+
+
 def sampled(pattern: Pattern, y: Any, x: Any) -> Any:
-    """The leaf of ``y @ x.T`` on a pattern, for matrices of one dtype."""
+    """The leaf of ``y @ x.mT`` on a pattern. They have one dtype, and leading axes broadcast."""
     if not host.is_running():
-        return contract(forms.Matrix(pattern.interned), forms.VALUES, x[None], y[None])[:, :, 0]
-    (rows, columns), values = pattern.coords, numpy.empty(pattern.nnz, x.dtype)
-    x, step = numpy.ascontiguousarray(x), _ELEMENTS_AT_ONCE // (x.shape[1] + 1) + 1
+        form = forms.Matrix(pattern.interned)
+        return mapped(lambda y, x: contract(form, forms.VALUES, x[None], y[None])[..., 0], y, x)
+    batch = numpy.broadcast_shapes(y.shape[:-2], x.shape[:-2])
+    (rows, columns), values = pattern.coords, numpy.empty((*batch, pattern.nnz), x.dtype)
+    x = numpy.ascontiguousarray(x)
+    step = _ELEMENTS_AT_ONCE // (math.prod(batch) * x.shape[-1] + 1) + 1
     for start in range(0, pattern.nnz, step):
         part = slice(start, start + step)
-        numpy.einsum("ij,ij->i", take(y, rows[part]), take(x, columns[part]), out=values[part])
+        factors = take(y, rows[part], -2), take(x, columns[part], -2)
+        numpy.einsum("...ij,...ij->...i", *factors, out=values[..., part])
     return leaves.pack(pattern, values)
 
 

@@ -13,12 +13,12 @@ import jax.numpy as jnp
 import numpy
 from jax import lax
 
-from ..coordinates import Indices
+from ..coordinates import Indices, Shape
 from ..layout import Chunks, Diagonals, Part, RowMajor
 from ..pattern import Pattern
 from ..plan.matrices import transposition
 from . import leaves
-from .forms import VALUES, Shard, X, Y
+from .forms import VALUES, X, Y
 from .moves import add_at, as_index, constant, take, take_or
 
 _FEWEST_COLUMNS = 4
@@ -225,10 +225,10 @@ def matrix(pattern: Pattern, output: int, first: jax.Array, second: jax.Array) -
 
 
 def shard(
-    form: Shard, output: int, first: Any, second: Any, rows: jax.Array, columns: jax.Array
+    lengths: Shape, output: int, first: Any, second: Any, rows: jax.Array, columns: jax.Array
 ) -> Any:
     """``columns`` is by position in a chunk, and chunk. An entry outside the shape is padding."""
-    _, width, height = form.lengths
+    _, width, height = lengths
     real = (columns >= 0) & (columns < width) & (rows >= 0) & (rows < height)
 
     def at(x: jax.Array, index: jax.Array, j: int) -> jax.Array:

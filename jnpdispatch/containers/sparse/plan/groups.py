@@ -22,7 +22,7 @@ class Groups:
     ) -> None:
         self._operand, shape = (pattern, batch), batch + pattern.shape
         kept = [axis for axis in range(len(shape)) if axis not in axes]
-        self.axes, self.length = axes, math.prod(shape[axis] for axis in axes)
+        self.axes = axes
         self.order: Indices | None = None  # if they are in order already
         self.pattern: Pattern | None = None  # of a sparse result
         if not kept:

@@ -12,40 +12,19 @@ from jnpdispatch import extend
 from jnpdispatch.extend import Call
 from jnpdispatch.extend import namespace as np
 
+from .. import vanishing
 from ..array import SparseArray, is_sparse
-from ..assembly import is_host_scalar, is_host_zero
+from ..assembly import is_host_zero
 from ..construct import zeros
 from ..kernels import host, leaves, moves
 from ..plan.supports import Operand, Support, support
 from .operands import from_values, gather, values
 from .planned import composite, placement, planned, rule
 
-# Zero wherever the first operand is, whatever the second.
-_ZERO_WITH_FIRST = (
-    "divide",
-    "floor_divide",
-    "remainder",
-    "fmod",
-    "divmod",
-    "ldexp",
-    "left_shift",
-    "right_shift",
-    "copysign",
-)
 
-
-def _shape(call: Call) -> tuple[int, ...]:
-    try:
-        shape: tuple[int, ...] = jnp.broadcast_shapes(*map(np.shape, call.operands))
-    except ValueError:
-        call.abstract()  # the function has its own error
-        raise
-    return shape
-
-
-def _support(call: Call, terms: Sequence[Sequence[int]]) -> Support | None:
+def _support(call: Call, terms: vanishing.Terms) -> Support | None:
     """None if there is one pattern and otherwise scalars. Then batch axes can stay as they are."""
-    sparse, shape = list(filter(is_sparse, call.operands)), _shape(call)
+    sparse, shape = list(filter(is_sparse, call.operands)), vanishing.result_shape(call)
     first = sparse[0]._pattern
     if all(first.equals(x._pattern) if is_sparse(x) else not np.ndim(x) for x in call.operands):
         return None
@@ -101,27 +80,10 @@ def _on_one_pattern(call: Call) -> Any:
 
 
 def _plan(call: Call) -> Support | None:
-    numbers = range(sum(map(is_sparse, call.operands)))
-    if extend.ZERO_ABSORBING in call.traits:
-        return _support(call, [numbers])
-    return _support(call, [[0]] if call.name in _ZERO_WITH_FIRST else [[i] for i in numbers])
+    return _support(call, vanishing.terms(call, is_sparse))
 
 
 _planned_result = planned(_plan, _evaluate, trace_scalars=True)
-
-
-def _keeps_zero(call: Call) -> bool:
-    if extend.ZERO_ABSORBING in call.traits or extend.ZERO_PRESERVING_UNARY in call.traits:
-        return True
-    if call.name in _ZERO_WITH_FIRST:
-        return is_sparse(call.operands[0])
-    if all(map(is_sparse, call.operands)) and extend.ZERO_PRESERVING_BINARY in call.traits:
-        return True
-    if not all(is_sparse(x) or is_host_scalar(x) for x in call.operands):
-        return False
-    with extend.probing():
-        at_zero = call.map(lambda x: numpy.zeros((), x.dtype))
-    return not any(numpy.asarray(leaf) != 0 for leaf in jax.tree.leaves(at_zero))
 
 
 @rule(
@@ -129,7 +91,7 @@ def _keeps_zero(call: Call) -> bool:
     note="sparse when zeros stay zeros, judging by the function and its Python scalars.",
 )
 def elementwise(call: Call) -> Any:
-    if call.name in ("where", "select") or not _keeps_zero(call):
+    if not vanishing.keeps_zero(call, is_sparse):
         return NotImplemented
     if call.kwargs.get("device") is not None:
         return jax.device_put(call.apply(device=None), call.options.device)
@@ -137,13 +99,8 @@ def elementwise(call: Call) -> Any:
 
 
 def _plan_choice(call: Call) -> Support | None:
-    condition, chosen, other = call.operands
-    vanishes = [is_sparse(x) or is_host_zero(x) for x in (chosen, other)]
-    if not vanishes[1] or not (vanishes[0] or is_sparse(condition)):
-        return NotImplemented  # type: ignore[no-any-return]
-    leading = is_sparse(condition) + is_sparse(chosen)
-    terms: list[Sequence[int]] = [[leading]] if is_sparse(other) else []
-    return _support(call, terms if is_host_zero(chosen) else [*terms, range(leading)])
+    terms = vanishing.choice_terms(call, is_sparse)
+    return NotImplemented if terms is None else _support(call, terms)
 
 
 _select = planned(_plan_choice, _evaluate)

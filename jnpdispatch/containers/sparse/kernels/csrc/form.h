@@ -1,7 +1,8 @@
 // A product as a trilinear form. It has three roles, and any two of them give the third.
 //
-// Invariant: a form checks its indices when it is made, and keeps its own copy of them. Contract
-// checks the buffers' shapes against the form. So no kernel can leave its buffers.
+// Invariant: a form checks its indices when it is made and keeps its own copy of them, or else
+// checks each as it reads it. Contract checks the buffers' shapes against the form. So no kernel
+// can leave its buffers.
 #pragma once
 
 #include <sys/mman.h>
@@ -61,7 +62,7 @@ struct Operands {
   Type type;
   int output;
   std::array<void*, 3> data;
-  int64_t columns;
+  int64_t columns, item;
 };
 
 class Form {
@@ -95,21 +96,16 @@ inline void Contract(const Form& form, Type type, int64_t output, Buffer first, 
   int64_t bytes = 0;
   WithType(type, [&](auto zero) { bytes = sizeof(zero); });
   PreferHugePages(result.data, result.batch * result.length * result.columns * bytes);
-  auto run = [&](int64_t item, const Pool& threads) {
-    Operands operands{type, int(output), {}, columns};
+  const int64_t work = form.Work() * columns * result.batch;
+  pool.RunBatch(result.batch, work, [&](int64_t item, const Pool& threads) {
+    Operands operands{type, int(output), {}, columns, item};
     for (int role = 0; role < 3; ++role) {
       const Buffer& b = buffers[role];
       operands.data[role] =
           (char*)b.data + (b.batch == 1 ? 0 : item) * b.length * b.columns * bytes;
     }
     form.Run(operands, threads);
-  };
-  const int64_t work = form.Work() * columns * result.batch;
-  if (result.batch >= 4 * pool.ThreadsFor(work)) {
-    pool.Run(result.batch, work, [&](int64_t item, int64_t) { run(item, Pool()); });
-  } else {
-    for (int64_t item = 0; item < result.batch; ++item) run(item, pool);
-  }
+  });
 }
 
 // Cuts the rows into blocks of about equal work, given the work before each row.

@@ -8,14 +8,14 @@
 #include <string>
 #include <system_error>
 
+#include "calls.h"
+#include "listed_calls.h"
 #include "matrix.h"
 #include "pair.h"
 #include "shard.h"
-#include "xla/ffi/api/ffi.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
-namespace ffi = xla::ffi;
 using namespace jnpdispatch;
 
 namespace {
@@ -28,20 +28,6 @@ using Longs = Span<const int64_t>;
 std::mutex names_lock;
 std::multimap<std::string, std::weak_ptr<const Form>, std::less<>> names;
 
-// Returns what went wrong, or null.
-template <typename F>
-const char* Try(F f) {
-  thread_local std::string problem;
-  try {
-    f();
-    return nullptr;
-  } catch (const std::bad_alloc&) {
-    return "out of memory";
-  } catch (const std::logic_error& error) {
-    return (problem = error.what()).c_str();
-  }
-}
-
 // Outside a program there is no pool of XLA's to use.
 Pool OwnThreads() {
   static const int64_t threads = std::thread::hardware_concurrency();
@@ -53,36 +39,10 @@ Pool OwnThreads() {
   });
 }
 
-Pool XlaThreads(ffi::ThreadPool& pool) {
-  return Pool(pool.num_threads(),
-              [&pool](std::function<void()> help) { pool.Schedule(std::move(help)); });
-}
-
 struct Loaded {
   static inline ffi::TypeId id = {};
   Handle form;
 };
-
-Type TypeOf(const ffi::AnyBuffer& buffer) {
-  switch (buffer.element_type()) {
-    case ffi::F32: return Type::kFloat32;
-    case ffi::F64: return Type::kFloat64;
-    case ffi::C64: return Type::kComplex64;
-    case ffi::C128: return Type::kComplex128;
-    default: throw std::invalid_argument("there is no kernel for this dtype");
-  }
-}
-
-Buffer Read(const ffi::AnyBuffer& buffer, Type type) {
-  const auto shape = buffer.dimensions();
-  Require(shape.size() == 3 && TypeOf(buffer) == type, "an operand has the wrong rank or dtype");
-  return {buffer.untyped_data(), shape[0], shape[1], shape[2]};
-}
-
-ffi::Error AsError(const char* problem) {
-  if (!problem) return ffi::Error::Success();
-  return ffi::Error::InvalidArgument(std::string("jnpdispatch's sparse product: ") + problem);
-}
 
 ffi::ErrorOr<std::unique_ptr<Loaded>> Load(std::string_view name, int64_t) {
   const std::lock_guard lock(names_lock);
@@ -155,6 +115,17 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(run_shard, RunShard,
                                   .Attr<int64_t>("height")
                                   .Attr<int64_t>("width")
                                   .Attr<int64_t>("output"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(run_listed, RunListed, BindListed().Attr<int64_t>("output"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(run_ordering, RunOrdering, BindListed());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(run_product_pattern, RunProductPattern, BindListed());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(run_check, RunCheck,
+                              ffi::Ffi::Bind()
+                                  .Arg<ffi::BufferR0<ffi::S32>>()
+                                  .Ret<ffi::BufferR0<ffi::PRED>>()
+                                  .Attr<std::string_view>("before")
+                                  .Attr<std::string_view>("after"));
 #pragma GCC visibility pop
 
 EXPORT const void* state_type_id() { return &Loaded::id; }

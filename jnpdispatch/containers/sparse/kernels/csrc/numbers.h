@@ -107,6 +107,17 @@ void ForTiles(int64_t k, F f) {
   if (k & 1) f(Lanes<T, 1>{}, column);
 }
 
+// The same, with tiles that fill half of AVX2's registers. It suits a loop of unknown length.
+template <typename T, typename F>
+void ForWideTiles(int64_t k, F f) {
+  int64_t column = 0;
+  if constexpr (std::is_floating_point_v<T>) {
+    constexpr int kWidest = 256 / sizeof(T);
+    for (; column + kWidest <= k; column += kWidest) f(Lanes<T, kWidest>{}, column);
+  }
+  ForTiles<T>(k - column, [&](auto lanes, int64_t at) { f(lanes, column + at); });
+}
+
 template <typename T>
 T Dot(const T* y, const T* x, int64_t k) {
   T sum{};

@@ -44,6 +44,15 @@ class Pool {
     if (job->error) std::rethrow_exception(job->error);
   }
 
+  // Calls task(item, pool). Many items are shared out whole, and each of a few has every thread.
+  template <typename F>
+  void RunBatch(int64_t count, int64_t work, F task) const {
+    if (count >= 4 * ThreadsFor(work)) {
+      return Run(count, work, [&](int64_t item, int64_t) { task(item, Pool()); });
+    }
+    for (int64_t item = 0; item < count; ++item) task(item, *this);
+  }
+
  private:
   struct Job {
     Job(int64_t count, const std::function<void(int64_t, int64_t)>* task)
@@ -55,7 +64,7 @@ class Pool {
       for (int64_t i; (i = next.fetch_add(1)) < count;) {
         try {
           (*task)(i, worker);
-        } catch (const std::bad_alloc&) {
+        } catch (const std::exception&) {  // for the caller to throw
           if (!failed.exchange(true)) error = std::current_exception();
         }
         finished.fetch_add(1, std::memory_order_release);

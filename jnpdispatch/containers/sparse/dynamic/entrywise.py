@@ -1,0 +1,101 @@
+"""Calling a function on stored values, so that the unused slots cannot spoil any result."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.extend.core
+import jax.numpy as jnp
+from jax import lax
+
+from jnpdispatch import extend
+
+from ..kernels import checks
+from . import slots as kernels
+from .slots import Parts, Slots, kernel
+
+_WHO = "DynamicArray.map"
+_DIFFERENT = f"{_WHO}: the arrays must have one pattern"
+_REMEDY = "Put one on the other's with np.sparse.extract, or use an elementwise function."
+
+
+@kernel()
+def filled(slots: Slots, operands: Sequence[Any]) -> list[jax.Array]:
+    """Operands of one shape, whose unused slots repeat the first entry, or are one if none is used.
+
+    A function is finite there if it is at that entry. At a zero it might not be, and then a zero
+    cotangent would give its other arguments NaN.
+    """
+    mask = slots.mask
+    shape = jnp.broadcast_shapes(mask.shape, *(x.shape for x in operands))
+
+    def fill(x: Any) -> jax.Array:
+        x = jnp.broadcast_to(x, shape)
+        first = jnp.where(mask[..., :1], x[..., :1], jnp.ones_like(x[..., :1]))
+        return jnp.where(mask, x, lax.stop_gradient(first))
+
+    return list(map(fill, operands))
+
+
+@kernel()
+def cleared(slots: Slots, result: Any) -> Any:
+    """A function's result as a leaf, which is never weakly typed."""
+    return kernels.used(slots, result).astype(result.dtype)
+
+
+def _combines_slots(jaxpr: Any, given: Sequence[Any], capacity: int) -> bool:
+    """Whether a step makes the axis of slots vanish, as a sum over it does."""
+    reached = set(map(id, given))
+    for step in jaxpr.eqns:
+        used = [id(var) in reached for var in step.invars]
+        if not any(used):
+            continue
+        if not any(capacity in getattr(var.aval, "shape", ()) for var in step.outvars):
+            return True
+        for inner in jax.extend.core.jaxprs_in_params(step.params):
+            passed = [
+                var for var, is_used in zip(inner.invars[::-1], used[::-1], strict=False) if is_used
+            ]
+            if _combines_slots(inner, passed, capacity):
+                return True
+        reached.update(
+            id(var) for var in step.outvars if capacity in getattr(var.aval, "shape", ())
+        )
+    return False
+
+
+@kernel()
+def _differences(slots: Slots, other: Slots) -> jax.Array:
+    (rows, columns), (other_rows, other_columns) = slots.coords, other.coords
+    differs = (rows != other_rows) | (columns != other_columns)
+    count = differs.sum(-1, jnp.int32, keepdims=True) + jnp.maximum(other.count - slots.capacity, 0)
+    return checks.finding(count > 0, count)
+
+
+def apply(f: Callable[..., Any], slots: Slots, values: Any, others: Sequence[Parts]) -> Parts:
+    operands, found = [values], []
+    for other, theirs in others:
+        if other.shape != slots.shape:
+            raise ValueError(f"{_DIFFERENT}, but have the shapes {slots.shape} and {other.shape}.")
+        if not other.is_same(slots):
+            other, theirs = kernels.resized(other, theirs, slots.capacity)
+            found.append(_differences(slots, other))
+        operands.append(theirs)
+    given = [x[..., 0, :] for x in filled(slots, operands)]
+    program = jax.make_jaxpr(lambda *given: jnp.asarray(f(*given)))(*given)
+    if _combines_slots(program.jaxpr, program.jaxpr.invars, slots.capacity):
+        raise extend.DispatchError(
+            f"{_WHO}: the function combines the values, and so would see the unused slots. Use "
+            "A.values, A.mask and A.with_values, or reduce A itself."
+        )
+    (result,) = jax.extend.core.jaxpr_as_fun(program)(*given)
+    if result.shape[-1:] != (slots.capacity,):
+        raise ValueError(
+            f"{_WHO}: the function must keep the last axis of the values, {given[0].shape}, but "
+            f"gave the shape {result.shape}."
+        )
+    parts = slots, cleared(slots, result[..., None, :])
+    problem = checks.Problem(ValueError, f"{_DIFFERENT}, but {{}} of their slots differ. {_REMEDY}")
+    for finding in found:
+        parts = kernels.checked(*parts, {problem: finding})
+    return parts

@@ -1,0 +1,168 @@
+// The form y·(A @ x), for a listing. Its roles are A, x and y.
+//
+// Entries may come in any order, and may repeat. Sorted ones are quicker.
+#pragma once
+
+#include "listing.h"
+
+namespace jnpdispatch {
+
+class Listed final : public Form {
+ public:
+  explicit Listed(Listings listings) : listings_(listings) {}
+
+  int64_t Length(int role) const override {
+    return role == 0 ? listings_.capacity() : role == 1 ? listings_.width : listings_.height;
+  }
+  bool HasColumns(int role) const override { return role != 0; }
+  int64_t Work() const override { return listings_.capacity(); }
+
+  void Run(const Operands& o, const Pool& pool) const override {
+    WithType(o.type, [&](auto zero) {
+      using T = decltype(zero);
+      T *data = (T*)o.data[0], *x = (T*)o.data[1], *y = (T*)o.data[2];
+      Listing a = listings_[o.item];
+      if (o.output == 0) {
+        std::fill(data + a.count, data + Length(0), zero);
+        return Sample<T>(a, data, x, y, o.columns, pool);
+      }
+      if (o.output == 1) a = {a.columns, a.rows, a.count, a.width, a.height}, std::swap(x, y);
+      if (!AddByRows<T>(a, data, x, y, o.columns, pool)) {
+        AddInShares<T>(a, data, x, y, o.columns, pool);
+      }
+    });
+  }
+
+ private:
+  static constexpr int64_t kAhead = 8;  // entries to prefetch
+
+  static int64_t BlockLength(int64_t k) { return std::max<int64_t>((1 << 15) / (k + 1), 2048); }
+
+  // The address is a number, since the row may be outside the array.
+  template <typename Lanes, typename T>
+  static void Prefetch(const Lanes&, const T* array, int64_t row, int64_t k) {
+    const uintptr_t address = uintptr_t(array) + uintptr_t(row) * k * sizeof(T);
+    for (size_t at = 0; at < sizeof(Lanes); at += 64) __builtin_prefetch((void*)(address + at));
+  }
+
+  template <typename T>
+  static void Sample(const Listing a, T* data, const T* x, const T* y, int64_t k,
+                     const Pool& pool) {
+    const int64_t step = BlockLength(k);
+    pool.Run((a.count + step - 1) / step, a.count * k, [=](int64_t block, int64_t) {
+      auto fill = [=](auto product) {
+        for (int64_t e = block * step, end = std::min(e + step, a.count); e < end; ++e) {
+          const int64_t row = a.rows[e], column = a.columns[e];
+          const bool is_entry = IsBelow(row, a.height) && IsBelow(column, a.width);
+          data[e] = is_entry ? product(e, y + row * k, x + column * k) : T{};
+        }
+      };
+      if (k == 1) return fill([](int64_t, const T* u, const T* v) { return *u * *v; });
+      Vectorized([=] {
+        fill([=](int64_t e, const T* u, const T* v) {
+          const int64_t next = std::min(e + kAhead, a.count - 1);
+          T sum{};
+          ForWideTiles<T>(k, [&](auto lanes, int64_t at) {
+            Prefetch(lanes, x + at, a.columns[next], k);
+            Prefetch(lanes, y + at, a.rows[next], k);
+            lanes.AddProducts(u + at, v + at);
+            sum += lanes.Sum();
+          });
+          return sum;
+        });
+      });
+    });
+  }
+
+  // Sets the rows of y from `low` to `high` to what some entries give them. Returns false if one of
+  // those is in another row.
+  template <typename T>
+  static bool Add(const Listing a, int64_t begin, int64_t end, int64_t low, int64_t high,
+                  const T* data, const T* x, T* y, int64_t k) {
+    std::fill(y + low * k, y + high * k, T{});
+    if (k == 1) {
+      auto add = [=](int64_t e) {
+        const int64_t row = a.rows[e], column = a.columns[e];
+        if (__builtin_expect(!IsBelow(row - low, high - low), 0)) return !IsBelow(row, a.height);
+        if (__builtin_expect(IsBelow(column, a.width), 1)) y[row] += data[e] * x[column];
+        return true;
+      };
+      // No branch on where a row ends. Four places at once, so that no sum waits for the last.
+      const int64_t quarter = (end - begin) / 4;
+      for (int64_t e = begin; e < begin + quarter; ++e) {
+        if (!(add(e) && add(e + quarter) && add(e + 2 * quarter) && add(e + 3 * quarter))) {
+          return false;
+        }
+      }
+      for (int64_t e = begin + 4 * quarter; e < end; ++e) {
+        if (!add(e)) return false;
+      }
+      return true;
+    }
+    bool fits = true;
+    Vectorized([=, &fits] {
+      for (int64_t first = begin, e = begin; first < end; first = std::max(e, first + 1)) {
+        const int64_t row = a.rows[first], limit = std::min(first + 64, end);
+        if (!IsBelow(row, a.height)) continue;
+        if (!IsBelow(row - low, high - low)) return void(fits = false);
+        ForWideTiles<T>(k, [&](auto sum, int64_t at) {
+          Prefetch(sum, y + at, a.rows[std::min(first + kAhead, end - 1)], k);
+          for (e = first; e < limit && a.rows[e] == row; ++e) {
+            Prefetch(sum, x + at, a.columns[std::min(e + kAhead, end - 1)], k);
+            const int64_t column = a.columns[e];
+            if (IsBelow(column, a.width)) sum.AddScaled(data[e], x + column * k + at);
+          }
+          sum.AddTo(y + row * k + at);
+        });
+      }
+    });
+    return fits;
+  }
+
+  // Each block of entries claims the rows up to the next block's first. That fails, and then
+  // returns false, if the rows are not sorted.
+  template <typename T>
+  static bool AddByRows(const Listing a, const T* data, const T* x, T* y, int64_t k,
+                        const Pool& pool) {
+    std::vector<int64_t> begins{0}, lows{0};
+    for (int64_t e = BlockLength(k); e < a.count; e += BlockLength(k)) {
+      while (e < a.count && a.rows[e] == a.rows[e - 1]) ++e;
+      if (e == a.count || !IsBelow(a.rows[e], a.height)) continue;
+      if (a.rows[e] < lows.back()) return false;
+      begins.push_back(e), lows.push_back(a.rows[e]);
+    }
+    begins.push_back(a.count), lows.push_back(a.height);
+    std::atomic<bool> is_sorted{true};
+    pool.Run(begins.size() - 1, (a.count + a.height) * k, [&](int64_t i, int64_t) {
+      if (is_sorted && !Add(a, begins[i], begins[i + 1], lows[i], lows[i + 1], data, x, y, k)) {
+        is_sorted = false;
+      }
+    });
+    return is_sorted;
+  }
+
+  // Shares of the entries add up apart, and then in order. The first uses the result itself.
+  template <typename T>
+  static void AddInShares(const Listing a, const T* data, const T* x, T* y, int64_t k,
+                          const Pool& pool) {
+    const int64_t size = a.height * k;
+    const int64_t count = std::min(pool.ThreadsFor(a.count * k), 1 + a.count / (2 * a.height + 1));
+    const std::unique_ptr<T[]> others(new T[(count - 1) * size]);
+    PreferHugePages(others.get(), (count - 1) * size * sizeof(T));
+    pool.Run(count, a.count * k, [&](int64_t s, int64_t) {
+      T* sums = s ? others.get() + (s - 1) * size : y;
+      Add(a, a.count * s / count, a.count * (s + 1) / count, 0, a.height, data, x, sums, k);
+    });
+    constexpr int64_t kStep = 4096;
+    pool.Run((size + kStep - 1) / kStep, (count - 1) * size, [&](int64_t i, int64_t) {
+      for (int64_t s = 0; s + 1 < count; ++s) {
+        const T* sums = others.get() + s * size;
+        for (int64_t j = i * kStep; j < std::min((i + 1) * kStep, size); ++j) y[j] += sums[j];
+      }
+    });
+  }
+
+  Listings listings_;
+};
+
+}  // namespace jnpdispatch
