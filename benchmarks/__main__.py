@@ -6,7 +6,7 @@ import jax
 
 import jnpdispatch as np
 
-from . import blocks, dispatch, eager, growth, race, sparse, views
+from . import blocks, dispatch, eager, graphs, growth, race, sparse, views
 
 SUITES = {
     "dispatch": dispatch.run,
@@ -15,6 +15,7 @@ SUITES = {
     "eager": eager.run,
     "sparse": sparse.run,
     "growth": growth.run,
+    "graphs": graphs.run,
     "large-float32": lambda: sparse.run_large("float32"),
     "large-float64": lambda: sparse.run_large("float64"),
     "patterns": sparse.run_dropped_patterns,

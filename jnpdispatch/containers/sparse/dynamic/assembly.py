@@ -17,6 +17,7 @@ from .. import assembly
 from ..assembly import IndexRangeError
 from ..coordinates import Coords, Shape, delinearize, group, linearize
 from ..kernels import checks, host, moves
+from ..kernels.moves import as_int32
 from . import slots as kernels
 from .slots import MOST, Parts, Slots, kernel
 
@@ -89,13 +90,6 @@ def _range_problems(who: str, axis: int, shape: Shape) -> list[checks.Problem]:
         checks.Problem(IndexRangeError, f"{who}: the index {{}} is {cause}{place}")
         for cause in ("negative, and so ", "")
     ]
-
-
-def as_int32(indices: Any) -> Any:
-    """An index that does not fit stays out of range."""
-    xp, limits = numpy if isinstance(indices, numpy.ndarray) else jnp, numpy.iinfo(indices.dtype)
-    ends = (indices.dtype.type(end) for end in (max(limits.min, -MOST), min(limits.max, MOST)))
-    return xp.clip(indices, *ends).astype(numpy.int32)
 
 
 @kernel("shape", "capacity")

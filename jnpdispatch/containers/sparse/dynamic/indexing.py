@@ -10,8 +10,8 @@ from jnpdispatch.extend import Call
 from jnpdispatch.extend import namespace as np
 
 from ..assembly import IndexRangeError, is_host_zero
-from ..kernels import checks, xla_listed
-from ..kernels.moves import mapped
+from ..kernels import checks, listings, xla_listed
+from ..kernels.moves import as_int32, mapped, wrapped
 from . import assembly
 from . import slots as kernels
 from .array import DynamicArray, is_dynamic
@@ -23,14 +23,12 @@ _HINTS = ("indices_are_sorted", "unique_indices")
 _WHOLE = slice(None)
 
 
-def _wrapped(index: Any, length: int) -> Any:
-    """As ``int32``, with a negative index counted from the end. It may still be out of range."""
-    index = assembly.as_int32(index if assembly.is_traced(index) else numpy.asarray(index))
-    return index + (index < 0).astype(index.dtype) * length
+def _read(index: Any) -> Any:
+    return index if assembly.is_traced(index) else numpy.asarray(index)
 
 
 def _clamped(index: Any, length: int) -> Any:
-    return _wrapped(index, length).clip(0, length - 1)
+    return wrapped(_read(index), length).clip(0, length - 1)
 
 
 @kernel("step", "length")
@@ -45,7 +43,7 @@ def _row_slice(slots: Slots, values: Any, start: Any, step: int, length: int) ->
 def _rows(slots: Slots, values: Any, wanted: Any, capacity: int) -> Parts:
     def one(*listing: Any) -> tuple[Any, ...]:
         starts, lengths = xla_listed.row_ranges([x[0] for x in listing], wanted)
-        rows, sources, _ = xla_listed.ranges(starts, lengths, capacity)
+        rows, sources, _ = xla_listed.ranges(starts, lengths, capacity, listings.owners)
         wraps = lengths.astype(jnp.float32).sum() > 0.99 * kernels.MOST
         count = jnp.where(wraps, kernels.MOST, lengths.sum(dtype=jnp.int32))
         return rows[None], sources[None], count[None, None]
@@ -143,12 +141,12 @@ def take(call: Call) -> Any:
     if axis < -2 or np.ndim(index) != 1 or extend.is_container(index):
         return NotImplemented
     length, fill = x.shape[axis], call.options.fill_value
-    index = index if assembly.is_traced(index) else numpy.asarray(index)
+    index = _read(index)
     if mode in ("wrap", "clip"):
-        index = assembly.as_int32(index)
+        index = as_int32(index)
         wanted = index % length if mode == "wrap" else index.clip(0, length - 1)
     else:
-        wanted = _wrapped(index, length)
+        wanted = wrapped(index, length)
     is_outside = (wanted < 0) | (wanted >= length)
     needs_check = mode not in ("wrap", "clip") and not is_host_zero(fill)
     if needs_check and not assembly.is_traced(wanted) and is_outside.any():
@@ -160,7 +158,7 @@ def take(call: Call) -> Any:
             f"{call}: the index {{}} is out of range for an axis of length {length}, and a sparse "
             "array cannot be filled with NaN. Pass fill_value=0 or mode='clip'.",
         )
-        found = checks.finding(is_outside, assembly.as_int32(index))
+        found = checks.finding(is_outside, as_int32(index))
         result = DynamicArray._new(*kernels.checked(*result._parts, {problem: found}))
     return flipped(result) if axis == -1 else result
 

@@ -1,5 +1,6 @@
 """The kernels behind products. Their operands have one dtype, and batches broadcast."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,11 +34,10 @@ def sampled(slots: Slots, y: Any, x: Any) -> Any:
 @kernel("capacity")
 def product_slots(a: Slots, b: Slots, capacity: int) -> Slots:
     """Those of ``A @ B``, for two in row-major order. They may not fit."""
-
-    def one(*indices: Any) -> Any:
-        return tuple(listings.find(*indices, shape=(*a.shape, b.shape[1]), capacity=capacity))
-
-    rows, columns, count = mapped(one, *a.listing, *b.listing, results=3)
+    find = functools.partial(
+        listings.find, listings.ProductPattern((*a.shape, b.shape[1]), capacity)
+    )
+    rows, columns, count = mapped(find, *a.listing, *b.listing, results=3)
     return Slots(rows, columns, count, (a.shape[0], b.shape[1]))
 
 

@@ -13,7 +13,7 @@ from jnpdispatch.extend import Call
 
 from .. import reducers
 from ..coordinates import Shape
-from ..kernels import products, segments, xla_listed
+from ..kernels import listings, products, segments, xla_listed
 from ..kernels.xla_listed import add_at, get, places
 from . import slots as kernels
 from .array import DynamicArray, is_dynamic
@@ -111,7 +111,7 @@ class Numbered(reducers.Grouped):
             positions < self.spread(sizes), self.spread(starts) + positions.astype(jnp.int32), -1
         )
         is_stored = add_at(jnp.zeros_like(at, bool), at, jnp.ones_like(at, bool))
-        owners, _, _ = xla_listed.ranges(starts, sizes, total)
+        owners, _, _ = xla_listed.ranges(starts, sizes, total, listings.owners)
         gaps, ranks = jnp.where(is_stored, self.count, owners), places(total) - get(starts, owners)
         first = sizes.at[gaps].min(ranks, mode="drop") if total and self.count else sizes
         return positions, first.astype(dtype)

@@ -120,10 +120,8 @@ def order(coords: Sequence[Any], shape: Shape, capacity: int, is_ordered: bool =
     """
     rows, columns = jnp.broadcast_arrays(*coords)
     count = jnp.full((1, 1), rows.shape[-1], jnp.int32)
-    find = functools.partial(listings.find, shape=shape, capacity=capacity, is_ordered=is_ordered)
-    rows, columns, count, targets = mapped(
-        lambda *given: tuple(find(*given)), rows, columns, count, results=4
-    )
+    find = functools.partial(listings.find, listings.Ordering(shape, capacity, is_ordered))
+    rows, columns, count, targets = mapped(find, rows, columns, count, results=4)
     return Slots(rows, columns, count, shape), targets
 
 

@@ -18,8 +18,8 @@ import numpy
 
 from ..assembly import concrete
 from ..coordinates import Indices, Shape, every_position
-from ..kernels import host
-from ..kernels.moves import take
+from ..kernels import host, listings
+from ..kernels.moves import as_int32, take, wrapped
 
 if TYPE_CHECKING:
     from jax.experimental.sparse import BCOO, BCSR
@@ -64,6 +64,16 @@ def canonical(x: "BCOO | BCSR", is_linear: bool = False) -> "BCOO":
     counted = with_data(x, x.data.astype(jnp.int32)) if x.dtype == bool else x
     summed = counted.sum_duplicates(nse=x.nse if x.n_sparse else 1, remove_zeros=False)
     return with_data(summed, summed.data.astype(x.dtype))
+
+
+def listing(x: "BCOO | BCSR") -> list[jax.Array]:
+    """Of one matrix, for the kernels that skip what is out of range and add up repeats."""
+    if hasattr(x, "indptr"):
+        coords = listings.owners(as_int32(x.indptr), x.nse) - 1, x.indices
+    else:
+        coords = x.indices[:, 0], x.indices[:, 1]
+    rows, columns = (wrapped(c, length)[None] for c, length in zip(coords, x.shape, strict=True))
+    return [rows, columns, jnp.full((1, 1), x.nse, jnp.int32)]
 
 
 def as_matrices(x: "BCOO | BCSR") -> "BCOO":

@@ -3,17 +3,21 @@
 They are registered by name, since importing their modules takes about a second.
 """
 
+import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from jnpdispatch import extend
 from jnpdispatch.extend import Call
+from jnpdispatch.extend import namespace as np
 
 from ..array import SparseArray, is_sparse, to_coo
 from ..assembly import is_host_scalar
+from ..kernels import products
 from . import bcoo
-from .convert import asarray
+from .convert import asarray, is_bcoo_or_bcsr
 
 BCOO, BCSR = "jax.experimental.sparse.BCOO", "jax.experimental.sparse.BCSR"
 SCIPY = ("scipy.sparse.sparray", "scipy.sparse.spmatrix")
@@ -105,7 +109,33 @@ def _sparsified(call: Call) -> Any:
     return answer
 
 
+def _on_our_kernels(call: Call) -> Any:
+    """A matrix times a dense vector or matrix, which they do more quickly on the CPU."""
+    if call.name not in ("matmul", "dot"):
+        return NotImplemented
+    is_left = is_bcoo_or_bcsr(call.operands[0])
+    matrix, x = call.operands if is_left else call.operands[::-1]
+    is_plain = matrix.ndim == matrix.n_sparse == 2 and not extend.is_container(x)
+    if not (is_plain and np.ndim(x) in (1, 2) and call.uses_only("precision")):
+        return NotImplemented
+    dtype = call.abstract().dtype
+    is_native = products.uses_native(dtype, matrix.nse, *matrix.shape)
+    if not is_native or jax.default_backend() != "cpu":
+        return NotImplemented
+    return _times_dense(matrix, x, dtype, not is_left)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3), inline=True)
+def _times_dense(matrix: Any, x: Any, dtype: Any, transposed: bool) -> Any:
+    columns = (x[:, None] if x.ndim == 1 else x.T if transposed else x).astype(dtype)
+    values = matrix.data[None].astype(dtype)
+    y = products.multiply_listed(matrix.shape, bcoo.listing(matrix), values, columns, transposed)
+    return y[:, 0] if x.ndim == 1 else y.T if transposed else y
+
+
 def natively(call: Call) -> Any:
+    if (product := _on_our_kernels(call)) is not NotImplemented:
+        return product
     if not any(map(is_sparse, call.operands)):
         return _mapped(call) if _maps_values(call) else _sparsified(call)
     if call.name in _NATIVE and any(_is_bcoo(x) and bcoo.is_traced(x) for x in call.operands):
@@ -125,6 +155,8 @@ def as_sparse_array(call: Call) -> Any:
 def as_bcoo(call: Call) -> Any:
     if call.has_default:
         return NotImplemented
+    if (product := _on_our_kernels(call)) is not NotImplemented:
+        return product
     return call.map(lambda x: bcoo.canonical(x, is_linear=True))
 
 

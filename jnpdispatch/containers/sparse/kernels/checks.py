@@ -16,8 +16,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jnpdispatch import extend
 
-from . import binding, native
-from .library import CHECK_TARGET
+from . import binding, library, native
 
 NOTHING = numpy.int32(-(2**31))
 
@@ -87,7 +86,7 @@ def _lower_for_cpu(
     # A callback would keep the program out of JAX's persistent cache.
     if is_native and binding.can_call_native(ctx):
         before, _, after = problem.message.partition("{}")
-        return jax.ffi.ffi_lowering(CHECK_TARGET)(ctx, found, before=before, after=after)
+        return library.call("check", ctx, found, before=before, after=after)
     return _lower_in_jax(ctx, found, problem=problem, **params)
 
 

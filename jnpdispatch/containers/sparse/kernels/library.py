@@ -7,22 +7,15 @@ import json
 import re
 import threading
 from pathlib import Path
+from typing import Any
 
 import jax
 import jaxlib.version
+import numpy
 
-FORM_TARGET, SHARD_TARGET = "jnpdispatch_product", "jnpdispatch_sharded_product"
-LISTED_TARGET, ORDERING_TARGET, PRODUCT_PATTERN_TARGET, CHECK_TARGET = (
-    f"jnpdispatch_{name}" for name in ("listed_product", "ordering", "product_pattern", "check")
-)
-_HANDLERS = {
-    SHARD_TARGET: "run_shard",
-    LISTED_TARGET: "run_listed",
-    ORDERING_TARGET: "run_ordering",
-    PRODUCT_PATTERN_TARGET: "run_product_pattern",
-    CHECK_TARGET: "run_check",
-}
+FORM_TARGET = "jnpdispatch_product"
 
+_STATELESS = ("shard", "listed", "ordering", "owners", "product_pattern", "check")  # as run_*
 _HERE = Path(__file__).parent
 _REMEDY = "Reinstall jnpdispatch where there is a C++17 compiler."
 _lock = threading.Lock()
@@ -80,8 +73,14 @@ def _register(library: ctypes.CDLL) -> None:
     )
     stages = {"instantiate": capsule(library.load_form), "execute": capsule(library.run_form)}
     jax.ffi.register_ffi_target(FORM_TARGET, stages)
-    for target, handler in _HANDLERS.items():
-        jax.ffi.register_ffi_target(target, capsule(getattr(library, handler)))
+    for name in _STATELESS:
+        jax.ffi.register_ffi_target(f"jnpdispatch_{name}", capsule(getattr(library, f"run_{name}")))
+
+
+def call(name: str, ctx: Any, *operands: Any, **attributes: Any) -> Any:
+    """Lower to one of the handlers that keep no state. Numbers go as ``int64``."""
+    given = {k: x if isinstance(x, str) else numpy.int64(x) for k, x in attributes.items()}
+    return jax.ffi.ffi_lowering(f"jnpdispatch_{name}")(ctx, *operands, **given)
 
 
 def library() -> ctypes.CDLL | None:

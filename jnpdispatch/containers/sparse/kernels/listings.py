@@ -1,8 +1,10 @@
-"""The primitive that finds a pattern from traced indices: by sorting them, or as a product's.
+"""The primitive that works out indices from traced indices.
 
-It takes one listing or two, as ``xla_listed.py`` describes them, with a batch axis.
+Its operands and results are ``int32`` with one batch axis. Most are listings, as in
+``xla_listed.py``. Of a listing that does not fit its capacity, only the count is valid.
 """
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -14,26 +16,66 @@ from jax.interpreters import ad, batching, mlir
 from jnpdispatch import extend
 
 from ..coordinates import Shape
-from . import binding, native, xla_listed
-from .library import ORDERING_TARGET, PRODUCT_PATTERN_TARGET
+from . import binding, library, native, xla_listed
+
+
+@dataclasses.dataclass(frozen=True)
+class Ordering:
+    """From a listing to its distinct positions in row-major order, and each entry's slot there."""
+
+    handler = "ordering"
+    shape: Shape
+    capacity: int
+    is_ordered: bool = False  # the entries are sorted and distinct, though perhaps with gaps
+
+    def lengths(self, given: Sequence[int]) -> list[int]:
+        return [self.capacity, self.capacity, 1, given[0]]
+
+    def in_jax(self, *listing: Any) -> list[Any]:
+        return xla_listed.order(listing, self.shape, self.capacity, self.is_ordered)
+
+
+@dataclasses.dataclass(frozen=True)
+class ProductPattern:
+    """From two listings in row-major order to their product's."""
+
+    handler = "product_pattern"
+    shape: Shape  # as for forms.ListedPair
+    capacity: int
+
+    def lengths(self, _: Sequence[int]) -> list[int]:
+        return [self.capacity, self.capacity, 1]
+
+    def in_jax(self, *both: Any) -> list[Any]:
+        return xla_listed.product_pattern(both[:3], both[3:], self.shape, self.capacity)
+
+
+@dataclasses.dataclass(frozen=True)
+class Owners:
+    """``xla_listed.owners``, whose running sum is slow in XLA on the CPU."""
+
+    handler = "owners"
+    shape: tuple[int]
+
+    def lengths(self, _: Sequence[int]) -> list[int]:
+        return list(self.shape)
+
+    def in_jax(self, ends: Any) -> list[Any]:
+        return [xla_listed.owners(ends, *self.shape)]
+
+
+Task = Ordering | ProductPattern | Owners
 
 _pattern = jax.extend.core.Primitive("sparse_pattern")
 _pattern.multiple_results = True
 
 
-def find(*indices: Any, shape: Shape, capacity: int, is_ordered: bool = False) -> Any:
-    """A listing in row-major order with no repeats. If it does not fit, only its count is valid.
+def find(task: Task, *indices: Any) -> tuple[Any, ...]:
+    return tuple(_bind(*indices, task=task, is_native=native.is_wanted()))
 
-    From one listing, it is followed by each entry's slot in it, or ``capacity`` for none.
 
-    Args:
-      indices: one listing, or the two factors of a product.
-      shape: the matrix's, or the three lengths of the product.
-      capacity: of the result.
-      is_ordered: the entries are sorted and distinct, though there may be gaps between them.
-    """
-    params = {"shape": shape, "capacity": capacity, "is_ordered": is_ordered}
-    return _bind(*indices, **params, is_native=native.is_wanted())
+def owners(ends: Any, size: int) -> Any:
+    return find(Owners((size,)), ends[None])[0][0]
 
 
 def _bind(*indices: Any, **params: Any) -> Any:
@@ -42,18 +84,12 @@ def _bind(*indices: Any, **params: Any) -> Any:
     return _pattern.bind(*binding.varying_alike(indices), **params)
 
 
-def _in_jax(*indices: Any, shape: Shape, capacity: int, is_ordered: bool, **_: Any) -> Any:
-    def item(*given: Any) -> Any:
-        if len(given) == 3:
-            return xla_listed.order(given, shape, capacity, is_ordered)
-        return xla_listed.product_pattern(given[:3], given[3:], shape, capacity)
-
-    return binding.by_item(item, indices)
+def _in_jax(*indices: Any, task: Task, **_: Any) -> Any:
+    return binding.by_item(task.in_jax, indices)
 
 
-def _abstract(*indices: Any, capacity: int, **_: Any) -> Any:
-    lengths = [capacity, capacity, 1] + [indices[0].shape[1]] * (len(indices) == 3)
-    return [binding.result_type(indices, length) for length in lengths]
+def _abstract(*indices: Any, task: Task, **_: Any) -> Any:
+    return [binding.result_type(indices, n) for n in task.lengths([x.shape[1] for x in indices])]
 
 
 def _bind_in_program(params: tuple[tuple[str, Any], ...], *indices: Any) -> Any:
@@ -78,16 +114,15 @@ def _batch(indices: Sequence[Any], axes: Sequence[int | None], **params: Any) ->
 _lower_in_jax = mlir.lower_fun(_in_jax)
 
 
-def _lower_for_cpu(ctx: Any, *indices: Any, shape: Shape, is_native: bool, **params: Any) -> Any:
-    is_product = len(indices) > 3
+def _lower_for_cpu(ctx: Any, *indices: Any, task: Task, is_native: bool) -> Any:
+    lengths = [x.shape[1] for x in (*ctx.avals_in, *ctx.avals_out)]
     if (
         is_native
         and binding.can_call_native(ctx, binding.batch_length(ctx.avals_in) != 1)
-        and (not is_product or native.suits_pair(shape, [x.shape[1] for x in ctx.avals_in]))
+        and (not isinstance(task, ProductPattern) or native.suits_pair(task.shape, lengths[::3]))
     ):
-        target = PRODUCT_PATTERN_TARGET if is_product else ORDERING_TARGET
-        return native.lower_listed(target, ctx, *indices, shape=shape)
-    return _lower_in_jax(ctx, *indices, shape=shape, **params)
+        return library.call(task.handler, ctx, *indices, shape=task.shape)
+    return _lower_in_jax(ctx, *indices, task=task)
 
 
 _pattern.def_impl(_evaluate)

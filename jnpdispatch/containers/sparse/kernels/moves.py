@@ -14,6 +14,7 @@ from . import host
 
 _UNCHECKED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 _FOLDED_BELOW = 256
+_MOST = 2**31 - 1
 
 
 def constant(array: Indices) -> Any:
@@ -27,6 +28,19 @@ def as_index(indices: Any, length: int) -> Any:
     if length >= 2**31 and not jax.config.read("jax_enable_x64"):
         raise OverflowError(f"Indexing {length} elements on a device needs jax_enable_x64.")
     return constant(indices.astype(index_dtype(length), copy=False))
+
+
+def as_int32(indices: Any) -> Any:
+    """An index that does not fit stays out of range."""
+    xp, limits = indices.__array_namespace__(), numpy.iinfo(indices.dtype)
+    ends = (indices.dtype.type(end) for end in (max(limits.min, -_MOST), min(limits.max, _MOST)))
+    return xp.clip(indices, *ends).astype(numpy.int32)
+
+
+def wrapped(indices: Any, length: int) -> Any:
+    """As ``int32``, with a negative index counted from the end. It may still be out of range."""
+    indices = as_int32(indices)
+    return indices + (indices < 0).astype(indices.dtype) * length
 
 
 def _kind(dtype: DTypeLike) -> int:

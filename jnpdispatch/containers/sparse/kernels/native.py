@@ -14,7 +14,7 @@ from ..coordinates import Indices
 from ..layout import Diagonals
 from ..pattern import Pattern
 from . import forms
-from .library import FORM_TARGET, LISTED_TARGET, SHARD_TARGET, library
+from .library import FORM_TARGET, call, library
 
 _DTYPES = tuple(map(numpy.dtype, ("float32", "float64", "complex64", "complex128")))  # as Type
 
@@ -149,19 +149,12 @@ def product_pattern(a: Pattern, b: Pattern) -> Pattern:
     return Pattern.of_rows(pointers, columns, (a.shape[0], b.shape[1]))
 
 
-def lower_listed(target: str, ctx: Any, *operands: Any, shape: Sequence[int], **more: Any) -> Any:
-    lengths = numpy.array(shape, numpy.int64)
-    return jax.ffi.ffi_lowering(target)(ctx, *operands, shape=lengths, **more)
-
-
 def lower(ctx: Any, *operands: Any, form: forms.Form, output: int) -> Any:
     if isinstance(form, forms.Listed | forms.ListedPair):
-        role = numpy.int64(output)
-        return lower_listed(LISTED_TARGET, ctx, *operands, shape=form.shape, output=role)
+        return call("listed", ctx, *operands, shape=form.shape, output=output)
     if isinstance(form, forms.Shard):
-        _, width, height = map(numpy.int64, form.lengths)
-        call = jax.ffi.ffi_lowering(SHARD_TARGET)
-        return call(ctx, *operands, height=height, width=width, output=numpy.int64(output))
+        _, width, height = form.lengths
+        return call("shard", ctx, *operands, height=height, width=width, output=output)
     if isinstance(form, forms.Matrix):
         handle, patterns = matrix(form.pattern), [form.pattern]
     else:

@@ -18,7 +18,7 @@ from .primitives import contract
 _ELEMENTS_AT_ONCE = 2**18
 
 
-def _uses_native(dtype: Any, *lengths: int) -> bool:
+def uses_native(dtype: Any, *lengths: int) -> bool:
     return native.is_wanted() and native.covers(dtype, *lengths)
 
 
@@ -33,7 +33,7 @@ def multiply(pattern: Pattern, leaf: Any, x: Any, transposed: bool) -> Any:
     data, slots = leaves.stored(pattern, leaf)
     if not host.is_running():
         return contract(forms.Matrix(pattern.interned), output, data[None, :, None], x[None])[0]
-    if slots is not None and _uses_native(x.dtype, len(data), *pattern.shape):
+    if slots is not None and uses_native(x.dtype, len(data), *pattern.shape):
         shape = 1, pattern.shape[transposed], x.shape[1]
         return native.matrix(pattern).contract(output, data[None, :, None], x[None], shape)[0]
     return matrices.as_scipy(pattern, leaves.unpack(pattern, leaf), transposed) @ x
@@ -64,7 +64,7 @@ def sampled(pattern: Pattern, y: Any, x: Any) -> Any:
 
 
 def product_pattern(a: Pattern, b: Pattern) -> Pattern:
-    is_native = _uses_native(numpy.dtype("float32"), *a.shape, *b.shape)
+    is_native = uses_native(numpy.dtype("float32"), *a.shape, *b.shape)
     return native.product_pattern(a, b) if is_native else matrices.product(a, b)
 
 
@@ -76,7 +76,7 @@ def multiply_pair(patterns: tuple[Pattern, Pattern, Pattern], left: Any, right: 
         factors = [leaves.stored(*x)[0][None, :, None] for x in ((a, left), (b, right))]
         return contract(form, forms.PRODUCT, *factors)[:, :, 0]
     left, right = leaves.unpack(a, left), leaves.unpack(b, right)
-    if _uses_native(left.dtype, a.nnz, b.nnz, c.nnz, *c.shape):
+    if uses_native(left.dtype, a.nnz, b.nnz, c.nnz, *c.shape):
         handle, shape = native.pair(patterns, is_packed=False), (1, c.nnz, 1)
         values = handle.contract(forms.PRODUCT, left[None, :, None], right[None, :, None], shape)
         return leaves.pack(c, values.ravel())

@@ -70,20 +70,28 @@ def row_ranges(listing: Listing, wanted: Any) -> tuple[Any, Any]:
     return starts.astype(jnp.int32), (ends - starts).astype(jnp.int32)
 
 
-def ranges(starts: Any, lengths: Any, size: int) -> tuple[Any, Any, Any]:
+def owners(ends: Any, size: int) -> Any:
+    """For each of ``size`` places, how many ranges have ended there or before."""
+    steps = add_at(jnp.zeros_like(ends, shape=size), ends, jnp.ones_like(ends))
+    return jnp.cumsum(steps, dtype=jnp.int32)
+
+
+def ranges(
+    starts: Any, lengths: Any, size: int, find_owners: Callable[[Any, int], Any] = owners
+) -> tuple[Any, Any, Any]:
     """The first ``size`` items of many ranges, end to end.
 
     Returns each item's range, the items, and how many were taken from each range.
     """
     if not (size and len(lengths)):
-        return *[jnp.zeros_like(starts, shape=size)] * 2, jnp.zeros_like(lengths)  # type: ignore[return-value]
+        nothing = jnp.zeros_like(starts, shape=size)
+        return nothing, nothing, jnp.zeros_like(lengths)
     # The running sum can wrap around only after it has passed the size.
     ends = jnp.minimum(jnp.cumsum(lengths.astype(jnp.uint32), dtype=jnp.uint32), size)
     ends = lax.cummax(ends.astype(jnp.int32))
     taken = ends - jnp.pad(ends[:-1], (1, 0))
-    steps = add_at(jnp.zeros_like(ends, shape=size), ends, jnp.ones_like(ends))
-    owners = jnp.cumsum(steps, dtype=jnp.int32)
-    return owners, get(starts - (ends - taken), owners) + places(size), taken
+    found = find_owners(ends, size)
+    return found, get(starts - (ends - taken), found) + places(size), taken
 
 
 def _over_products(a: Listing, b: Listing, capacity: int, step: Callable, carry: Any) -> Any:

@@ -118,6 +118,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(run_shard, RunShard,
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(run_listed, RunListed, BindListed().Attr<int64_t>("output"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(run_ordering, RunOrdering, BindListed());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(run_owners, RunOwners, BindListed());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(run_product_pattern, RunProductPattern, BindListed());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(run_check, RunCheck,

@@ -35,14 +35,16 @@ class Listed final : public Form {
 
  private:
   static constexpr int64_t kAhead = 8;  // entries to prefetch
+  static constexpr int64_t kPiece = 1000;
+  static constexpr int64_t kLongRow = 14;  // from which its end is worth a mispredicted branch
 
   static int64_t BlockLength(int64_t k) { return std::max<int64_t>((1 << 15) / (k + 1), 2048); }
 
-  // The address is a number, since the row may be outside the array.
-  template <typename Lanes, typename T>
-  static void Prefetch(const Lanes&, const T* array, int64_t row, int64_t k) {
-    const uintptr_t address = uintptr_t(array) + uintptr_t(row) * k * sizeof(T);
-    for (size_t at = 0; at < sizeof(Lanes); at += 64) __builtin_prefetch((void*)(address + at));
+  // The address is a number, since it may be outside the array.
+  template <typename T>
+  static void Prefetch(const T* array, int64_t at, size_t bytes = 1) {
+    const uintptr_t address = uintptr_t(array) + uintptr_t(at) * sizeof(T);
+    for (size_t i = 0; i < bytes; i += 64) __builtin_prefetch((void*)(address + i));
   }
 
   template <typename T>
@@ -63,8 +65,8 @@ class Listed final : public Form {
           const int64_t next = std::min(e + kAhead, a.count - 1);
           T sum{};
           ForWideTiles<T>(k, [&](auto lanes, int64_t at) {
-            Prefetch(lanes, x + at, a.columns[next], k);
-            Prefetch(lanes, y + at, a.rows[next], k);
+            Prefetch(x, a.columns[next] * k + at, sizeof(lanes));
+            Prefetch(y, a.rows[next] * k + at, sizeof(lanes));
             lanes.AddProducts(u + at, v + at);
             sum += lanes.Sum();
           });
@@ -74,6 +76,56 @@ class Listed final : public Form {
     });
   }
 
+  // For a vector, a test of each index would cost as much as the product. So a piece is tested in
+  // one vectorised pass.
+  template <typename T>
+  static bool AddPiece(const Listing a, int64_t low, int64_t high, const T* data, const T* x,
+                       T* y) {
+    const int32_t *rows = a.rows, *columns = a.columns;
+    const int64_t count = a.count;
+    uint32_t last_row = 0, last_column = 0, changes = 0;
+    Vectorized([=, &last_row, &last_column, &changes] {
+      uint32_t row = rows[0] - uint32_t(low), column = columns[0], found = 0;
+      for (int64_t e = 1; e < count; ++e) {
+        row = std::max(row, rows[e] - uint32_t(low));
+        column = std::max(column, uint32_t(columns[e]));
+        found += (rows[e] != rows[e - 1]) + (rows[e] < rows[e - 1] ? uint32_t(kPiece) : 0);
+      }
+      last_row = row, last_column = column, changes = found;
+    });
+    auto term = [=](int64_t e) { return data[e] * x[columns[e]]; };
+    auto prefetch_next_piece = [=](int64_t e) {
+      Prefetch(rows, e + kPiece), Prefetch(columns, e + kPiece), Prefetch(data, e + kPiece);
+    };
+    int64_t e = 0;
+    if (last_row >= high - low || last_column >= a.width) {
+      for (; e < count; ++e) {
+        if (!IsBelow(rows[e], a.height) || !IsBelow(columns[e], a.width)) continue;
+        if (!IsBelow(rows[e] - low, high - low)) return false;
+        y[rows[e]] += term(e);
+      }
+    } else if (changes * kLongRow < count) {
+      while (e < count) {
+        const int32_t row = rows[e];
+        T sum{};
+        for (; e + 3 < count && rows[e + 3] == row; e += 4) {
+          prefetch_next_piece(e);
+          sum += (term(e) + term(e + 1)) + (term(e + 2) + term(e + 3));
+        }
+        for (; e < count && rows[e] == row; ++e) sum += term(e);
+        y[row] += sum;
+      }
+    } else {  // no branch on where a row ends, and four places at once so that no sum waits
+      const int64_t quarter = count / 4;
+      for (; e < quarter; ++e) {
+        prefetch_next_piece(4 * e);
+        for (int64_t i = 0; i < 4; ++i) y[rows[e + i * quarter]] += term(e + i * quarter);
+      }
+      for (e *= 4; e < count; ++e) y[rows[e]] += term(e);
+    }
+    return true;
+  }
+
   // Sets the rows of y from `low` to `high` to what some entries give them. Returns false if one of
   // those is in another row.
   template <typename T>
@@ -81,21 +133,10 @@ class Listed final : public Form {
                   const T* data, const T* x, T* y, int64_t k) {
     std::fill(y + low * k, y + high * k, T{});
     if (k == 1) {
-      auto add = [=](int64_t e) {
-        const int64_t row = a.rows[e], column = a.columns[e];
-        if (__builtin_expect(!IsBelow(row - low, high - low), 0)) return !IsBelow(row, a.height);
-        if (__builtin_expect(IsBelow(column, a.width), 1)) y[row] += data[e] * x[column];
-        return true;
-      };
-      // No branch on where a row ends. Four places at once, so that no sum waits for the last.
-      const int64_t quarter = (end - begin) / 4;
-      for (int64_t e = begin; e < begin + quarter; ++e) {
-        if (!(add(e) && add(e + quarter) && add(e + 2 * quarter) && add(e + 3 * quarter))) {
-          return false;
-        }
-      }
-      for (int64_t e = begin + 4 * quarter; e < end; ++e) {
-        if (!add(e)) return false;
+      for (int64_t e = begin; e < end; e += kPiece) {
+        const Listing piece{a.rows + e, a.columns + e, std::min(kPiece, end - e), a.height,
+                            a.width};
+        if (!AddPiece(piece, low, high, data + e, x, y)) return false;
       }
       return true;
     }
@@ -106,9 +147,9 @@ class Listed final : public Form {
         if (!IsBelow(row, a.height)) continue;
         if (!IsBelow(row - low, high - low)) return void(fits = false);
         ForWideTiles<T>(k, [&](auto sum, int64_t at) {
-          Prefetch(sum, y + at, a.rows[std::min(first + kAhead, end - 1)], k);
+          Prefetch(y, a.rows[std::min(first + kAhead, end - 1)] * k + at, sizeof(sum));
           for (e = first; e < limit && a.rows[e] == row; ++e) {
-            Prefetch(sum, x + at, a.columns[std::min(e + kAhead, end - 1)], k);
+            Prefetch(x, a.columns[std::min(e + kAhead, end - 1)] * k + at, sizeof(sum));
             const int64_t column = a.columns[e];
             if (IsBelow(column, a.width)) sum.AddScaled(data[e], x + column * k + at);
           }

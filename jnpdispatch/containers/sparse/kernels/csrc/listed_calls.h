@@ -93,6 +93,24 @@ inline ffi::Error RunProductPattern(ffi::ThreadPool pool, ffi::RemainingArgs arg
   }));
 }
 
+// From where ranges end, as a CSR matrix's pointers say, to how many have ended at each place.
+inline ffi::Error RunOwners(ffi::ThreadPool, ffi::RemainingArgs args, ffi::RemainingRets rets,
+                            Shape) {
+  return AsError(Try([&] {
+    const Indices ends = ReadIndices(At(args, 0)), owners = ReadIndices(At(rets, 0));
+    Require(ends.batch == owners.batch, "the indices have another batch");
+    PreferHugePages(owners.data, owners.batch * owners.length * sizeof(int32_t));
+    for (int64_t item = 0; item < owners.batch; ++item) {
+      int32_t* found = owners[item];
+      std::fill_n(found, owners.length, 0);
+      for (int32_t end : Span<int32_t>{ends[item], ends.length}) {
+        if (IsBelow(end, owners.length)) ++found[end];
+      }
+      std::partial_sum(found, found + owners.length, found);
+    }
+  }));
+}
+
 // Stops the program, with `finding` in the message, unless that is the least int32.
 inline ffi::Error RunCheck(ffi::BufferR0<ffi::S32> finding, ffi::ResultBufferR0<ffi::PRED> passed,
                            std::string_view before, std::string_view after) {
