@@ -75,38 +75,34 @@ class SegmentSum:
         self.graph = jnp.asarray(rows), jnp.asarray(columns)
 
     @staticmethod
-    def convolve(graph, x):
-        rows, columns = graph
-        return add_by_row(edge_weights(rows, columns)[:, None] * x[columns], rows)
-
-    @staticmethod
-    def attend(graph, q, k, v):
-        rows, columns = graph
-        weights = softmax_by_row((q[rows] * k[columns]).sum(-1), rows)
-        return add_by_row(weights[..., None] * v[columns], rows)
-
-
-class Bcoo:
-    def __init__(self, rows, columns):
-        self.graph = jnp.stack([rows, columns], 1)
-
-    @staticmethod
-    def times(values, indices, x):
-        hints = {"indices_sorted": True, "unique_indices": True}
-        return sparse.BCOO((values, indices), shape=(NODES, NODES), **hints) @ x
+    def times(values, rows, columns, x):
+        return add_by_row(values[:, None] * x[columns], rows)
 
     @classmethod
-    def convolve(cls, indices, x):
-        return cls.times(edge_weights(*indices.T), indices, x)
+    def convolve(cls, graph, x):
+        return cls.times(edge_weights(*graph), *graph, x)
 
     @classmethod
-    def attend(cls, indices, q, k, v):
+    def attend(cls, graph, q, k, v):
+        """Head by head. With an axis of heads it is no quicker, and for one head far slower."""
+        rows, columns = graph
+
         def head(q, k, v):
-            # bcoo_dot_general_sampled would take a dense matrix of nodes x nodes.
-            scores = (q[indices[:, 0]] * k[indices[:, 1]]).sum(-1)
-            return cls.times(softmax_by_row(scores, indices[:, 0]), indices, v)
+            return cls.times(softmax_by_row((q[rows] * k[columns]).sum(-1), rows), *graph, v)
 
         return jnp.stack([head(q[:, h], k[:, h], v[:, h]) for h in range(q.shape[1])], 1)
+
+
+class Bcoo(SegmentSum):
+    """Its scores are gathered too: ``bcoo_dot_general_sampled`` makes a matrix of nodes x nodes."""
+
+    @staticmethod
+    def times(values, rows, columns, x):
+        indices, hints = (
+            jnp.stack([rows, columns], 1),
+            {"indices_sorted": True, "unique_indices": True},
+        )
+        return sparse.BCOO((values, indices), shape=(NODES, NODES), **hints) @ x
 
 
 def training_step(layers, heads):

@@ -304,7 +304,7 @@ def test_a_sharded_matrix_with_any_indices(kernels, rng, dtype, columns):
     A = np.sparse.shard(matrix, jax.sharding.Mesh(jax.devices()[:4], "x"))
     x, y = holey(rng, (30, columns), 1, dtype), holey(rng, (40, columns), 1, dtype)
     is_native = HAS_NATIVE and np.get_options()["native"]
-    assert (library.SHARD_TARGET in lowered(np.matmul, A, x)) == is_native
+    assert ("jnpdispatch_shard" in lowered(np.matmul, A, x)) == is_native
     (values, at, rows), structure = jax.tree.flatten(A)
     at, rows = numpy.array(at), numpy.array(rows)
     at.ravel()[::3] = rng.choice([-(2**31), -2, 30, 2**31 - 1], at.ravel()[::3].size)

@@ -105,6 +105,11 @@ class _Contraction:
     def sum_away(self, a: Factor, letter: str, others: Sequence[Factor]) -> list[Factor]:
         batch, kept = a.letters[:-2], _without(a.matrix, letter)
         met, rest = _split(others, letter)
+        if not met:
+            return [
+                *rest,
+                Factor(np.sum(a.array, a.letters.index(letter), a.array.dtype), batch + kept),
+            ]
         own = _only(_without(_letters(met), a.letters), self.output + _letters(rest))
         slots, values = a.array._unsorted()
         slots = slots if letter == a.matrix[1] else slots.T

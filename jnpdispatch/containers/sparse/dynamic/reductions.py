@@ -13,8 +13,9 @@ from jnpdispatch.extend import Call
 
 from .. import reducers
 from ..coordinates import Shape
-from ..kernels import listings, products, segments, xla_listed
+from ..kernels import listings, segments, xla_listed
 from ..kernels.xla_listed import add_at, get, places
+from . import products
 from . import slots as kernels
 from .array import DynamicArray, is_dynamic
 from .elementwise import values_on
@@ -80,12 +81,20 @@ class Numbered(reducers.Grouped):
         return (at.max if name.endswith(("max", "any")) else at.min)(values, mode="drop")
 
     def _sums(self, values: Any) -> Any:
-        """As a product with ones, which has a native kernel."""
-        if not jnp.issubdtype(values.dtype, jnp.inexact):
+        if (lines := self._lines(values)) is None:
             return add_at(jnp.zeros_like(values, shape=self.count), self.ids, values)
-        ids, one = self.ids[None], jnp.ones((1, 1), values.dtype)
-        listing = ids, jnp.zeros_like(ids), jnp.full((1, 1), ids.size, jnp.int32)
-        return products.multiply_listed((self.count, 1), listing, values[None], one)[:, 0]
+        one = jnp.ones((1, 1), values.dtype)
+        return products.multiply(lines, values.reshape(self.leaf), one).ravel()
+
+    def _lines(self, values: Any) -> Slots | None:
+        """If the groups are rows or columns, a matrix of one column whose products are quicker."""
+        rank = len(self.shape) - 2
+        if self.axes not in ((rank,), (rank + 1,)) or not jnp.issubdtype(
+            values.dtype, jnp.floating
+        ):
+            return None
+        slots = self.slots.T if self.axes == (rank,) else self.slots
+        return Slots(slots.rows, jnp.zeros_like(slots.rows), slots.count, (slots.shape[0], 1))
 
     def _products(self, values: Any, start: Any) -> Any:
         """As a scan, since a scatter that multiplies has no derivative."""
@@ -101,7 +110,10 @@ class Numbered(reducers.Grouped):
         return start.at[jnp.where(is_last, ids, self.count)].set(running, mode="drop")
 
     def spread(self, per_group: Any) -> Any:
-        return get(per_group, self.ids)
+        if (lines := self._lines(per_group)) is None:
+            return get(per_group, self.ids)
+        column = per_group.reshape(*self.shape[:-2], *lines.shape)
+        return products.sampled(lines, column, jnp.ones((1, 1), per_group.dtype)).ravel()
 
     def positions(self, dtype: DTypeLike) -> tuple[Any, Any]:
         # A group of n entries lacks one of its first n + 1 positions. Each gets n flags in one row.

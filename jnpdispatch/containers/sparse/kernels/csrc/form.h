@@ -44,7 +44,7 @@ inline void PreferHugePages([[maybe_unused]] void* data, [[maybe_unused]] int64_
   constexpr uintptr_t kPage = 1 << 21;
   const uintptr_t begin = (uintptr_t(data) + kPage - 1) & -kPage;
   const uintptr_t end = (uintptr_t(data) + bytes) & -kPage;
-  if (begin + kPage < end) madvise((void*)begin, end - begin, MADV_HUGEPAGE);
+  if (begin < end) madvise((void*)begin, end - begin, MADV_HUGEPAGE);
 #endif
 }
 

@@ -34,11 +34,11 @@ class Listed final : public Form {
   }
 
  private:
-  static constexpr int64_t kAhead = 8;  // entries to prefetch
+  static constexpr int64_t kAhead = 16;  // entries to prefetch
   static constexpr int64_t kPiece = 1000;
   static constexpr int64_t kLongRow = 14;  // from which its end is worth a mispredicted branch
 
-  static int64_t BlockLength(int64_t k) { return std::max<int64_t>((1 << 15) / (k + 1), 2048); }
+  static int64_t BlockLength(int64_t k) { return kPiece * std::max<int64_t>(16 / (k / 2 + 1), 2); }
 
   // The address is a number, since it may be outside the array.
   template <typename T>
@@ -52,25 +52,27 @@ class Listed final : public Form {
                      const Pool& pool) {
     const int64_t step = BlockLength(k);
     pool.Run((a.count + step - 1) / step, a.count * k, [=](int64_t block, int64_t) {
-      auto fill = [=](auto product) {
-        for (int64_t e = block * step, end = std::min(e + step, a.count); e < end; ++e) {
+      const int64_t begin = block * step, end = std::min(begin + step, a.count);
+      auto add = [=](auto product) {
+        for (int64_t e = begin; e < end; ++e) {
           const int64_t row = a.rows[e], column = a.columns[e];
-          const bool is_entry = IsBelow(row, a.height) && IsBelow(column, a.width);
-          data[e] = is_entry ? product(e, y + row * k, x + column * k) : T{};
+          if (IsBelow(row, a.height) && IsBelow(column, a.width))
+            data[e] += product(e, row, column);
         }
       };
-      if (k == 1) return fill([](int64_t, const T* u, const T* v) { return *u * *v; });
+      std::fill(data + begin, data + end, T{});
+      if (k == 1)
+        return add([=](int64_t, int64_t row, int64_t column) { return y[row] * x[column]; });
       Vectorized([=] {
-        fill([=](int64_t e, const T* u, const T* v) {
-          const int64_t next = std::min(e + kAhead, a.count - 1);
-          T sum{};
-          ForWideTiles<T>(k, [&](auto lanes, int64_t at) {
-            Prefetch(x, a.columns[next] * k + at, sizeof(lanes));
-            Prefetch(y, a.rows[next] * k + at, sizeof(lanes));
-            lanes.AddProducts(u + at, v + at);
-            sum += lanes.Sum();
+        ForWideTiles<T>(k, [=](auto zeros, int64_t at) {
+          add([=](int64_t e, int64_t row, int64_t column) {
+            const int64_t next = std::min(e + kAhead, a.count - 1);
+            Prefetch(x, a.columns[next] * k + at, sizeof(zeros));
+            Prefetch(y, a.rows[next] * k + at, sizeof(zeros));
+            auto lanes = zeros;
+            lanes.AddProducts(y + row * k + at, x + column * k + at);
+            return lanes.Sum();
           });
-          return sum;
         });
       });
     });
@@ -126,37 +128,48 @@ class Listed final : public Form {
     return true;
   }
 
+  // The same for as many of k columns as `zeros` has. Each run of one row adds up in registers.
+  template <typename Lanes, typename T>
+  static bool AddTile(const Listing a, int64_t low, int64_t high, const T* data, const T* x, T* y,
+                      int64_t k, const Lanes& zeros) {
+    auto ahead = [=](int64_t e) { return std::min(e + kAhead, a.count - 1); };
+    for (int64_t e = 0; e < a.count;) {
+      const int64_t row = a.rows[e];
+      Lanes sum = zeros;
+      Prefetch(y, a.rows[ahead(e)] * k, sizeof(sum));
+      do {
+        Prefetch(x, a.columns[ahead(e)] * k, sizeof(sum));
+        const int64_t column = a.columns[e];
+        if (IsBelow(column, a.width)) sum.AddScaled(data[e], x + column * k);
+      } while (++e < a.count && a.rows[e] == row);
+      if (IsBelow(row - low, high - low)) {
+        sum.AddTo(y + row * k);
+      } else if (IsBelow(row, a.height)) {
+        return false;
+      }
+    }
+    return true;
+  }
+
   // Sets the rows of y from `low` to `high` to what some entries give them. Returns false if one of
   // those is in another row.
   template <typename T>
   static bool Add(const Listing a, int64_t begin, int64_t end, int64_t low, int64_t high,
                   const T* data, const T* x, T* y, int64_t k) {
     std::fill(y + low * k, y + high * k, T{});
-    if (k == 1) {
-      for (int64_t e = begin; e < end; e += kPiece) {
-        const Listing piece{a.rows + e, a.columns + e, std::min(kPiece, end - e), a.height,
-                            a.width};
-        if (!AddPiece(piece, low, high, data + e, x, y)) return false;
-      }
-      return true;
-    }
     bool fits = true;
-    Vectorized([=, &fits] {
-      for (int64_t first = begin, e = begin; first < end; first = std::max(e, first + 1)) {
-        const int64_t row = a.rows[first], limit = std::min(first + 64, end);
-        if (!IsBelow(row, a.height)) continue;
-        if (!IsBelow(row - low, high - low)) return void(fits = false);
-        ForWideTiles<T>(k, [&](auto sum, int64_t at) {
-          Prefetch(y, a.rows[std::min(first + kAhead, end - 1)] * k + at, sizeof(sum));
-          for (e = first; e < limit && a.rows[e] == row; ++e) {
-            Prefetch(x, a.columns[std::min(e + kAhead, end - 1)] * k + at, sizeof(sum));
-            const int64_t column = a.columns[e];
-            if (IsBelow(column, a.width)) sum.AddScaled(data[e], x + column * k + at);
-          }
-          sum.AddTo(y + row * k + at);
-        });
+    for (int64_t e = begin; e < end && fits; e += kPiece) {
+      const Listing piece{a.rows + e, a.columns + e, std::min(kPiece, end - e), a.height, a.width};
+      if (k == 1) {
+        fits = AddPiece(piece, low, high, data + e, x, y);
+        continue;
       }
-    });
+      Vectorized([=, &fits] {
+        ForWideTiles<T>(k, [&](auto zeros, int64_t at) {
+          fits &= AddTile(piece, low, high, data + e, x + at, y + at, k, zeros);
+        });
+      });
+    }
     return fits;
   }
 

@@ -83,12 +83,10 @@ struct Lanes<T, N, true> {
   T Sum() const {
     Vector sum = at[0];
     for (int i = 1; i < kCount; ++i) sum += at[i];
-    T halves[kEach];
+    Lanes<T, kEach / 2> halves[2];
     std::memcpy(halves, &sum, sizeof(sum));
-    for (int half = kEach / 2; half; half /= 2) {
-      for (int i = 0; i < half; ++i) halves[i] += halves[i + half];
-    }
-    return halves[0];
+    halves[0].at[0] += halves[1].at[0];
+    return halves[0].Sum();
   }
 };
 
