@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,9 @@ import numpy
 
 import jnpdispatch as np
 from jnpdispatch import extend
+from jnpdispatch.containers.sparse.kernels import library
+
+HAS_NATIVE = os.environ.get("JNPDISPATCH_EXPECT_NATIVE", str(int(bool(library.library())))) == "1"
 
 
 def dense(tree):

@@ -52,6 +52,10 @@ def save_figure(path, panels):
     for axes, (title, image) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
         axes.imshow(numpy.clip(numpy.asarray(image), 0, 1), cmap="gray", vmin=0, vmax=1)
         axes.set(title=title, xticks=[], yticks=[])
+    write_figure(path, figure)
+
+
+def write_figure(path, figure):
     try:
         figure.savefig(path, dpi=130)
     except (OSError, ValueError) as error:

@@ -82,7 +82,7 @@ def placement(values: Sequence[Any]) -> host.Placement | None:
 def nonzeros(x: Any, dtype: DTypeLike | None = None) -> tuple[Values, Sequence[Indices], Shape]:
     """The values, coordinates and shape of a dense array, without its zeros."""
     who = "np.sparse.asarray"
-    dense = concrete(x, who, "a dense array (see np.sparse.extract)")
+    dense = concrete(x, who, "a dense array (see np.sparse.extract), or another array's indices,")
     values = as_values(dense, who) if dtype is None else dense.astype(jnp.result_type(dtype))
     kept = values != 0
     return values[kept], numpy.nonzero(kept) if dense.ndim else (), dense.shape

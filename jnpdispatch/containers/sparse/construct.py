@@ -9,15 +9,16 @@ import numpy
 from jax.typing import DTypeLike
 
 from jnpdispatch.extend import checked_shape
-from jnpdispatch.extend import namespace as np
 
 from .array import SparseArray, from_coo
 from .assembly import as_values, concrete, placement
+from .coordinates import can_broadcast
 from .dynamic import products as dynamic_products
 from .dynamic import slots as dynamic_slots
 from .dynamic.array import DynamicArray, has_traced_indices, is_dynamic
 from .dynamic.elementwise import values_on
 from .interop.convert import asarray as asarray  # pickles name it here
+from .interop.convert import is_foreign
 from .kernels import host, leaves, products, tiers
 from .kernels.moves import cast, sample
 from .pattern import Pattern
@@ -98,6 +99,10 @@ def _extract(pattern: Pattern, _: None, dense: Any) -> Any:
     return leaves.pack(pattern, sample(dense, pattern.coords, pattern.nnz, batch_rank))
 
 
+def is_any_sparse(x: object) -> bool:
+    return isinstance(x, SparseArray | DynamicArray) or is_foreign(x)
+
+
 def either(x: Any) -> SparseArray | DynamicArray:
     """A ``DynamicArray`` if it is one or must be, and else a ``SparseArray``."""
     return DynamicArray(x) if is_dynamic(x) or has_traced_indices(x) else asarray(x)
@@ -105,10 +110,9 @@ def either(x: Any) -> SparseArray | DynamicArray:
 
 def _on_slots(pattern: DynamicArray, who: str, kernel: Any, *dense: Any) -> DynamicArray:
     batches = [x.shape[:-2] for x in (pattern, *dense)]
-    try:
-        batch = jnp.broadcast_shapes(*batches)
-    except ValueError:
-        raise ValueError(f"{who}: the batch axes {batches} do not broadcast.") from None
+    if not can_broadcast(*batches):
+        raise ValueError(f"{who}: the batch axes {batches} do not broadcast.")
+    batch = jnp.broadcast_shapes(*batches)
     slots = pattern._unsorted()[0]
     values = dynamic_slots.used(slots, kernel(slots, *dense))
     return DynamicArray._new(slots, jnp.broadcast_to(values, (*batch, 1, slots.capacity)))
@@ -120,13 +124,15 @@ def extract(dense: Any, pattern: Any) -> Any:
     ``dense`` may be traced. Its leading axes are batch axes.
     """
     who, pattern = "np.sparse.extract", either(pattern)
+    if not (is_dynamic(pattern) and is_any_sparse(dense)):
+        dense = as_values(dense, who)
     shape = pattern.shape[-2:] if is_dynamic(pattern) else pattern._pattern.shape
-    if any(n not in (1, m) for n, m in zip(np.shape(dense)[::-1], shape[::-1], strict=False)):
-        raise ValueError(f"{who}: the shape {np.shape(dense)} does not fit the pattern's, {shape}.")
+    if any(n not in (1, m) for n, m in zip(dense.shape[::-1], shape[::-1], strict=False)):
+        raise ValueError(f"{who}: the shape {dense.shape} does not fit the pattern's, {shape}.")
     if is_dynamic(pattern):
-        return _on_slots(pattern, who, lambda slots, x: values_on(slots, x, who), np.asarray(dense))
+        return _on_slots(pattern, who, lambda slots, x: values_on(slots, x, who), dense)
     where = pattern._pattern
-    return SparseArray._new(where, tiers.run(_extract, where, None, np.to_dense(dense)))
+    return SparseArray._new(where, tiers.run(_extract, where, None, dense))
 
 
 def _sampled_matmul(pattern: Pattern, _: None, a: Any, b: Any) -> Any:
@@ -147,13 +153,13 @@ def sampled_matmul(a: Any, b: Any, pattern: Any) -> Any:
 
     Leading axes of ``a`` and ``b``, such as attention heads, broadcast and become batch axes.
     """
-    who, pattern, a, b = "np.sparse.sampled_matmul", either(pattern), np.to_dense(a), np.to_dense(b)
+    who, pattern = "np.sparse.sampled_matmul", either(pattern)
+    a, b = as_values(a, who), as_values(b, who)
     shape = pattern.shape[-2:] if is_dynamic(pattern) else pattern._pattern.shape
-    batches = zip(a.shape[-3::-1], b.shape[-3::-1], strict=False)
     if (
         min(a.ndim, b.ndim) < 2
         or (a.shape[-1], a.shape[-2], b.shape[-1]) != (b.shape[-2], *shape)
-        or any(m != n and 1 not in (m, n) for m, n in batches)
+        or not can_broadcast(a.shape[:-2], b.shape[:-2])
     ):
         raise ValueError(
             f"{who}: the shapes {a.shape} and {b.shape} do not multiply to the pattern's, {shape}."

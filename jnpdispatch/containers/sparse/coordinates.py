@@ -1,5 +1,6 @@
 """Work on coordinates, done on the host by NumPy."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +14,11 @@ Shape = tuple[int, ...]
 
 def index_dtype(length: int) -> Any:
     return numpy.int32 if length < 2**31 else numpy.int64
+
+
+def can_broadcast(*shapes: Shape) -> bool:
+    columns = itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)
+    return all(len(set(lengths) - {1}) <= 1 for lengths in columns)
 
 
 def linearize(coords: Coords, shape: Sequence[int], count: int) -> Indices:

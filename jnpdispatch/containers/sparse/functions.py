@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy
 from numpy.lib.array_utils import normalize_axis_tuple
@@ -14,7 +13,8 @@ from jnpdispatch.extend import namespace as np
 
 from . import reducers
 from .array import SparseArray, from_coo, to_coo
-from .construct import either
+from .construct import either, is_any_sparse
+from .coordinates import can_broadcast
 from .dynamic import reductions as dynamic
 from .dynamic.array import DynamicArray, as_dynamic, is_dynamic
 from .dynamic.assembly import checked_capacity
@@ -27,7 +27,7 @@ from .rules.reductions import Sorted
 
 
 def _sparse(x: Any, who: str, remedy: str) -> SparseArray | DynamicArray:
-    if not extend.is_container(x):
+    if not is_any_sparse(x):
         raise extend.DispatchError(f"{who}({type(x).__name__}): this is not sparse. {remedy}")
     return either(x)
 
@@ -105,5 +105,6 @@ def matmul(a: Any, b: Any, *, capacity: int | None = None) -> Any:
         return np.matmul(a, b)
     remedy = "A product with a dense operand has no capacity: write a @ b."
     a, b = (as_dynamic(_sparse(x, who, remedy), who) for x in (a, b))
-    jax.eval_shape(jnp.matmul, *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (a, b)))
+    if a.shape[-1] != b.shape[-2] or not can_broadcast(a.shape[:-2], b.shape[:-2]):
+        raise ValueError(f"{who}: the shapes {a.shape} and {b.shape} do not multiply.")
     return multiply_pair(a, b, checked_capacity(capacity, who), who)

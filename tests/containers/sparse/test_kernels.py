@@ -7,7 +7,6 @@ import concurrent.futures
 import functools
 import gc
 import json
-import os
 import pickle
 import shutil
 import subprocess
@@ -26,11 +25,10 @@ import jnpdispatch as np
 from jnpdispatch import extend
 from jnpdispatch.containers.sparse.kernels import forms, library, native
 from jnpdispatch.containers.sparse.pattern import Pattern
-from tests.helpers import assert_same, check, holey, temporaries
+from tests.helpers import HAS_NATIVE, assert_same, check, holey, temporaries
 
 pytestmark = pytest.mark.usefixtures("never_densify")
 S = np.sparse.asarray
-HAS_NATIVE = os.environ.get("JNPDISPATCH_EXPECT_NATIVE", str(int(bool(library.library())))) == "1"
 needs_native = pytest.mark.skipif(not HAS_NATIVE, reason="this install has no native kernels")
 DTYPES = ["float32", "float64", "complex64", "complex128"]
 

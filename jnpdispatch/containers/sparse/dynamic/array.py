@@ -14,7 +14,7 @@ from jnpdispatch.extend import namespace as np
 
 from ..array import SparseArray, to_coo
 from ..assembly import as_values, nonzeros
-from ..coordinates import Shape
+from ..coordinates import Shape, can_broadcast
 from ..interop import bcoo, convert
 from . import assembly, entrywise
 from . import slots as kernels
@@ -181,9 +181,8 @@ class DynamicArray(extend.Operators):
         """The same pattern with a value for each slot. Leading axes are batch axes."""
         who = "DynamicArray.with_values"
         slots, values = self._sorted()[0], as_values(values, who)
-        batches = zip(values.shape[-2::-1], self._batch[::-1], strict=False)
-        if values.shape[-1:] != (self.capacity,) or any(
-            n != m and 1 not in (n, m) for n, m in batches
+        if values.shape[-1:] != (self.capacity,) or not can_broadcast(
+            values.shape[:-1], self._batch
         ):
             raise ValueError(
                 f"{who}: the values must have the shape {(*self._batch, self.capacity)}, one for "

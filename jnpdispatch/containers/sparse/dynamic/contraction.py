@@ -105,11 +105,6 @@ class _Contraction:
     def sum_away(self, a: Factor, letter: str, others: Sequence[Factor]) -> list[Factor]:
         batch, kept = a.letters[:-2], _without(a.matrix, letter)
         met, rest = _split(others, letter)
-        if not met:
-            return [
-                *rest,
-                Factor(np.sum(a.array, a.letters.index(letter), a.array.dtype), batch + kept),
-            ]
         own = _only(_without(_letters(met), a.letters), self.output + _letters(rest))
         slots, values = a.array._unsorted()
         slots = slots if letter == a.matrix[1] else slots.T
@@ -165,8 +160,12 @@ class _Contraction:
             if a is not first:
                 return [a, *others]
             taken = self.output + _letters([f for f in others if f.matrix])
-            if free := _without(a.matrix, taken):
-                return self.sum_away(a, (_only(free, _letters(others)) or free)[-1], others)
+            free = _without(a.matrix, taken)
+            if shared := _only(free, _letters(others)):
+                return self.sum_away(a, shared[-1], others)
+            if free:
+                total = np.sum(a.array, [a.letters.index(k) for k in free], a.array.dtype)
+                return [*others, Factor(total, _without(a.letters, free))]
         for i, a in enumerate(sparse):
             for inner in _without(a.matrix, self.output):
                 met, rest = _split(sparse[:i] + sparse[i + 1 :] + dense, inner)

@@ -121,10 +121,12 @@ def get(call: Call) -> Any:
     if is_rare or row is None or column is None or not x.size:
         return NotImplemented
     if not (all(map(_is_basic, leading)) or (_is_basic(row) and _is_basic(column))):
-        # NumPy would broadcast these indices together, or move their axis to the front.
-        are_integers = all(not _is_basic(item) and not np.ndim(item) for item in leading)
-        if not are_integers or (_is_basic(row) and np.ndim(column)):
-            return NotImplemented
+        has_array = any(not _is_basic(item) and np.ndim(item) for item in items)
+        are_integers = all(not (_is_basic(item) or np.ndim(item)) for item in leading)
+        if has_array and (_is_basic(row) or not are_integers):
+            return (
+                NotImplemented  # the indices broadcast together, or their axis moves to the front
+            )
     if not all(isinstance(item, slice) and item == _WHOLE for item in leading):
         x = over_batch(lambda leaf: leaf[tuple(leading)], x)
     return _within(call, x, row, column)

@@ -14,6 +14,22 @@ def is_explicitly_sharded(operands: Sequence[Any]) -> bool:
     return any(axis is not None for x in operands for axis in jax.typeof(x).sharding.spec)
 
 
+def sharded_alike(operands: Sequence[Any]) -> Sequence[Any]:
+    """If one's batch is explicitly sharded, then every one's, as a gather needs."""
+    specs = [jax.typeof(x).sharding.spec for x in operands]
+    axis = next((spec[0] for spec in specs if spec[0] is not None), None)
+    if axis is None:
+        return operands
+    mesh = next(jax.typeof(x).sharding.mesh for x in operands if is_explicitly_sharded([x]))
+    return [
+        jax.reshard(
+            jnp.broadcast_to(x, (batch_length(operands), *x.shape[1:])),
+            jax.NamedSharding(mesh, jax.P(axis, *spec[1:])),
+        )
+        for x, spec in zip(operands, specs, strict=True)
+    ]
+
+
 def varying_alike(operands: Sequence[Any]) -> list[Any]:
     """In shard_map, this cast's transpose is the sum that a shared operand's gradient needs."""
     varying = [jax.typeof(x).manual_axis_type.varying for x in operands]

@@ -80,7 +80,7 @@ def owners(ends: Any, size: int) -> Any:
 
 def _bind(*indices: Any, **params: Any) -> Any:
     if binding.is_explicitly_sharded(indices):
-        return _in_jax(*indices, **params)
+        return _in_jax(*binding.sharded_alike(indices), **params)
     return _pattern.bind(*binding.varying_alike(indices), **params)
 
 

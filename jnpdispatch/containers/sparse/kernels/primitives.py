@@ -38,7 +38,8 @@ def _tether() -> Any:
 
 def _bind(*operands: Any, form: Form, output: int, **params: Any) -> Any:
     if binding.is_explicitly_sharded(operands):  # JAX then works out the result's sharding
-        return _in_jax(*operands, form=form, output=output)
+        given = binding.sharded_alike(operands) if len(operands) > 2 else operands
+        return _in_jax(*given, form=form, output=output)
     return _product.bind(*binding.varying_alike(operands), form=form, output=output, **params)
 
 
