@@ -249,8 +249,29 @@ def run_assembly(rng):
     summarize("from_coo of 1M traced entries", ratios, "SciPy", 2)
 
 
+def run_rearranging(rng):
+    a, b = (
+        matrices.build(kind, 10**6, "float32") for kind in (matrices.uniform, matrices.power_law)
+    )
+    c = matrices.build(matrices.uniform, 200_000, "float32")
+    A, B, C = map(np.sparse.DynamicArray, (a, b, c))
+    rows, capacity = rng.permutation(a.shape[0]).astype("int32"), (c @ c).nnz
+    for label, ours, theirs in (
+        ("A + B", jitted(operator.add, A, B), lambda: a + b),
+        ("A.T, sorted", jitted(np.transpose, A), a.T.tocsr),
+        ("A[rows]", jitted(operator.getitem, A, jnp.asarray(rows)), lambda: a[rows]),
+        (
+            "np.sparse.matmul",
+            jitted(functools.partial(np.sparse.matmul, capacity=capacity), C, C),
+            lambda: c @ c,
+        ),
+    ):
+        report(label, race({"ours": ours, "SciPy": theirs}, wait=True))
+
+
 def run():
     rng = numpy.random.default_rng(0)
     run_training(rng)
     run_products(rng)
     run_assembly(rng)
+    run_rearranging(rng)

@@ -16,7 +16,14 @@ autodoc_typehints = "none"
 autodoc_member_order = "bysource"
 myst_heading_anchors = 3
 
-TYPES = [np.BlockArray, np.BlockMatrix, np.SparseArray, np.ArrayView, np.LazyArray]
+TYPES = [
+    np.BlockArray,
+    np.BlockMatrix,
+    np.SparseArray,
+    np.sparse.DynamicArray,
+    np.ArrayView,
+    np.LazyArray,
+]
 
 
 def write_support_matrix():

@@ -87,6 +87,7 @@ def containers():
     eye = np.lazy.eye(3, dtype="float32")
     return {
         "sparse": small,
+        "dynamic": np.sparse.DynamicArray(small, capacity=3),
         "tuned": LAYOUTS["diagonals and chunks"](),
         "view": view,
         "lazy": 2 * np.lazy.tri(3, 4, 1, "float32").T,

@@ -52,6 +52,7 @@ def test_own_docstrings():
         np.BlockArray,
         np.BlockMatrix,
         np.SparseArray,
+        np.sparse.DynamicArray,
         np.ArrayView,
         np.LazyArray,
         np.lib.stride_tricks.sliding_window_view,
@@ -81,6 +82,15 @@ def run(monkeypatch, capsys):
 def test_examples_improve_the_image(run, command, gain):
     before, after = run(*command.split())
     assert after > before + gain
+
+
+def test_the_graph_network_learns_from_one_program(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["graph_network.py", "--steps", "100"])
+    runpy.run_path(str(EXAMPLES / "graph_network.py"), run_name="__main__")
+    shown = capsys.readouterr().out
+    guessed, learnt = map(float, re.findall(r"([\d.]+) Å²", shown))
+    assert learnt < guessed / 3 and "compilations: 1\n" in shown
+    assert Image.open("graph_network.png").width > 1000
 
 
 def test_kinds_of_image(run):

@@ -1,4 +1,4 @@
-"""What release 0.1.0 named and stored still works. ``released.py`` wrote the fixture."""
+"""What each release named and stored still works. ``released.py`` wrote the fixtures."""
 
 import json
 import pickle
@@ -12,9 +12,14 @@ import jnpdispatch as np
 from tests import released
 from tests.helpers import assert_identical, assert_same
 
-FIXTURE = zipfile.Path(Path(__file__).parent / "data" / "release-0.1.0.zip")
-LEAVES = json.loads((FIXTURE / "leaves.json").read_text())
-EXPORTED = [path.stem for path in FIXTURE.iterdir() if path.suffix == ".export"]
+FIXTURES = [zipfile.Path(p) for p in sorted(Path(__file__).parent.glob("data/release-*.zip"))]
+LEAVES = json.loads((FIXTURES[0] / "leaves.json").read_text())
+EXPORTED = [path for root in FIXTURES for path in root.iterdir() if path.suffix == ".export"]
+
+
+@pytest.fixture(params=FIXTURES, ids=lambda root: Path(root.root.filename).stem)
+def release(request):
+    return request.param
 
 
 @pytest.mark.parametrize("name", LEAVES)
@@ -22,30 +27,32 @@ def test_the_order_and_shape_of_a_sparse_leaf(name):
     assert released.leaf_record(released.LAYOUTS[name]()) == LEAVES[name]
 
 
-@pytest.mark.parametrize("name", EXPORTED)
-def test_pickles_and_exports(name):
-    x = released.containers()[name]
-    assert_identical(pickle.loads((FIXTURE / f"{name}.pickle").read_bytes()), x)
-    exported = jax.export.deserialize(bytearray((FIXTURE / f"{name}.export").read_bytes()))
+@pytest.mark.parametrize("path", EXPORTED, ids=lambda path: path.stem)
+def test_pickles_and_exports(path):
+    x = released.containers()[path.stem]
+    assert_identical(pickle.loads((path.parent / f"{path.stem}.pickle").read_bytes()), x)
+    exported = jax.export.deserialize(bytearray(path.read_bytes()))
     doubled, values = exported.call(x)
     assert_identical(doubled, 2 * x)
     assert_same(values, np.to_dense(x).ravel()[::-1], 0)
 
 
-def test_a_pickled_sharded_matrix():
-    loaded = pickle.loads((FIXTURE / "sharded.pickle").read_bytes())
+def test_a_pickled_sharded_matrix(release):
+    loaded = pickle.loads((release / "sharded.pickle").read_bytes())
     assert_identical(loaded, released.containers()["sparse"])
 
 
-@pytest.mark.parametrize("path", ["construct\nasarray", "files\nload", "solve\nfactorize"])
+@pytest.mark.parametrize(
+    "path", ["construct\nasarray", "construct\nextract", "files\nload", "solve\nfactorize"]
+)
 def test_pickled_functions(path):
     found = pickle.loads(f"cjnpdispatch.containers.sparse.{path}\n.".encode())
     assert found is getattr(np.sparse, path.split()[1])
 
 
-def test_names_and_arguments():
+def test_names_and_arguments(release):
     today = released.public_names()
-    for name, parameters in json.loads((FIXTURE / "names.json").read_text()).items():
+    for name, parameters in json.loads((release / "names.json").read_text()).items():
         assert name in today
         if parameters is not None:
             now = {p[0]: p for p in today[name]}

@@ -104,6 +104,7 @@ def test_map_never_shows_an_unused_slot(values):
         with pytest.raises(extend.DispatchError, match=r"unused slots. Use A.values"):
             A.map(f)
     assert_same(A.map(lambda v: np.tanh(v[:, None] * np.ones(3, "f")).sum(1)), 3 * np.tanh(values))
+    assert_same(A.map(lambda v: jax.lax.map(np.sin, v)), np.sin(values))
     assert_same(A.map(np.add, A.with_capacity(99)), 2 * values)
     with pytest.raises(jax.errors.JaxRuntimeError, match="one pattern"):
         jax.block_until_ready(jax.jit(lambda A: A.map(np.add, A[::-1]))(A))

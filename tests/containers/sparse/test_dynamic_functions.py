@@ -282,6 +282,7 @@ def test_other_sparse_types(rng):
 
     check(f, A, S, row, S.to_bcoo(), kind=DynamicArray)
     assert_same(A - scipy.sparse.csr_array(values), np.to_dense(A) - values)
+    assert isinstance(check(lambda A: A + np.lazy.eye(5, 6, dtype="float32"), A), DynamicArray)
     assert (A + S).capacity == A.capacity + S.nnz
     assert jax.jit(np.matmul)(np.sparse.eye(5), A).capacity == A.capacity
 
@@ -345,6 +346,8 @@ def test_debugging_flags(operands):
         return np.sparse.softmax(A * d[:, None] + B.T.T).map(np.log) @ e, A[1:].var(1)
 
     expected = f(A, B)
+    with jax.transfer_guard("disallow"):
+        jax.block_until_ready((A @ e, A**2 + B, A.T.sum(0), A[1:], A[A.nnz], A.with_capacity(23)))
     with (
         jax.debug_nans(),
         jax.checking_leaks(),

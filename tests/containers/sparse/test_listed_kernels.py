@@ -44,7 +44,9 @@ def test_assembly(is_native, shape, skew, rng):
     values, coords = triplets(rng, shape, 40_000, skew)
     make = jax.jit(lambda *given: DynamicArray.from_coo(*given[:2], shape, given[2]))
     assert ("jnpdispatch_ordering" in make.lower(values, coords, values > 1).as_text()) == is_native
-    for order in numpy.arange(len(values)), numpy.lexsort(coords[::-1]):
+    by_row = numpy.lexsort(coords[::-1])
+    runs = [numpy.concatenate([by_row[i::n] for i in range(n)]) for n in (1, 2, 3)]
+    for order in numpy.arange(len(values)), *runs:
         v, c = values[order], tuple(indices[order] for indices in coords)
         kept = scipy.sparse.coo_array((v[v > 1], tuple(indices[v > 1] for indices in c)), shape)
         assert_equal(make(v, c, v > 1), kept)

@@ -198,11 +198,7 @@ def _factor(call: Call, x: Any, letters: str, dtype: Any) -> Factor:
     return Factor(x, letters, static)
 
 
-@rule(
-    *(name for name in extend.PRODUCTS if not name.endswith("outer")),
-    note="sparse if the result has both axes of the matrix.",
-)
-def product(call: Call) -> Any:
+def _as_einsum(call: Call) -> Any:
     if (found := extend.as_einsum(call)) is None:
         return NotImplemented
     pairs = zip(found.operands, found.inputs, strict=True)
@@ -213,6 +209,20 @@ def product(call: Call) -> Any:
     if result is NotImplemented or result.dtype == found.result.dtype:
         return result
     return result.astype(found.result.dtype)
+
+
+_compiled = extend.compiled(_as_einsum)
+
+
+@rule(
+    *(name for name in extend.PRODUCTS if not name.endswith("outer")),
+    note="sparse if the result has both axes of the matrix.",
+)
+def product(call: Call) -> Any:
+    # One program is quicker to call. But it would sort a transpose, and hide what patterns share.
+    matrix, *others = filter(extend.is_container, call.operands)
+    is_plain = call.name == "matmul" and not others and matrix._leaves is matrix._parts
+    return _compiled(call) if is_plain else _as_einsum(call)
 
 
 rule("linalg.multi_dot", note="goes through ``matmul``.")(extend.derived)

@@ -1,6 +1,7 @@
 """Calling a function on stored values, so that the unused slots cannot spoil any result."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -43,24 +44,23 @@ def cleared(slots: Slots, result: Any) -> Any:
     return kernels.used(slots, result).astype(result.dtype)
 
 
-def _combines_slots(jaxpr: Any, given: Sequence[Any], capacity: int) -> bool:
+def _combines_slots(jaxpr: Any, given: Iterable[Any], capacity: int) -> bool:
     """Whether a step makes the axis of slots vanish, as a sum over it does."""
-    reached = set(map(id, given))
+
+    def with_slots(variables: Iterable[Any]) -> set[int]:
+        return {id(var) for var in variables if capacity in getattr(var.aval, "shape", ())}
+
+    reached = with_slots(given)
     for step in jaxpr.eqns:
-        used = [id(var) in reached for var in step.invars]
-        if not any(used):
+        if not any(used := [id(var) in reached for var in step.invars]):
             continue
-        if not any(capacity in getattr(var.aval, "shape", ()) for var in step.outvars):
+        if not (results := with_slots(step.outvars)):
             return True
         for inner in jax.extend.core.jaxprs_in_params(step.params):
-            passed = [
-                var for var, is_used in zip(inner.invars[::-1], used[::-1], strict=False) if is_used
-            ]
-            if _combines_slots(inner, passed, capacity):
+            # The last operands of a call, a loop or a branch are those of its program.
+            if _combines_slots(inner, itertools.compress(inner.invars[::-1], used[::-1]), capacity):
                 return True
-        reached.update(
-            id(var) for var in step.outvars if capacity in getattr(var.aval, "shape", ())
-        )
+        reached |= results
     return False
 
 

@@ -127,9 +127,10 @@ def get(call: Call) -> Any:
             return (
                 NotImplemented  # the indices broadcast together, or their axis moves to the front
             )
-    if not all(isinstance(item, slice) and item == _WHOLE for item in leading):
-        x = over_batch(lambda leaf: leaf[tuple(leading)], x)
-    return _within(call, x, row, column)
+    with jax.transfer_guard("allow"):  # concrete indices have been read on the host
+        if not all(isinstance(item, slice) and item == _WHOLE for item in leading):
+            x = over_batch(lambda leaf: leaf[tuple(leading)], x)
+        return _within(call, x, row, column)
 
 
 @rule("take", note="sparse for a vector of indices along an axis of the matrix.")
@@ -153,7 +154,8 @@ def take(call: Call) -> Any:
     needs_check = mode not in ("wrap", "clip") and not is_host_zero(fill)
     if needs_check and not assembly.is_traced(wanted) and is_outside.any():
         return NotImplemented  # those are filled with NaN
-    result = _select_rows(call, flipped(x) if axis == -1 else x, wanted)
+    with jax.transfer_guard("allow"):
+        result = _select_rows(call, flipped(x) if axis == -1 else x, wanted)
     if needs_check and assembly.is_traced(wanted):
         problem = checks.Problem(
             IndexRangeError,

@@ -10,14 +10,14 @@ import numpy
 
 from jnpdispatch import extend
 
-from ..array import SparseArray
+from ..array import SparseArray, from_coo
 from ..assembly import as_values, check_indices, placement
-from ..coordinates import Shape, linearize
+from ..coordinates import Coords, Shape, linearize
 from ..interop.foreign import BCOO, BCSR, SCIPY
 from ..kernels import host, moves
 from . import assembly
 from . import slots as kernels
-from .array import DynamicArray, _unpickle, has_traced_indices
+from .array import DynamicArray, _unpickle, as_dynamic, has_traced_indices
 from .slots import Slots
 
 _LEAVES = ("values", "rows", "columns", "nnz")
@@ -45,6 +45,12 @@ def _to_coo(x: DynamicArray) -> Any:
         values = host.xp().broadcast_to(host.read(values), leaf).ravel()
         values = host.as_result(moves.take(values, used))
     return values, [*batch, rows.ravel()[used], columns.ravel()[used]], x.shape
+
+
+def _from_coo(values: Any, coords: Coords, shape: Shape) -> Any:
+    """What is no matrix becomes a ``SparseArray``, which every rule takes too."""
+    x = from_coo(values, coords, shape)
+    return as_dynamic(x, "extend.convert") if x.ndim >= 2 else x
 
 
 def _from_state(state: dict[str, Any]) -> DynamicArray:
@@ -79,6 +85,7 @@ extend.container(
     DynamicArray,
     materialize=lambda x: kernels.to_dense(*x._unsorted()),
     to_coo=_to_coo,
+    from_coo=_from_coo,
     outranks=[SparseArray, BCOO, BCSR, *SCIPY],
 )
 rule = functools.partial(extend.rule, DynamicArray)

@@ -20,15 +20,8 @@ class Ordering {
 
   // Returns the number of positions, of which only the first `capacity` are written.
   int64_t Run(const Pool& pool) const {
-    int64_t count = 0;
-    uint64_t last = 0;
-    const bool is_sorted = ForEntries([&](Keyed entry) {
-      if (entry.key < last) return false;
-      count += !count || entry.key != last;
-      Write(entry, count - 1), last = entry.key;
-      return true;
-    });
-    return is_sorted ? count : SortAndWrite(pool);
+    const int64_t count = MergeAndWrite();
+    return count < 0 ? SortAndWrite(pool) : count;
   }
 
  private:
@@ -42,16 +35,22 @@ class Ordering {
 
   static int BitLength(uint64_t x) { return x ? 64 - __builtin_clzll(x) : 0; }
 
-  // Stops when f returns false.
-  template <typename F>
-  bool ForEntries(F f) const {
-    const Listing a = given_;
-    for (int32_t e = 0; e < a.count; ++e) {
-      const int64_t row = a.rows[e], column = a.columns[e];
-      const bool is_entry = IsBelow(row, a.height) && IsBelow(column, a.width);
-      if (is_entry && !f(Keyed{uint64_t(row) << column_bits_ | column, e})) return false;
+  // The first entry from `e` on, or at `end` one with a key beyond all others.
+  Keyed Next(int64_t e, int64_t end) const {
+    for (; e < end; ++e) {
+      const int64_t row = given_.rows[e], column = given_.columns[e];
+      if (IsBelow(row, given_.height) && IsBelow(column, given_.width)) {
+        return {uint64_t(row) << column_bits_ | column, int32_t(e)};
+      }
     }
-    return true;
+    return {UINT64_MAX, int32_t(end)};
+  }
+
+  template <typename F>
+  void ForEntries(F f) const {
+    const int64_t end = given_.count;
+    for (Keyed entry = Next(0, end); entry.number < end; entry = Next(entry.number + 1, end))
+      f(entry);
   }
 
   void Write(Keyed entry, int64_t slot) const {
@@ -61,18 +60,39 @@ class Ordering {
     columns_[slot] = entry.key & ((uint64_t{1} << column_bits_) - 1);
   }
 
+  // For one sorted run, as a selection has, or two, as a sum has. Returns -1 if there are more.
+  int64_t MergeAndWrite() const {
+    const int64_t end = given_.count;
+    Keyed right = Next(0, end);
+    for (uint64_t last = 0; right.number < end && last <= right.key;) {
+      last = right.key, right = Next(right.number + 1, end);
+    }
+    const int64_t middle = right.number;
+    Keyed left = Next(0, middle);
+    int64_t count = 0;
+    for (uint64_t last = 0; left.number < middle || right.number < end;) {
+      const bool is_left = left.key <= right.key;
+      const Keyed entry = is_left ? left : right;
+      if (entry.key < last) return -1;
+      count += !count || entry.key != last;
+      Write(entry, count - 1), last = entry.key;
+      is_left ? left = Next(left.number + 1, middle) : right = Next(right.number + 1, end);
+    }
+    return count;
+  }
+
   // Deals the entries into buckets by their leading bits, and then sorts each in the cache.
   int64_t SortAndWrite(const Pool& pool) const {
     const int bits = std::clamp(BitLength(given_.count) - kMostBits, 0, kMostBits);
     const int shift = std::max(BitLength(given_.height) + column_bits_ - bits, 0);
     const int64_t buckets = 1 << bits, work = 8 * given_.count;
     std::vector<int64_t> starts(buckets + 1), firsts(buckets + 1);
-    ForEntries([&](Keyed entry) { return ++starts[(entry.key >> shift) + 1]; });
+    ForEntries([&](Keyed entry) { ++starts[(entry.key >> shift) + 1]; });
     std::partial_sum(starts.begin(), starts.end(), starts.begin());
     const std::unique_ptr<Keyed[]> entries(new Keyed[starts.back()]);
     PreferHugePages(entries.get(), starts.back() * sizeof(Keyed));
     std::vector<int64_t> ends = starts;
-    ForEntries([&](Keyed entry) { return entries[ends[entry.key >> shift]++] = entry, true; });
+    ForEntries([&](Keyed entry) { entries[ends[entry.key >> shift]++] = entry; });
 
     auto is_first = [&](int64_t bucket, int64_t i) {
       return i == starts[bucket] || entries[i].key != entries[i - 1].key;
