@@ -21,19 +21,30 @@ LIBRARY, RECORD = "libkernels.so", "build.json"
 FLAGS = ["-std=c++17", "-O3", "-DNDEBUG", "-shared", "-fPIC", "-pthread", "-fvisibility=hidden"]
 
 
-def compile_library(sources: Path, library: Path) -> dict[str, str]:
+def compile_library(sources: Path, folder: Path) -> dict[str, str]:
     """What ``kernels/library.py`` must know: what this was built from, or why it was not."""
     try:
         jaxlib = importlib.metadata.distribution("jaxlib")
     except importlib.metadata.PackageNotFoundError:
         return {"problem": "the build had no jaxlib, whose headers they need"}
-    command = [
+    compiler = [
         *shlex.split(os.environ.get("CXX") or "c++"),
         *FLAGS,
         *shlex.split(os.environ.get("CXXFLAGS", "")),
-        *("-isystem", str(jaxlib.locate_file("jaxlib/include"))),
-        *("library.cc", "-o", str(library)),
     ]
+    texts = [path.read_bytes() for path in sorted(sources.glob("*.[ch]*"))]
+    record = {
+        "jaxlib": jaxlib.version,
+        "sources": hashlib.sha256(b"".join(texts)).hexdigest(),
+        "compiler": shlex.join([sysconfig.get_platform(), *compiler]),
+    }
+    library, last = folder / LIBRARY, folder / RECORD
+    if library.exists() and last.exists() and last.read_text() == json.dumps(record):
+        return record  # an editable install into another environment has built it
+    library.unlink(missing_ok=True)  # a running process may have it mapped
+    last.unlink(missing_ok=True)
+    headers = str(jaxlib.locate_file("jaxlib/include"))
+    command = [*compiler, "-isystem", headers, "library.cc", "-o", str(library)]
     try:
         done = subprocess.run(command, cwd=sources, capture_output=True, errors="replace")
     except OSError:
@@ -41,8 +52,7 @@ def compile_library(sources: Path, library: Path) -> dict[str, str]:
     if done.returncode:
         errors = [line for line in done.stderr.splitlines() if "error" in line] or [done.stderr]
         return {"problem": f"{command[0]} could not compile them ({errors[0].strip()[:500]})"}
-    texts = [path.read_bytes() for path in sorted(sources.glob("*.[ch]*"))]
-    return {"jaxlib": jaxlib.version, "sources": hashlib.sha256(b"".join(texts)).hexdigest()}
+    return record
 
 
 class NativeKernels(BuildHookInterface):
@@ -50,8 +60,7 @@ class NativeKernels(BuildHookInterface):
         self.scratch = tempfile.TemporaryDirectory()
         kernels = Path(self.root, KERNELS)
         folder = kernels if version == "editable" else Path(self.scratch.name)
-        (folder / LIBRARY).unlink(missing_ok=True)  # a running process may have it mapped
-        record = compile_library(kernels / "csrc", folder / LIBRARY)
+        record = compile_library(kernels / "csrc", folder)
         (folder / RECORD).write_text(json.dumps(record))
         if "problem" in record:
             self.app.display_warning(f"Leaving out the native kernels: {record['problem']}")

@@ -1,11 +1,12 @@
 """Making, solving with, splitting and storing sparse arrays."""
 
 from .containers.sparse.array import from_coo
-from .containers.sparse.construct import asarray, diags, extract, eye, sampled_matmul, zeros
+from .containers.sparse.construct import asarray, diags, eye, zeros
 from .containers.sparse.dynamic.array import DynamicArray
 from .containers.sparse.functions import batch, matmul, softmax
 from .containers.sparse.interop.files import load, save
 from .containers.sparse.linalg.solve import Solver, factorize
+from .containers.sparse.sampling import extract, sampled_matmul
 from .containers.sparse.sharded import ShardedMatrix, shard
 
 __all__ = [

@@ -16,34 +16,62 @@ from tests.samples import BUILT_INS, sparse_oracle
 
 NAMES = list(dict.fromkeys(case.name for case in CASES))
 PARTS = 8
-FULLY_CHECKED = ("sparse", "view", "windows", "lazy_tri", "block", "block_matrix")
+FULLY_CHECKED = {
+    "sparse": np.SparseArray,
+    "dynamic": np.sparse.DynamicArray,
+    "view": np.ArrayView,
+    "windows": np.ArrayView,
+    "lazy_tri": np.LazyArray,
+    "block": np.BlockArray,
+    "block_matrix": np.BlockMatrix,
+}
+TYPES = FULLY_CHECKED | dict.fromkeys(["lazy_delta", "lazy_full"], np.LazyArray)
+# With traced indices, a product of two needs a capacity.
+SPARSE_PRODUCTS = {"matmul", "dot", "inner", "einsum", "linalg.multi_dot"}
 
 
-def sweep(name, part, checks):
+def densifying(cls):
+    levels = extend.support_matrix([cls])
+    return {name for name in NAMES if levels.get(name, {}).get(cls.__name__) == "densifies"}
+
+
+def sweep(name, functions, checks):
     make, oracle, skip = BUILT_INS[name]
-    report = check_container(make, oracle, checks=checks, functions=NAMES[part::PARTS], skip=skip)
+    report = check_container(make, oracle, checks=checks, functions=functions, skip=skip)
     report.assert_ok()
     # The refusals are few and deliberate, which keeps the share that answers above its target.
     matrix = extend.support_matrix([np.BlockArray])
     allowed = {
         n for n in NAMES if name == "block" and matrix.get(n, {}).get("BlockArray") == "refuses"
     }
-    assert set(report.refused) <= allowed
+    assert set(report.refused) <= (SPARSE_PRODUCTS if name == "dynamic" else allowed)
     assert len(report.untested) <= (0 if name in ("sparse", "view") else len(report.right))
     assert len(allowed) < 0.05 * len(NAMES)
 
 
-@pytest.mark.parametrize(("name", "part"), [("sparse", 0), ("view", 1), ("block", 2)])
+@pytest.mark.parametrize(
+    ("name", "part"), [("sparse", 0), ("view", 1), ("block", 2), ("dynamic", 3)]
+)
 def test_a_sample_of_the_sweep(name, part):
-    sweep(name, part, ["values", "keywords"])
+    sweep(name, NAMES[part::PARTS], ["values", "keywords"])
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", BUILT_INS)
 @pytest.mark.parametrize("part", range(PARTS))  # outermost, so a worker reuses jnp's programs
 def test_the_sweep(name, part):
-    checks = ["values"] + ["jit"] * (name != "scipy")  # a SciPy matrix is no pytree
-    sweep(name, part, checks + ["keywords", "vmap", "grad"] * (name in FULLY_CHECKED))
+    eager = ["values"] + ["keywords"] * (name in FULLY_CHECKED)
+    traced = ["jit"] * (name != "scipy")  # a SciPy matrix is no pytree
+    traced += ["vmap", "grad"] * (name in FULLY_CHECKED)
+    functions = set(NAMES[part::PARTS])
+    # Functions that only convert take one path, so under transforms a type tries one part of them.
+    if part != list(BUILT_INS).index(name) % PARTS:
+        converting = set(NAMES) if name == "bcsr" else densifying(TYPES.get(name, np.SparseArray))
+        if alike := functions & converting - {"matmul", "dot"}:
+            sweep(name, alike, eager)
+        functions -= alike
+    if functions:
+        sweep(name, functions, eager + traced)
 
 
 @pytest.mark.exhaustive
@@ -78,7 +106,10 @@ def test_the_sweep_in_tuned_layouts(part, monkeypatch):
 
 @pytest.mark.parametrize(
     "name",
-    ["sparse", *(pytest.param(name, marks=pytest.mark.exhaustive) for name in FULLY_CHECKED[1:])],
+    [
+        "sparse",
+        *(pytest.param(name, marks=pytest.mark.exhaustive) for name in list(FULLY_CHECKED)[1:]),
+    ],
 )
 def test_operators_and_placeholders(name):
     make, oracle, *_ = BUILT_INS[name]

@@ -46,7 +46,7 @@ def batch_shape(leaf: Any, core: tuple[int, ...], owner: object) -> tuple[int, .
             f"A transform has moved the axes of this {name}'s leaf, from (..., "
             f"{', '.join(map(str, tail))}) to {shape}. Only leading batch axes can be mapped: "
             "for vmap over its own axes, out_axes other than 0, or a Jacobian of it, use "
-            "np.to_dense(x). np.stack makes no batch axis: vmap does, and so does "
-            "jax.tree.map(lambda *leaves: np.stack(leaves), x, y) for arrays of one structure."
+            "np.to_dense(x). np.stack makes no batch axis: vmap and np.sparse.batch do, and so "
+            "does jax.tree.map(lambda *leaves: np.stack(leaves), x, y) for arrays of one structure."
         )
     return batch

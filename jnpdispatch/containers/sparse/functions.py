@@ -13,10 +13,9 @@ from jnpdispatch.extend import namespace as np
 
 from . import reducers
 from .array import SparseArray, from_coo, to_coo
-from .construct import either, is_any_sparse
 from .coordinates import can_broadcast
 from .dynamic import reductions as dynamic
-from .dynamic.array import DynamicArray, as_dynamic, is_dynamic
+from .dynamic.array import DynamicArray, as_dynamic, either, is_any_sparse, is_dynamic
 from .dynamic.assembly import checked_capacity
 from .dynamic.contraction import multiply_pair
 from .kernels import host, leaves, moves, tiers

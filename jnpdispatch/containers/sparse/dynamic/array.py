@@ -248,6 +248,15 @@ def has_traced_indices(x: Any) -> bool:
     return convert.is_bcoo_or_bcsr(x) and bcoo.is_traced(x)
 
 
+def is_any_sparse(x: object) -> bool:
+    return isinstance(x, SparseArray | DynamicArray) or convert.is_foreign(x)
+
+
+def either(x: Any) -> SparseArray | DynamicArray:
+    """A ``DynamicArray`` if it is one or must be, and else a ``SparseArray``."""
+    return DynamicArray(x) if is_dynamic(x) or has_traced_indices(x) else convert.asarray(x)
+
+
 def as_dynamic(x: Any, who: str) -> DynamicArray:
     """Any matrix, with no slot to spare unless it has them already."""
     return x if is_dynamic(x) else DynamicArray._new(*_converted(x, None, int, who))

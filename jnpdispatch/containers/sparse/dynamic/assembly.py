@@ -123,13 +123,14 @@ def from_coo(values: Any, coords: Sequence[Any], shape: Any, where: Any, capacit
     where = _read_indices(True if where is None else where, who)
     if where.size and where.dtype != bool:
         raise TypeError(f"{who}: where must be boolean, not {where.dtype}.")
-    placement = None if is_traced(axes, where) else assembly.placement([values])
+    is_concrete = not is_traced(axes, where)
+    placement = assembly.placement([values]) if is_concrete else None
     with host.running(placement):
         given = [*axes, where.astype(bool)]
         values, (*axes, where) = assembly.flattened(host.read(values), given, who)
     capacity = checked_capacity(values.shape[-1] if capacity is None else capacity, who)
     problems = [_range_problems(who, axis, shape) for axis in range(2)]
-    if placement is None:
+    if not is_concrete:
         axes = [c if is_traced(c) else as_int32(c) for c in axes]
         slots, values, findings = _from_traced(values, axes, where, shape, capacity)
         named = *problems[0], *problems[1], kernels.too_small(who, capacity)
@@ -140,7 +141,7 @@ def from_coo(values: Any, coords: Sequence[Any], shape: Any, where: Any, capacit
             is_negative = indices.min() < 0
             raise negative.error(indices.min()) if is_negative else beyond.error(indices.max())
     values = values[..., where]
-    if placement.device is not None:
+    if placement and placement.device:  # the values were read, and were committed
         values = jax.device_put(values, placement.device)
     return from_host(values, axes, shape, capacity, who)
 

@@ -124,10 +124,9 @@ def get(call: Call) -> Any:
     if not (all(map(_is_basic, leading)) or (_is_basic(row) and _is_basic(column))):
         has_array = any(not _is_basic(item) and np.ndim(item) for item in items)
         are_integers = all(not (_is_basic(item) or np.ndim(item)) for item in leading)
+        # Then the indices broadcast together, or their axis moves to the front.
         if has_array and (_is_basic(row) or not are_integers):
-            return (
-                NotImplemented  # the indices broadcast together, or their axis moves to the front
-            )
+            return NotImplemented
     with jax.transfer_guard("allow"):  # concrete indices have been read on the host
         if not all(isinstance(item, slice) and item == _WHOLE for item in leading):
             x = over_batch(lambda leaf: leaf[tuple(leading)], x)

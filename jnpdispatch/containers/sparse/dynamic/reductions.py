@@ -88,10 +88,8 @@ class Numbered(reducers.Grouped):
 
     def _lines(self, values: Any) -> Slots | None:
         """If the groups are rows or columns, a matrix of one column whose products are quicker."""
-        rank = len(self.shape) - 2
-        if self.axes not in ((rank,), (rank + 1,)) or not jnp.issubdtype(
-            values.dtype, jnp.floating
-        ):
+        rank, is_real = len(self.shape) - 2, jnp.issubdtype(values.dtype, jnp.floating)
+        if not is_real or self.axes not in ((rank,), (rank + 1,)):
             return None
         slots = self.slots.T if self.axes == (rank,) else self.slots
         return Slots(slots.rows, jnp.zeros_like(slots.rows), slots.count, (slots.shape[0], 1))
@@ -100,9 +98,8 @@ class Numbered(reducers.Grouped):
         """As a scan, since a scatter that multiplies has no derivative."""
 
         def step(left: Any, right: Any) -> Any:
-            return right[0], right[1] * jnp.where(
-                left[0] == right[0], left[1], jnp.ones_like(left[1])
-            )
+            (left_ids, before), (ids, own) = left, right
+            return ids, own * jnp.where(left_ids == ids, before, jnp.ones_like(before))
 
         order = jnp.argsort(self.ids)
         ids, running = lax.associative_scan(step, (self.ids[order], values[order]))

@@ -119,7 +119,9 @@ def _on_our_kernels(call: Call) -> Any:
     if not (is_plain and np.ndim(x) in (1, 2) and call.uses_only("precision")):
         return NotImplemented
     dtype = call.abstract().dtype
-    is_native = products.uses_native(dtype, matrix.nse, *matrix.shape)
+    is_native = isinstance(matrix.nse, int) and products.uses_native(
+        dtype, matrix.nse, *matrix.shape
+    )
     if not is_native or jax.default_backend() != "cpu":
         return NotImplemented
     return _times_dense(matrix, x, dtype, not is_left)
