@@ -129,6 +129,13 @@ def test_bad_entries(columns, capacity, kind, message, native):
         assert under_jit(make)(both[0]).values[0] == 3  # three entries, in one slot
 
 
+@pytest.mark.optimised
+@pytest.mark.parametrize("native", [True, False], ids=["native", "xla"])
+def test_the_optimiser_keeps_the_checks(native):
+    for bad in BAD_ENTRIES[:2]:
+        test_bad_entries(*bad, native)
+
+
 def test_other_ways_to_lack_capacity():
     A = DynamicArray(numpy.tri(3, dtype="float32"))
     for f in (

@@ -298,7 +298,7 @@ def test_a_block_of_a_block_matrix(rng):
 
 def test_conjugate_gradients(rng):
     def solve(A, b):
-        K = A + A.T + 20 * np.sparse.eye(6)
+        K = A + A.T + 20 * np.sparse.eye(6, dtype="float32")
         return cg(lambda v: K @ v, b, tol=1e-7)[0]
 
     A, b = matrix(rng, (6, 6)), normal(rng, 6)
