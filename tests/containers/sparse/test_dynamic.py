@@ -278,6 +278,26 @@ def test_a_corrupt_file(damage, message):
         np.load(io.BytesIO(stream.getvalue()))
 
 
+def test_a_batch_may_be_shaped_like_a_leaf():
+    A = DynamicArray(numpy.eye(2, dtype="float32"), 3)
+    batch = A.with_values(np.ones((1, 3, 3), "float32"))
+    assert_same(under_jit(lambda A: A.sum((2, 3)))(batch), np.full((1, 3), 2, "float32"))
+    with pytest.raises(extend.DispatchError, match="Jacobian"):
+        jax.jacfwd(lambda v: A.with_values(v[0]))(A.values[None]).values  # noqa: B018
+
+
+def test_explicitly_sharded_dense_operands(rng):
+    values, x = holey(rng, (5, 6)), rng.random((8, 6), "float32")
+    A = DynamicArray(values)
+
+    def f(A, x):
+        return jax.vmap(lambda v: A @ v)(x), A.T @ (A @ x.T)
+
+    with jax.set_mesh(jax.make_mesh((4,), ("x",), (jax.sharding.AxisType.Explicit,))):
+        found = jax.jit(f)(A, jax.device_put(x, jax.P("x")))
+    assert_same(jax.device_get(found), f(jnp.asarray(values), x))
+
+
 def test_export(rng):
     def f(A, rows, x):
         B = from_coo(A.values, (rows, A.coords[1]), A.shape, A.mask)

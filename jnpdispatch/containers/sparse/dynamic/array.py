@@ -100,17 +100,17 @@ class DynamicArray(extend.Operators):
         """The pattern and the values, for a kernel that takes the entries in any order."""
         slots, values = self._parts
         self._batch  # noqa: B018  (it refuses a placeholder)
-        dtypes = {getattr(leaf, "dtype", None) for leaf in slots.listing}
-        if dtypes == {jax.dtypes.float0}:
+        if self._is_gradient:
             raise extend.DispatchError(
                 "This DynamicArray is a gradient, so it has values but no indices. Put it on the "
                 "pattern of its argument with A.with_values(gradient.values)."
             )
-        batch = values.shape[:-2]
+        dtypes = {getattr(leaf, "dtype", None) for leaf in slots.listing}
         if dtypes != {numpy.dtype("int32")} or slots.count.shape != (*slots.batch, 1, 1):
             raise extend.DispatchError(
                 f"A transform or a tree.map has changed the indices of this DynamicArray of the "
-                f"shape {batch + slots.shape}. Change only its values, with .with_values or .map."
+                f"shape {self.shape}. Change only its values, with .with_values or .map. For a "
+                "Jacobian, use np.to_dense."
             )
         return slots, values
 
@@ -121,11 +121,21 @@ class DynamicArray(extend.Operators):
     @property
     def _batch(self) -> Shape:
         slots, values = self._parts
-        batch = extend.batch_shape(values, (self._capacity,), self)
+        batch = self._batch_of(values)
         if not extend.is_placeholder(slots.rows) and slots.batch != batch:
-            shared = extend.batch_shape(slots.rows, (self._capacity,), self)
-            return tuple(jnp.broadcast_shapes(batch, shared))
+            return tuple(jnp.broadcast_shapes(batch, self._batch_of(slots.rows)))
         return batch
+
+    def _batch_of(self, leaf: Any) -> Shape:
+        # The count's leaf shows a Jacobian, so a batch may be shaped like the leaf.
+        shape: Shape = getattr(leaf, "shape", ())
+        if shape[-2:] == (1, self._capacity):
+            return shape[:-2]
+        return extend.batch_shape(leaf, (self._capacity,), self)
+
+    @property
+    def _is_gradient(self) -> bool:
+        return bool(getattr(self._parts[0].count, "dtype", None) == jax.dtypes.float0)
 
     @property
     def shape(self) -> Shape:
@@ -169,12 +179,9 @@ class DynamicArray(extend.Operators):
     @property
     def values(self) -> jax.Array:
         """The values in row-major order, after any batch axes. An unused slot has zero."""
-        slots, stored = self._parts
-        is_gradient = getattr(slots.count, "dtype", None) == jax.dtypes.float0
         batch = self._batch
-        values: jax.Array = _unmarked(
-            stored if is_gradient else kernels.used(*self._sorted()), batch
-        )
+        stored = self._parts[1] if self._is_gradient else kernels.used(*self._sorted())
+        values: jax.Array = _unmarked(stored, batch)
         return values
 
     def with_values(self, values: Any) -> DynamicArray:

@@ -17,7 +17,7 @@ from ..coordinates import Indices, Shape
 from ..layout import Chunks, Diagonals, Part, RowMajor
 from ..pattern import Pattern
 from ..plan.matrices import transposition
-from . import leaves
+from . import binding, leaves
 from .forms import VALUES, X, Y
 from .moves import add_at, as_index, constant, take, take_or
 
@@ -224,6 +224,15 @@ def matrix(pattern: Pattern, output: int, first: jax.Array, second: jax.Array) -
     )
 
 
+def _segment_sum(terms: jax.Array, at: jax.Array, length: int) -> jax.Array:
+    """JAX's, with explicitly sharded columns left as they are."""
+    if not binding.is_explicitly_sharded([terms]):
+        return jax.ops.segment_sum(terms, at, length)
+    sharding = jax.typeof(terms).sharding
+    total = jnp.zeros((length, *terms.shape[1:]), terms.dtype, out_sharding=sharding)
+    return total.at[at].add(terms, mode="drop", wrap_negative_indices=False, out_sharding=sharding)
+
+
 def shard(
     lengths: Shape, output: int, first: Any, second: Any, rows: jax.Array, columns: jax.Array
 ) -> Any:
@@ -242,6 +251,6 @@ def shard(
     values = jnp.where(real, first.reshape(columns.shape), 0)
     if output == Y:
         partial = _total(_column(values[j], second) * at(second, columns[j], j) for j in steps)
-        return jax.ops.segment_sum(partial, rows, height)
+        return _segment_sum(partial, rows, height)
     products = jnp.concatenate([_column(values[j], second) * at(second, rows, j) for j in steps])
-    return jax.ops.segment_sum(products, columns.ravel(), width)
+    return _segment_sum(products, columns.ravel(), width)
