@@ -259,6 +259,8 @@ def test_traced_selection(rng):
         assert_canonical(x)
     assert jax.jit(lambda A, rows: A[rows])(A, rows).capacity == A.capacity
     check(lambda A, i, j: (A[i[0]], A[:, j[0]], A[i[:3], j], A[i[1], j[0]]), A, rows, columns)
+    check(lambda A, both: jax.vmap(lambda i: A[i])(both), A, np.stack([rows, rows[::-1]]))
+    assert_same(np.take(A, numpy.array([2**40]), 0, mode="wrap"), np.to_dense(A)[2**40 % 5][None])
     check_gradient(lambda A: f(A, rows % 5, columns * 1), A)  # JAX drops a clamped index there
     with pytest.raises(jax.errors.JaxRuntimeError, match=r"index 99 is out of range.*fill_value=0"):
         jax.block_until_ready(jax.jit(lambda A, rows: np.take(A, rows, 0))(A, rows))

@@ -146,8 +146,8 @@ def take(call: Call) -> Any:
     length, fill = x.shape[axis], call.options.fill_value
     index = _read(index)
     if mode in ("wrap", "clip"):
-        index = as_int32(index)
-        wanted = index % length if mode == "wrap" else index.clip(0, length - 1)
+        index = as_int32(index) if index.dtype.itemsize < 4 else index  # so that the length fits
+        wanted = as_int32(index % length if mode == "wrap" else index.clip(0, length - 1))
     else:
         wanted = wrapped(index, length)
     is_outside = (wanted < 0) | (wanted >= length)
