@@ -11,6 +11,8 @@ Indices = numpy.ndarray[Any, Any]
 Coords = Sequence[Indices]
 Shape = tuple[int, ...]
 
+MOST = 2**31 - 1  # for an int32 index, and so for the lengths and capacity of a DynamicArray
+
 
 def index_dtype(length: int) -> Any:
     return numpy.int32 if length < 2**31 else numpy.int64
@@ -19,6 +21,10 @@ def index_dtype(length: int) -> Any:
 def can_broadcast(*shapes: Shape) -> bool:
     columns = itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)
     return all(len(set(lengths) - {1}) <= 1 for lengths in columns)
+
+
+def diagonal_length(shape: Sequence[int], offset: int) -> int:
+    return max(min(shape[0] + min(offset, 0), shape[1] - max(offset, 0)), 0)
 
 
 def linearize(coords: Coords, shape: Sequence[int], count: int) -> Indices:

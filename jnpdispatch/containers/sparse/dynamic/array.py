@@ -323,11 +323,10 @@ def _unmarked(leaf: Any, batch: Shape) -> jax.Array:
 
 @kernel("batch")
 def _marked(slots: Slots, values: Any, batch: Shape) -> Any:
-    leaf = kernels.used(slots, values[..., None, :]).astype(values.dtype)
+    leaf = kernels.used(slots, values[..., None, :])
     return jnp.broadcast_to(leaf, jnp.broadcast_shapes(leaf.shape, (*batch, 1, 1)))
 
 
 @kernel()
 def _pruned(slots: Slots, values: Any) -> Parts:
-    kept, targets = kernels.select(slots, values.astype(bool), slots.capacity)
-    return kept, kernels.collect(values, targets, slots.capacity)
+    return kernels.filtered(slots, values, values.astype(bool))

@@ -15,11 +15,11 @@ from jnpdispatch.extend import namespace as np
 
 from .. import assembly
 from ..assembly import IndexRangeError
-from ..coordinates import Coords, Shape, delinearize, group, linearize
+from ..coordinates import MOST, Coords, Shape, delinearize, group, linearize
 from ..kernels import checks, host, moves
 from ..kernels.moves import as_int32
 from . import slots as kernels
-from .slots import MOST, Parts, Slots, kernel
+from .slots import Parts, Slots, kernel
 
 _LEAST_BUCKET = 16
 

@@ -11,8 +11,10 @@ from jnpdispatch import extend
 from jnpdispatch.extend import Call, Einsum
 from jnpdispatch.extend import namespace as np
 
+from ..coordinates import MOST
 from ..interop.convert import asarray
 from ..kernels.products import summed_in
+from ..letters import only, without
 from . import products
 from . import slots as kernels
 from .array import DynamicArray, as_dynamic, has_traced_indices, is_dynamic
@@ -33,14 +35,6 @@ def _letters(factors: Sequence[Factor]) -> str:
     return "".join(dict.fromkeys("".join(factor.letters for factor in factors)))
 
 
-def _only(letters: str, among: str) -> str:
-    return "".join(letter for letter in letters if letter in among)
-
-
-def _without(letters: str, among: str) -> str:
-    return "".join(letter for letter in letters if letter not in among)
-
-
 def _split(factors: Sequence[Factor], letters: str) -> tuple[list[Factor], list[Factor]]:
     """Those that have all these letters, and the others."""
     has = [set(letters) <= set(factor.letters) for factor in factors]
@@ -51,7 +45,7 @@ def _split(factors: Sequence[Factor], letters: str) -> tuple[list[Factor], list[
 def _aligned(factor: Factor, wanted: str) -> Any:
     """With its axes in this order, and one of length 1 for each letter that it lacks."""
     array, letters = factor[:2]
-    order = [letters.index(letter) for letter in _only(wanted, letters)]
+    order = [letters.index(letter) for letter in only(wanted, letters)]
     shape = tuple(array.shape[letters.index(k)] if k in letters else 1 for k in wanted)
     array = array if order == sorted(order) else np.transpose(array, order)
     return array if array.shape == shape else np.reshape(array, shape)
@@ -75,7 +69,7 @@ class _Contraction:
 
     def dense(self, factors: Sequence[Factor], wanted: str) -> Factor:
         """The product of dense factors, with those of these letters that they have."""
-        wanted = _only(wanted, _letters(factors))
+        wanted = only(wanted, _letters(factors))
         if len(factors) == 1 and factors[0].letters == wanted:
             return factors[0]
         subscripts = f"{','.join(factor.letters for factor in factors)}->{wanted}"
@@ -97,15 +91,15 @@ class _Contraction:
             if not set(a.matrix) <= set(other.matrix or other.letters):
                 rest.append(other)
                 continue
-            wanted = _without(_letters([a, other]), a.matrix) + a.matrix
+            wanted = without(_letters([a, other]), a.matrix) + a.matrix
             other = other if other.matrix else self.dense([other], wanted)
             a = Factor(np.multiply(_aligned(a, wanted), _aligned(other, wanted)), wanted)
         return a, rest
 
     def sum_away(self, a: Factor, letter: str, others: Sequence[Factor]) -> list[Factor]:
-        batch, kept = a.letters[:-2], _without(a.matrix, letter)
+        batch, kept = a.letters[:-2], without(a.matrix, letter)
         met, rest = _split(others, letter)
-        own = _only(_without(_letters(met), a.letters), self.output + _letters(rest))
+        own = only(without(_letters(met), a.letters), self.output + _letters(rest))
         slots, values = a.array._unsorted()
         slots = slots if letter == a.matrix[1] else slots.T
         result = products.multiply(slots, values, self.columns(met, batch, letter, own))
@@ -121,16 +115,16 @@ class _Contraction:
         if not others:
             return matrix
         right, left = _split(others, column)
-        inner = _without(_only(_letters(left), _letters(right)), batch)
+        inner = without(only(_letters(left), _letters(right)), batch)
         y, x = self.columns(left, batch, row, inner), self.columns(right, batch, column, inner)
         slots = matrix._unsorted()[0]
         return np.multiply(matrix, DynamicArray._new(slots, products.sampled(slots, y, x)))
 
     def pair(self, a: Factor, b: Factor, inner: str) -> Factor:
-        row, column = _without(a.matrix, inner), _without(b.matrix, inner)
+        row, column = without(a.matrix, inner), without(b.matrix, inner)
         if column + row in self.output:
             a, b, row, column = b, a, column, row
-        batch = _without(_letters([a, b]), row + inner + column)
+        batch = without(_letters([a, b]), row + inner + column)
         left, right = _aligned(a, batch + row + inner), _aligned(b, batch + inner + column)
         capacity, letters = self.most_entries(a, b, inner), batch + row + column
         if capacity is not None:
@@ -148,10 +142,10 @@ class _Contraction:
         if b.static is None or len((fixed := asarray(b.static)).coords) < 2:
             return None
         lengths = numpy.unique(fixed.coords[b.matrix.index(inner) - 2], return_counts=True)[1]
-        size = math.prod(self.product.sizes[k] for k in _without(a.matrix + b.matrix, inner))
+        size = math.prod(self.product.sizes[k] for k in without(a.matrix + b.matrix, inner))
         capacity = min(a.array.capacity * int(lengths.max(initial=0)), size)
         is_modest = 3 * 4 * capacity <= extend.get_options()["densify_limit"]
-        return capacity if is_modest and capacity <= kernels.MOST else None
+        return capacity if is_modest and capacity <= MOST else None
 
     def step(self, factors: list[Factor]) -> list[Factor] | None:
         sparse, dense = [f for f in factors if f.matrix], [f for f in factors if not f.matrix]
@@ -160,14 +154,14 @@ class _Contraction:
             if a is not first:
                 return [a, *others]
             taken = self.output + _letters([f for f in others if f.matrix])
-            free = _without(a.matrix, taken)
-            if shared := _only(free, _letters(others)):
+            free = without(a.matrix, taken)
+            if shared := only(free, _letters(others)):
                 return self.sum_away(a, shared[-1], others)
             if free:
                 total = np.sum(a.array, [a.letters.index(k) for k in free], a.array.dtype)
-                return [*others, Factor(total, _without(a.letters, free))]
+                return [*others, Factor(total, without(a.letters, free))]
         for i, a in enumerate(sparse):
-            for inner in _without(a.matrix, self.output):
+            for inner in without(a.matrix, self.output):
                 met, rest = _split(sparse[:i] + sparse[i + 1 :] + dense, inner)
                 if len(met) == 1 and inner in met[0].matrix and _are_apart(a, met[0], inner):
                     return [self.pair(a, met[0], inner), *rest]
@@ -184,7 +178,7 @@ class _Contraction:
 
 def _are_apart(a: Factor, b: Factor, inner: str) -> bool:
     """Whether neither matrix has the other's outer axis as a batch axis."""
-    return _only(a.matrix, b.letters) == _only(b.matrix, a.letters) == inner
+    return only(a.matrix, b.letters) == only(b.matrix, a.letters) == inner
 
 
 def _factor(call: Call, x: Any, letters: str, dtype: Any) -> Factor:

@@ -88,7 +88,7 @@ def _evaluate(call: Call, terms: vanishing.Terms) -> Any:
     ]
     rest = iter(entrywise.filled(slots, arrays))
     results = call.apply([x if is_host_scalar(x) else next(rest) for x in call.operands])
-    return jax.tree.map(lambda x: DynamicArray._new(slots, entrywise.cleared(slots, x)), results)
+    return jax.tree.map(lambda x: DynamicArray._new(slots, kernels.used(slots, x)), results)
 
 
 @rule(

@@ -38,12 +38,6 @@ def filled(slots: Slots, operands: Sequence[Any]) -> list[jax.Array]:
     return list(map(fill, operands))
 
 
-@kernel()
-def cleared(slots: Slots, result: Any) -> Any:
-    """A function's result as a leaf, which is never weakly typed."""
-    return kernels.used(slots, result).astype(result.dtype)
-
-
 def _combines_slots(jaxpr: Any, given: Iterable[Any], capacity: int) -> bool:
     """Whether a step makes the axis of slots vanish, as a sum over it does."""
 
@@ -94,7 +88,7 @@ def apply(f: Callable[..., Any], slots: Slots, values: Any, others: Sequence[Par
             f"{_WHO}: the function must keep the last axis of the values, {given[0].shape}, but "
             f"gave the shape {result.shape}."
         )
-    parts = slots, cleared(slots, result[..., None, :])
+    parts = slots, kernels.used(slots, result[..., None, :])
     problem = checks.Problem(ValueError, f"{_DIFFERENT}, but {{}} of their slots differ. {_REMEDY}")
     for finding in found:
         parts = kernels.checked(*parts, {problem: finding})

@@ -11,6 +11,7 @@ from jnpdispatch.extend import Call
 from jnpdispatch.extend import namespace as np
 
 from ..assembly import IndexRangeError, is_host_zero
+from ..coordinates import MOST
 from ..kernels import checks, listings, xla_listed
 from ..kernels.moves import as_int32, mapped, wrapped
 from . import assembly
@@ -45,8 +46,8 @@ def _rows(slots: Slots, values: Any, wanted: Any, capacity: int) -> Parts:
     def one(*listing: Any) -> tuple[Any, ...]:
         starts, lengths = xla_listed.row_ranges([x[0] for x in listing], wanted)
         rows, sources, _ = xla_listed.ranges(starts, lengths, capacity, listings.owners)
-        wraps = lengths.astype(jnp.float32).sum() > 0.99 * kernels.MOST
-        count = jnp.where(wraps, kernels.MOST, lengths.sum(dtype=jnp.int32))
+        wraps = lengths.astype(jnp.float32).sum() > 0.99 * MOST
+        count = jnp.where(wraps, MOST, lengths.sum(dtype=jnp.int32))
         return rows[None], sources[None], count[None, None]
 
     rows, sources, count = mapped(one, *slots.listing, results=3)
@@ -61,8 +62,8 @@ def _select_rows(call: Call, x: DynamicArray, wanted: Any) -> DynamicArray:
     if not assembly.is_traced(wanted):
         repeats = numpy.unique(wanted[wanted >= 0], return_counts=True)[1].max(initial=1)
         capacity = max(min(x.capacity * int(repeats), len(wanted) * width), x.capacity)
-    parts = _rows(*x._sorted(), wanted, min(capacity, kernels.MOST))
-    if assembly.is_traced(wanted) or capacity > kernels.MOST:
+    parts = _rows(*x._sorted(), wanted, min(capacity, MOST))
+    if assembly.is_traced(wanted) or capacity > MOST:
         remedy = "An index that repeats needs more. Call .with_capacity on the array first."
         parts = kernels.fitted(parts, str(call), remedy)
     return DynamicArray._new(*parts)

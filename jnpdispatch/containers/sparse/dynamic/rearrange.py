@@ -11,7 +11,7 @@ from jnpdispatch import extend
 from jnpdispatch.extend import Call
 from jnpdispatch.extend import namespace as np
 
-from ..coordinates import Shape
+from ..coordinates import MOST, Shape, diagonal_length
 from . import assembly
 from . import slots as kernels
 from .array import DynamicArray, as_dynamic, is_dynamic
@@ -59,21 +59,19 @@ def rebatch(call: Call) -> Any:
 @kernel("k", "is_lower")
 def _triangle(slots: Slots, values: Any, k: int, is_lower: bool) -> Parts:
     above = slots.columns - slots.rows
-    kept, targets = kernels.select(slots, above <= k if is_lower else above >= k, slots.capacity)
-    return kept, kernels.collect(values, targets, slots.capacity)
+    return kernels.filtered(slots, values, above <= k if is_lower else above >= k)
 
 
 @rule("tril", "triu", note="stays sparse.")
 def triangle(call: Call) -> Any:
     call.abstract()
-    k = min(max(int(call.options.k), -kernels.MOST), kernels.MOST)
+    k = min(max(int(call.options.k), -MOST), MOST)
     return DynamicArray._new(*_triangle(*call.operands[0]._unsorted(), k, call.name == "tril"))
 
 
 @kernel("offset")
 def _diagonal(slots: Slots, values: Any, offset: int) -> Any:
-    (height, width), (rows, columns) = slots.shape, slots.coords
-    length = max(min(height + min(offset, 0), width - max(offset, 0)), 0)
+    (rows, columns), length = slots.coords, diagonal_length(slots.shape, offset)
     is_on = columns - rows == (offset if length else 0)
     targets = jnp.where(is_on, jnp.minimum(rows, columns), -1)
     return kernels.collect(values, targets, length)[..., 0, :]
@@ -123,7 +121,8 @@ def concatenate(call: Call) -> Any:
     axis = call.options.one_axis(result.ndim)
     parts = [np.astype(_stored(x, str(call)), result.dtype) for x in call.operands]
     if axis < result.ndim - 2:
-        parts = [x.with_capacity(max(x.capacity for x in parts)) for x in parts]
+        capacity = max(x.capacity for x in parts)
+        parts = [x.with_capacity(capacity) for x in parts]
         return jax.tree.map(lambda *leaves: jnp.concatenate(leaves, axis), *parts)
     unsorted = [x._unsorted() for x in parts]
     return DynamicArray._new(*_joined(unsorted, axis - result.ndim, result.shape[-2:]))

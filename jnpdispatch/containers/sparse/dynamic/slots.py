@@ -21,7 +21,6 @@ from ..kernels import checks, listings, xla_listed
 from ..kernels.moves import mapped
 from ..kernels.xla_listed import places
 
-MOST = 2**31 - 1  # for a length or a capacity, since indices are int32
 LARGER = "Pass a larger capacity."
 
 
@@ -93,7 +92,7 @@ Parts = tuple[Slots, Any]  # a pattern and its values
 
 @kernel()
 def used(slots: Slots, values: Any) -> jax.Array:
-    """The values, with zeros in the unused slots."""
+    """The values, with zeros in the unused slots. They are never weakly typed."""
     return jnp.where(slots.mask, values, jnp.zeros((), values.dtype))
 
 
@@ -113,7 +112,9 @@ def collect(values: Any, targets: Any, length: int) -> Any:
     return mapped(one, values, targets)
 
 
-def order(coords: Sequence[Any], shape: Shape, capacity: int, is_ordered: bool = False) -> Parts:
+def order(
+    coords: Sequence[Any], shape: Shape, capacity: int, is_ordered: bool = False
+) -> tuple[Slots, Any]:
     """The distinct positions that are in range, and each entry's slot among them.
 
     Pass the result through ``fitted``, unless it is sure to fit.
@@ -137,13 +138,18 @@ def upright(slots: Slots, values: Any) -> Parts:
     return assemble(values, slots.coords, slots.shape, slots.capacity)
 
 
-def select(slots: Slots, keep: Any, capacity: int) -> Parts:
+def select(slots: Slots, keep: Any, capacity: int) -> tuple[Slots, Any]:
     """Some of the entries, and where each goes."""
     if slots.is_transposed:
         selected, targets = select(slots.T, keep, capacity)
         return selected.T, targets
     rows = jnp.where(keep & slots.mask, slots.rows, -1)
     return order((rows, slots.columns), slots.shape, capacity, is_ordered=True)
+
+
+def filtered(slots: Slots, values: Any, keep: Any) -> Parts:
+    kept, targets = select(slots, keep, slots.capacity)
+    return kept, collect(values, targets, slots.capacity)
 
 
 def joined(arrays: Sequence[Any]) -> jax.Array:

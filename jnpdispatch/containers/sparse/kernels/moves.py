@@ -9,12 +9,11 @@ import numpy
 from jax import lax
 from jax.typing import DTypeLike
 
-from ..coordinates import Coords, Indices, index_dtype
+from ..coordinates import MOST, Coords, Indices, index_dtype
 from . import host
 
 _UNCHECKED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 _FOLDED_BELOW = 256
-_MOST = 2**31 - 1
 
 
 def constant(array: Indices) -> Any:
@@ -33,7 +32,7 @@ def as_index(indices: Any, length: int) -> Any:
 def as_int32(indices: Any) -> Any:
     """An index that does not fit stays out of range."""
     xp, limits = indices.__array_namespace__(), numpy.iinfo(indices.dtype)
-    ends = (indices.dtype.type(end) for end in (max(limits.min, -_MOST), min(limits.max, _MOST)))
+    ends = (indices.dtype.type(end) for end in (max(limits.min, -MOST), min(limits.max, MOST)))
     return xp.clip(indices, *ends).astype(numpy.int32)
 
 

@@ -10,11 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ..coordinates import Shape
+from ..coordinates import MOST, Shape
 
 Listing = Sequence[Any]
-
-_MOST = jnp.iinfo(jnp.int32).max
 
 
 def places(length: int) -> jax.Array:
@@ -65,7 +63,7 @@ def order(listing: Listing, shape: Shape, capacity: int, is_ordered: bool = Fals
 
 def row_ranges(listing: Listing, wanted: Any) -> tuple[Any, Any]:
     """Where the entries of some rows start in a sorted listing, and how many they are."""
-    rows = used_rows(listing, _MOST)
+    rows = used_rows(listing, MOST)
     starts, ends = (jnp.searchsorted(rows, wanted, side) for side in ("left", "right"))
     return starts.astype(jnp.int32), (ends - starts).astype(jnp.int32)
 

@@ -16,6 +16,7 @@ from ..construct import eye
 from ..coordinates import every_position, join
 from ..kernels import host, leaves, products, tiers
 from ..kernels.moves import cast, pick
+from ..letters import only, without
 from ..plan import memo
 from ..plan.entries import Entries
 from ..plan.matrices import is_compressible
@@ -53,14 +54,6 @@ def _collected(x: Any, found: Entries, letters: str, wanted: str) -> Factor:
     return Factor(arranged(x, kept.arrange()) if wanted else scattered(x, kept), wanted)
 
 
-def _only(letters: str, among: str) -> str:
-    return "".join(letter for letter in dict.fromkeys(letters) if letter in among)
-
-
-def _without(letters: str, among: str) -> str:
-    return "".join(letter for letter in letters if letter not in among)
-
-
 def _matrix_pair(a: SparseArray, b: SparseArray) -> SparseArray:
     (left, left_leaf), (right, right_leaf) = a._upright(), b._upright()
     visits = memo.visits(left, (products.product_pattern, right.serial))
@@ -72,7 +65,7 @@ def _matrix_pair(a: SparseArray, b: SparseArray) -> SparseArray:
 
 def _pairwise(a: Factor, b: Factor, wanted: str) -> Factor:
     """List every scalar product. They are no more than the entries of an operand or the result."""
-    shared, own = _only(a.letters, b.letters), _without(b.letters, a.letters)
+    shared, own = only(a.letters, b.letters), without(b.letters, a.letters)
     left, right = entries(a.array), entries(b.array)
     i, j = join(left.keys(_axes(a.letters, shared)), right.keys(_axes(b.letters, shared)))
     left, right = left.select(i), right.select(j).transpose(_axes(b.letters, own))
@@ -81,9 +74,9 @@ def _pairwise(a: Factor, b: Factor, wanted: str) -> Factor:
 
 
 def _sparse_sparse(a: Factor, b: Factor, wanted: str) -> Factor:
-    shared = _only(a.letters, b.letters)
-    rows, columns = _without(a.letters, shared), _without(b.letters, shared)
-    batch, inner = _only(shared, wanted), _without(shared, wanted)
+    shared = only(a.letters, b.letters)
+    rows, columns = without(a.letters, shared), without(b.letters, shared)
+    batch, inner = only(shared, wanted), without(shared, wanted)
     if not (rows and columns and inner):
         return _pairwise(a, b, wanted)
     if all(not x.array._batch and is_compressible(x.array._pattern) for x in (a, b)):
@@ -147,26 +140,26 @@ def _contract(call: Call, factors: list[Factor], output: str, sizes: dict[str, i
         a = factors.pop(next(i for i, factor in enumerate(factors) if is_sparse(factor.array)))
         # Next, whichever brings the fewest new elements.
         growth = [
-            math.prod(sizes[k] for k in _without(f.letters, a.letters))
-            if _only(f.letters, a.letters) or not f.letters
+            math.prod(sizes[k] for k in without(f.letters, a.letters))
+            if only(f.letters, a.letters) or not f.letters
             else math.inf
             for f in factors
         ]
         b = factors.pop(growth.index(min(growth)))
         needed = output + "".join(factor.letters for factor in factors)
-        a = _reduced(a, _only(a.letters, needed + b.letters))
-        b = _reduced(b, _only(b.letters, needed + a.letters))
+        a = _reduced(a, only(a.letters, needed + b.letters))
+        b = _reduced(b, only(b.letters, needed + a.letters))
         a, b = (a, b) if is_sparse(a.array) else (b, a)
-        wanted = _only(a.letters + b.letters, needed) if factors else output
+        wanted = only(a.letters + b.letters, needed) if factors else output
         if not is_sparse(a.array):
             factors += [a, b]  # it summed to a scalar
             continue
         if is_sparse(b.array):
             factors.insert(0, _sparse_sparse(a, b, wanted))
             continue
-        shared, own = _only(a.letters, b.letters), _without(b.letters, a.letters)
-        dense, kept = _reduced(b, shared + own).array, _only(a.letters, wanted)
-        sums_sparse_axis = _only(_without(shared, wanted), sparse_letters)
+        shared, own = only(a.letters, b.letters), without(b.letters, a.letters)
+        dense, kept = _reduced(b, shared + own).array, only(a.letters, wanted)
+        sums_sparse_axis = only(without(shared, wanted), sparse_letters)
         if (
             wanted
             and sums_sparse_axis
@@ -199,9 +192,7 @@ def _over_batch(call: Call, factors: list[Factor], output: str, sizes: dict[str,
         return _contract(call, factors, output, sizes)
 
     def one(*arrays: Any) -> Any:
-        rest = [
-            Factor(x, _without(f.letters, letter)) for x, f in zip(arrays, factors, strict=True)
-        ]
+        rest = [Factor(x, without(f.letters, letter)) for x, f in zip(arrays, factors, strict=True)]
         return _over_batch(call, rest, output[1:], sizes)
 
     in_axes = [f.letters.index(letter) if letter in f.letters else None for f in factors]

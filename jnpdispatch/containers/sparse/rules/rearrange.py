@@ -15,7 +15,7 @@ from jnpdispatch.extend import namespace as np
 
 from ..array import SparseArray, is_sparse
 from ..assembly import concrete, is_host_zero
-from ..coordinates import Indices, Shape, join, ranges
+from ..coordinates import Indices, Shape, diagonal_length, join, ranges
 from ..kernels import host, leaves
 from ..kernels.moves import cast, nonzero_places
 from ..layout import TUNED_FROM
@@ -31,7 +31,7 @@ def _result_shape(call: Call) -> Shape:
     x, offset = call.operands[0], call.get("k", call.options.offset)
     is_diagonal = call.name in ("diag", "diagonal") and x.ndim == 2 and type(offset) is int
     if is_diagonal and call.uses_only("k", "offset"):  # JAX takes 10 ms to trace this one
-        return (max(min(x.shape[0] + min(offset, 0), x.shape[1] - max(offset, 0)), 0),)
+        return (diagonal_length(x.shape, offset),)
     shape: Shape = call.abstract().shape
     return shape
 
