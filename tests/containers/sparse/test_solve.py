@@ -12,7 +12,7 @@ import pytest
 import scipy.sparse.linalg
 
 import jnpdispatch as np
-from jnpdispatch.containers.sparse.linalg import superlu
+from jnpdispatch.containers.sparse.linalg import factors
 from tests.helpers import assert_same, check, holey
 
 pytestmark = pytest.mark.usefixtures("never_densify")
@@ -92,12 +92,12 @@ def made(monkeypatch):
     """A weak reference to each factorisation that is made."""
     references = []
 
-    class Factors(superlu.Factors):
+    class Factors(factors.Factors):
         def __init__(self, *args):
             super().__init__(*args)
             references.append(weakref.ref(self))
 
-    monkeypatch.setattr(superlu, "Factors", Factors)
+    monkeypatch.setattr(factors, "Factors", Factors)
     return references
 
 

@@ -1,1 +1,1 @@
-"""Direct solves."""
+"""Direct solves, determinants and preconditioners."""

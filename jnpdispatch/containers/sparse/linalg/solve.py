@@ -1,4 +1,4 @@
-"""Direct solves: programs that call SuperLU on the host, and their derivatives."""
+"""The rules that factorise, and ``Solver``."""
 
 from __future__ import annotations
 
@@ -8,117 +8,57 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy
-from jax import lax
 
 from jnpdispatch import extend
-from jnpdispatch.extend import Call, accumulator
+from jnpdispatch.extend import Call
 from jnpdispatch.extend import namespace as np
 
 from ..array import SparseArray, is_sparse
+from ..assembly import as_values
 from ..construct import asarray, eye
-from ..kernels.tiers import compiled
-from ..pattern import Pattern
+from ..dynamic.array import DynamicArray, either, has_traced_indices, is_dynamic
 from ..rules.planned import composite, rule
-from . import superlu
+from . import determinant, direct, factorisers, factors
+from .factors import Keeper, Method
+
+_TRANSPOSES = {"N": "N", "T": "T", "H": "H", "C": "H", 0: "N", 1: "T", 2: "H"}
 
 
-def _to_words(x: jax.Array) -> jax.Array:
-    """Each element's bits, along a new last axis.
-
-    A callback may run on a thread where x64 is off, and JAX would then narrow wider elements.
-    """
-    parts = jnp.stack([x.real, x.imag], -1) if jnp.iscomplexobj(x) else x
-    return lax.bitcast_convert_type(parts, jnp.uint32).reshape(*x.shape, x.dtype.itemsize // 4)
+def _is_matrix(x: Any) -> bool:
+    return is_dynamic(x) or (is_sparse(x) and len(x._pattern.shape) == 2)
 
 
-def _from_words(words: jax.Array, dtype: numpy.dtype[Any]) -> jax.Array:
-    real = jnp.finfo(dtype).dtype
-    grouped = words.reshape(*words.shape[:-1], -1, 2) if real.itemsize == 8 else words
-    parts = lax.bitcast_convert_type(grouped, real)
-    return parts[..., 0] if real == dtype else lax.complex(parts[..., 0], parts[..., 1])
-
-
-def _solve(matrix: SparseArray, keeper: superlu.Keeper | None, b: jax.Array) -> Any:
-    """Solve for the columns of ``b``, with a matrix of the same dtype and no batch axes."""
-    if not b.size:
-        return b
-    values, dtype, pattern = _to_words(lax.stop_gradient(matrix.values)), b.dtype, matrix._pattern
-
-    def on_host(transposed: bool, *words: Any) -> Any:
-        values, b = (numpy.ascontiguousarray(w).view(dtype)[..., 0] for w in words)
-        return superlu.solve(pattern, values, b, transposed, keeper)[..., None].view(numpy.uint32)
-
-    def call_host(transposed: bool, _: object, b: jax.Array) -> jax.Array:
-        words, callback = _to_words(b), functools.partial(on_host, transposed)
-        like = jax.ShapeDtypeStruct(words.shape, words.dtype)
-        solved = jax.pure_callback(callback, like, values, words, vmap_method="expand_dims")
-        return _from_words(solved, dtype)
-
-    solvers = (functools.partial(call_host, transposed) for transposed in (False, True))
-    return lax.custom_linear_solve(lambda x: matrix @ x, b, *solvers)
-
-
-@functools.lru_cache(256)
-def _solved_dtype(matrix: jax.ShapeDtypeStruct, b: jax.ShapeDtypeStruct, x64: bool) -> Any:
-    return jax.eval_shape(jnp.linalg.solve, matrix, b).dtype
-
-
-def _result_dtype(matrix: SparseArray, b: Any) -> Any:
-    """That of ``jnp.linalg.solve``, whose errors this raises too. Tracing it each time is slow."""
-    like_b = jax.ShapeDtypeStruct(b.shape, b.dtype, weak_type=b.weak_type)
-    x64 = jax.config.read("jax_enable_x64")
-    return _solved_dtype(jax.ShapeDtypeStruct(matrix.shape, matrix.dtype), like_b, x64)
-
-
-def _solve_like_jnp(matrix: SparseArray, b: Any, keeper: superlu.Keeper | None = None) -> Any:
-    dtype = _result_dtype(matrix, b)
-    matrix, is_vector = matrix.astype(accumulator(dtype)), b.ndim == 1
-    b = (b[:, None] if is_vector else b).astype(matrix.dtype)
-    batch = jnp.broadcast_shapes(matrix._batch, b.shape[:-2])
-
-    def solve(leaf: Any, b: Any) -> Any:
-        return _solve(SparseArray._new(matrix._pattern, leaf), keeper, b)
-
-    solve_all = jnp.vectorize(solve, signature="(o,s),(n,k)->(n,k)") if batch else solve
-    x = solve_all(matrix._leaf, b).astype(dtype)
-    return x[..., 0] if is_vector else x
-
-
-def _solve_leaf(pattern: Pattern, leaf: Any, b: Any) -> Any:
-    return _solve_like_jnp(SparseArray._new(pattern, leaf), b)
-
-
-def _factors(matrix: SparseArray, values: Any, dtype: Any) -> superlu.Factors | None:
-    """The factors that a solve in this dtype will look for, unless there is a batch of them."""
-    if matrix._batch or not matrix.nnz or not isinstance(values, jax.Array):
-        return None
-    return superlu.factors(matrix._pattern, numpy.asarray(values).astype(accumulator(dtype)))
-
-
-def _solve_and_keep(pattern: Pattern, leaf: Any, b: Any) -> Any:
-    return _solve_like_jnp(SparseArray._new(pattern, leaf), b, superlu.Keeper())
-
-
-def _solve_for(call: Call, matrix: SparseArray) -> Any:
+def _solve_for(call: Call, matrix: direct.Sparse) -> Any:
     """Solve, and keep the factors while the call's matrix lives or, if traced, in the program."""
     owner, b = call.operands
-    if extend.is_container(b) or matrix._batch:  # else the result is no larger than b
+    if extend.is_container(b) or matrix.ndim > 2:  # else the result is no larger than b
         result = call.abstract()
         call.check_dense(result.shape, result.dtype)
-    pattern, b = matrix._pattern, np.to_dense(b)
-    if isinstance(values := matrix.values, jax.core.Tracer):
-        return compiled(_solve_and_keep, pattern, matrix._leaf, b)
-    superlu.keep_while(owner, pattern, _factors(matrix, values, _result_dtype(matrix, b)))
-    return compiled(_solve_leaf, pattern, matrix._leaf, b)
+    x = direct.solve(matrix, as_values(b, str(call)), Method(), keeper := Keeper())
+    if is_sparse(matrix) and keeper.factors:
+        factors.keep_while(owner, matrix._pattern, keeper.factors)
+    return x
 
 
-@rule("linalg.solve", note="by SuperLU on the host, with a dense result.")
 def solve(call: Call) -> Any:
-    matrix = call.operands[0]
-    if not is_sparse(matrix) or len(matrix._pattern.shape) != 2:
+    return _solve_for(call, call.operands[0]) if _is_matrix(call.operands[0]) else NotImplemented
+
+
+def slogdet(call: Call) -> Any:
+    (matrix,) = call.operands
+    if not (_is_matrix(matrix) and call.uses_only()):
         return NotImplemented
-    return _solve_for(call, matrix)
+    result = call.abstract()
+    if matrix.shape[-1] <= determinant.DENSE_UP_TO:
+        call.check_dense(matrix.shape, matrix.dtype)
+        return call.map(np.to_dense)
+    sign, size = found = determinant.slogdet(matrix, Method(), Keeper())
+    return found if isinstance(result, tuple) else sign * jnp.exp(size).astype(sign.dtype)
+
+
+for _type in SparseArray, DynamicArray:
+    extend.rule(_type, "linalg.solve", note="by SuperLU on the host, with a dense result.")(solve)
+    extend.rule(_type, "linalg.slogdet", "linalg.det", note="by SuperLU on the host.")(slogdet)
 
 
 @composite
@@ -146,42 +86,78 @@ def solve_triangular(call: Call) -> Any:
 class Solver:
     """A factorised sparse matrix. ``solver(b)`` and ``solver.solve(b)`` solve for ``b``.
 
-    It is a pytree whose only leaf is the matrix's, so it can be passed through ``jit`` and
+    It is a pytree whose only leaves are the matrix's, so it can be passed through ``jit`` and
     ``lax.cond``, pickled, and differentiated in the matrix's values. Make one with
     :func:`factorize`. ``program(matrix, b)``, if given, replaces the direct solve.
     """
 
     __module__ = "jnpdispatch.sparse"
 
-    def __init__(self, matrix: SparseArray, program: Callable[..., Any] | None = None) -> None:
+    def __init__(self, matrix: Any, program: Callable[..., Any] | Method | None = None) -> None:
         self._restore(program, [matrix])
 
-    def _restore(self, program: Callable[..., Any] | None, children: Sequence[Any]) -> None:
-        (self._matrix,), self._program, self._keeper = children, program, superlu.Keeper()
+    def _restore(self, program: Any, children: Sequence[Any]) -> None:
+        (self._matrix,), self._program, self._keeper = children, program, Keeper()
+        self._method = program if isinstance(program, Method) else Method()
 
     @functools.cached_property
     def _solve_traced(self) -> Callable[..., Any]:
         """A program of this solver's own, so that solvers in one loop each keep their factors."""
-        return jax.jit(functools.partial(_solve_like_jnp, keeper=self._keeper))
+        solve = functools.partial(direct.in_program, method=self._method, keeper=self._keeper)
+        return jax.jit(solve, static_argnames="transposed")
 
-    def solve(self, b: Any) -> Any:
+    def _factorised(self) -> Solver:
+        dtype = self._matrix.dtype
+        dtype = dtype if jnp.issubdtype(dtype, jnp.inexact) else jnp.result_type(float)
+        if (values := direct.host_values(self._matrix, dtype)) is not None:
+            factors.find(self._matrix._pattern, values, self._method, self._keeper)
+        return self
+
+    def solve(self, b: Any, trans: str | int = "N") -> Any:
         """Solve for a vector, or for each column of a matrix.
 
         The result is dense. For a ``BlockArray``, ``np.reshape(x, b.shape)`` gives blocks back.
+
+        Args:
+          b: the right-hand side.
+          trans: ``"T"`` to solve with the transpose, and ``"H"`` with the conjugate transpose.
         """
-        matrix, b = self._matrix, np.to_dense(b)
-        if self._program is not None:
-            return self._program(matrix, b)
-        if isinstance(values := matrix.values, jax.core.Tracer):
-            return self._solve_traced(matrix, b)
-        dtype = _result_dtype(matrix, b)
-        if self._keeper.factors is None or self._keeper.factors.dtype != accumulator(dtype):
-            self._keeper.factors = _factors(matrix, values, dtype)
-        return compiled(_solve_leaf, matrix._pattern, matrix._leaf, b)
+        if trans not in _TRANSPOSES:
+            raise ValueError(f"Solver.solve: trans must be 'N', 'T' or 'H', not {trans!r}.")
+        matrix, b, trans = self._matrix, as_values(b, "Solver.solve"), _TRANSPOSES[trans]
+        if trans == "H" and jnp.issubdtype(matrix.dtype, jnp.complexfloating):
+            return self.solve(b.conj(), "T").conj()
+        if callable(self._program):
+            return self._program(matrix if trans == "N" else matrix.mT, np.to_dense(b))
+        if is_dynamic(matrix) or isinstance(matrix._state.leaf, jax.core.Tracer):
+            return self._solve_traced(matrix, b, transposed=trans != "N")
+        return direct.solve(matrix, b, self._method, self._keeper, trans != "N")
 
     __call__ = solve
 
-    def tree_flatten(self) -> tuple[tuple[SparseArray], Callable[..., Any] | None]:
+    def slogdet(self) -> Any:
+        """The determinant's sign and the logarithm of its size, as ``np.linalg.slogdet``."""
+        keeper = self._keeper if self._method.name == "superlu" else Keeper()
+        return determinant.slogdet(self._matrix, self._method, keeper)
+
+    def refactor(self, values: Any) -> Solver:
+        """A solver for the same pattern with other values, which reuses a symmetric ordering.
+
+        Args:
+          values: in the row-major order of ``A.values``, or a matrix with this pattern.
+        """
+        matrix = self._matrix
+        if is_sparse(matrix) and is_sparse(values):
+            if not matrix._pattern.equals(values._pattern):
+                raise ValueError(
+                    f"Solver.refactor: {values!r} has another pattern than {matrix!r}. Use "
+                    "np.sparse.factorize."
+                )
+            return Solver(asarray(values), self._program)._factorised()
+        changed = values if is_dynamic(values) else matrix.with_values(values)
+        return Solver(changed, self._program)._factorised()
+
+    def tree_flatten(self) -> tuple[tuple[Any], Any]:
         return (self._matrix,), self._program
 
     @classmethod
@@ -195,22 +171,33 @@ class Solver:
         return f"Solver({self._matrix!r})"
 
 
-def factorize(matrix: Any) -> Solver:
+def factorize(matrix: Any, assume_a: str | None = None, *, method: str = "superlu") -> Solver:
     """Factorise a square sparse matrix once, to solve for many right-hand sides.
 
     With traced values, the first solve factorises, and later ones reuse the factors for as long
     as the values stay the same. A singular matrix gives NaN.
+
+    Args:
+      matrix: of either sparse type, or anything that converts to one.
+      assume_a: ``"pos"`` for positive definite, ``"sym"`` for symmetric, or ``"gen"``. Symmetry is
+        noticed without it, and a wrong assumption costs only time.
+      method: ``"superlu"``, or one that needs the extra of its name: ``"pardiso"`` for real
+        matrices, or ``"cholmod"`` for positive definite ones. SuperLU takes what they cannot.
     """
-    matrix = asarray(matrix)
-    shape = matrix._pattern.shape
-    if len(shape) != 2 or shape[0] != shape[1]:
-        raise ValueError(
-            f"np.sparse.factorize takes a square matrix, not the shape {matrix.shape}."
-        )
-    solver, values = Solver(matrix), matrix.values
-    if not isinstance(values, jax.core.Tracer) and jnp.issubdtype(matrix.dtype, jnp.inexact):
-        solver._keeper.factors = _factors(matrix, values, matrix.dtype)
-    return solver
+    who = "np.sparse.factorize"
+    if assume_a not in (None, "gen", "sym", "her", "pos"):
+        raise ValueError(f"{who}: assume_a must be 'gen', 'sym' or 'pos', not {assume_a!r}.")
+    if method not in factorisers.PACKAGES:
+        raise ValueError(f"{who}: method must be one of {[*factorisers.PACKAGES]}, not {method!r}.")
+    factorisers.optional(factorisers.PACKAGES[method], method, f"{who}(method={method!r})")
+    return solver_for(matrix, Method(method, "pos" if assume_a == "pos" else None), who)
+
+
+def solver_for(matrix: Any, method: Method, who: str) -> Solver:
+    matrix = either(matrix) if has_traced_indices(matrix) else asarray(matrix)
+    if not _is_matrix(matrix) or matrix.shape[-1] != matrix.shape[-2]:
+        raise ValueError(f"{who} takes a square matrix, not the shape {matrix.shape}.")
+    return Solver(matrix, None if method == Method() else method)._factorised()
 
 
 extend.pytree(Solver, flatten=Solver.tree_flatten, restore=Solver._restore)

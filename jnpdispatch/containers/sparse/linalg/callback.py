@@ -1,0 +1,91 @@
+"""Calling NumPy code from a program."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.extend.core
+import jax.numpy as jnp
+import numpy
+from jax import lax
+from jax.interpreters import batching, mlir
+
+from ..kernels import binding
+
+
+def _to_words(x: Any) -> jax.Array:
+    """Each element's bits, along a new last axis.
+
+    A callback may run on a thread where x64 is off, and JAX would then narrow wider elements.
+    """
+    x = jnp.asarray(x)
+    if x.dtype.itemsize < 8:
+        return x[..., None]  # type: ignore[no-any-return]
+    parts = jnp.stack([x.real, x.imag], -1) if jnp.iscomplexobj(x) else x
+    return lax.bitcast_convert_type(parts, jnp.uint32).reshape(*x.shape, x.dtype.itemsize // 4)
+
+
+def _from_words(words: jax.Array, like: Any) -> jax.Array:
+    if like.dtype.itemsize < 8:
+        return words[..., 0]
+    if not jnp.issubdtype(like.dtype, jnp.complexfloating):
+        return lax.bitcast_convert_type(words, like.dtype)
+    real = jnp.finfo(like.dtype).dtype
+    grouped = words.reshape(*words.shape[:-1], 2, 2) if real.itemsize == 8 else words
+    parts = lax.bitcast_convert_type(grouped, real)
+    return lax.complex(parts[..., 0], parts[..., 1])
+
+
+def call_host(f: Callable[..., Any], like: Any, *arrays: Any, vmap: str = "sequential") -> Any:
+    """``f(*arrays)`` on read-only NumPy arrays. Its results are cast to the dtypes in ``like``."""
+    given, structure = jax.tree.flatten(arrays)
+    dtypes, wanted = [jnp.result_type(x) for x in given], jax.tree.leaves(like)
+    outline = jax.tree.structure(like)
+    stored = [jax.eval_shape(_to_words, x) for x in wanted]
+    wanted = [x.dtype for x in wanted]  # a program must not keep tracers
+
+    def on_host(*words: Any) -> list[Any]:
+        read = [
+            numpy.ascontiguousarray(w).view(d)[..., 0] for w, d in zip(words, dtypes, strict=True)
+        ]
+        results = outline.flatten_up_to(f(*structure.unflatten(read)))
+        return [
+            numpy.asarray(x, dtype)[..., None].view(form.dtype)
+            for x, dtype, form in zip(results, wanted, stored, strict=True)
+        ]
+
+    words = jax.pure_callback(on_host, stored, *map(_to_words, given), vmap_method=vmap)
+    return outline.unflatten(map(_from_words, words, jax.tree.leaves(like)))
+
+
+_either = jax.extend.core.Primitive("unless_exported")
+
+
+def unless_exported(usual: Callable[..., Any], exported: Callable[..., Any], *arrays: Any) -> Any:
+    """``usual(*arrays)``, or its twin in an export, which cannot call the host.
+
+    They return one list of arrays. There is no derivative.
+    """
+    return _either.bind(*arrays, usual=usual, exported=exported)
+
+
+def _abstract(*arrays: Any, usual: Any, exported: Any) -> Any:
+    return jax.make_jaxpr(usual)(*arrays).out_avals
+
+
+def _batch(arrays: Any, axes: Any, **twins: Any) -> Any:
+    mapped = functools.partial(jax.vmap, in_axes=tuple(axes))
+    results = unless_exported(mapped(twins["usual"]), mapped(twins["exported"]), *arrays)
+    return results, [0] * len(results)
+
+
+def _lower(ctx: Any, *arrays: Any, usual: Any, exported: Any) -> Any:
+    return mlir.lower_fun(exported if binding.is_exported(ctx) else usual)(ctx, *arrays)
+
+
+_either.multiple_results = True
+_either.def_impl(lambda *arrays, usual, exported: usual(*arrays))
+_either.def_abstract_eval(_abstract)
+batching.primitive_batchers[_either] = _batch
+mlir.register_lowering(_either, _lower)

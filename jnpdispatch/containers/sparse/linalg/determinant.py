@@ -1,0 +1,119 @@
+"""The sign and the logarithm of a determinant, with derivatives."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy
+from jax import lax
+
+from jnpdispatch.extend import accumulator
+from jnpdispatch.extend import namespace as np
+
+from ..coordinates import Indices
+from . import direct
+from .callback import call_host, unless_exported
+from .factors import Factors, Keeper, Method
+from .selected_inverse import selected_inverse
+
+DENSE_UP_TO = 64  # rows. There jnp is quicker, and has the derivative of a singular matrix's det.
+_COLUMNS_AT_ONCE = 32
+
+How = tuple[Method, Keeper]
+
+
+def _parity(permutation: Indices) -> int:
+    import scipy.sparse.csgraph
+
+    size = len(permutation)
+    graph = scipy.sparse.csr_array((numpy.ones(size), permutation, numpy.arange(size + 1)))
+    return -1 if (size - scipy.sparse.csgraph.connected_components(graph)[0]) % 2 else 1
+
+
+def _host_slogdet(found: Factors, values: Indices, *_: Any) -> list[Any]:
+    if found.lu is None:
+        return [0, -numpy.inf] if numpy.isfinite(values).all() else [numpy.nan, numpy.nan]
+    pivots = found.lu.U.diagonal().astype(numpy.promote_types(found.dtype, float))
+    sign = numpy.prod(pivots / abs(pivots)) * _parity(found.lu.perm_r) * _parity(found.lu.perm_c)
+    return [sign, numpy.log(abs(pivots)).sum()]
+
+
+def _host_weights(coords: Any, found: Factors, values: Indices, *sent: Indices) -> list[Any]:
+    if found.lu is None:
+        return [numpy.full_like(values, numpy.nan)]
+    rows, columns = coords or sent
+    weights, used = numpy.zeros_like(values), rows < len(found.lu.perm_c)
+    weights[used] = selected_inverse(found.lu, columns[used], rows[used])
+    return [weights]
+
+
+def _from_factors(
+    how: How, matrix: Any, on_host: Callable[..., Any], on_dense: Callable[[Any], Any]
+) -> Any:
+    arrays, structure = jax.tree.flatten(matrix)
+    like = jax.eval_shape(on_dense, matrix)
+
+    def usual(*arrays: Any) -> Any:
+        find, sent = direct.finder(structure.unflatten(arrays), *how)
+        return call_host(lambda *sent: on_host(find(*sent), *sent), like, *sent)
+
+    return unless_exported(usual, lambda *arrays: on_dense(structure.unflatten(arrays)), *arrays)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _weights(how: How, matrix: Any) -> Any:
+    """``inv(A).T`` at the entries: the gradient of ``log(det(A))``."""
+    coords = None if direct.is_dynamic(matrix) else matrix.coords
+
+    def on_dense(matrix: Any) -> list[Any]:
+        return [jnp.linalg.inv(np.to_dense(matrix)).T[matrix.coords]]
+
+    return _from_factors(how, matrix, functools.partial(_host_weights, coords), on_dense)[0]
+
+
+@_weights.defjvp
+def _weights_jvp(how: How, primals: Any, tangents: Any) -> Any:
+    def by_solving(matrix: Any) -> Any:
+        """The same by a solve for each row, which is slow but has derivatives of every order."""
+        size, (rows, columns) = len(matrix), map(jnp.asarray, matrix.coords)
+
+        @jax.checkpoint
+        def add_rows(weights: Any, start: Any) -> Any:
+            units = jnp.eye(size, _COLUMNS_AT_ONCE, -start, matrix.dtype)
+            solved = direct.in_program(matrix, units, *how)
+            found = solved.at[columns, rows - start].get(
+                mode="fill", fill_value=0, wrap_negative_indices=False
+            )
+            return weights + found, None
+
+        starts = jnp.arange(0, size, _COLUMNS_AT_ONCE)
+        return lax.scan(add_rows, jnp.zeros(len(rows), matrix.dtype), starts)[0]
+
+    return jax.jvp(by_solving, primals, tangents)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _slogdet(how: How, matrix: Any) -> Any:
+    return _from_factors(
+        how, matrix, _host_slogdet, lambda x: [*jnp.linalg.slogdet(np.to_dense(x))]
+    )
+
+
+@_slogdet.defjvp
+def _slogdet_jvp(how: How, primals: Any, tangents: Any) -> Any:
+    sign, size = _slogdet(how, *primals)
+    change = jnp.sum(_weights(how, *primals) * jax.jvp(lambda x: x.values, primals, tangents)[1])
+    return [sign, size], [(change - change.real) * sign, change.real]
+
+
+def slogdet(matrix: Any, method: Method, keeper: Keeper) -> Any:
+    """As ``jnp.linalg.slogdet``."""
+    if matrix.shape[-1] <= DENSE_UP_TO:
+        return jnp.linalg.slogdet(np.to_dense(matrix))
+    like = jax.eval_shape(jnp.linalg.slogdet, jax.ShapeDtypeStruct(matrix.shape, matrix.dtype))
+    how = method._replace(name="superlu"), keeper  # the others do not show their pivots
+    matrix = matrix.astype(accumulator(like.sign.dtype))
+    results = direct.over_batch(functools.partial(_slogdet, how), matrix)
+    return type(like)(*(x.astype(y.dtype) for x, y in zip(results, like, strict=True)))
