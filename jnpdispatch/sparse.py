@@ -5,6 +5,8 @@ from .containers.sparse.construct import asarray, diags, eye, zeros
 from .containers.sparse.dynamic.array import DynamicArray
 from .containers.sparse.functions import batch, matmul, softmax
 from .containers.sparse.interop.files import load, save
+from .containers.sparse.jacobian.transforms import hessian, jacobian, jacobian_pattern
+from .containers.sparse.linalg.preconditioners import preconditioner
 from .containers.sparse.linalg.solve import Solver, factorize
 from .containers.sparse.sampling import extract, sampled_matmul
 from .containers.sparse.sharded import ShardedMatrix, shard
@@ -20,8 +22,12 @@ __all__ = [
     "eye",
     "factorize",
     "from_coo",
+    "hessian",
+    "jacobian",
+    "jacobian_pattern",
     "load",
     "matmul",
+    "preconditioner",
     "sampled_matmul",
     "save",
     "shard",

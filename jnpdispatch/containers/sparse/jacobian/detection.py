@@ -1,0 +1,118 @@
+"""The pattern of a traced derivative, kept for programs that come again.
+
+A function may close over data that changes, so the key is the program and not the function. Its
+constants are no part of the key, but those that detection read must still be the same.
+"""
+
+import collections
+import hashlib
+import threading
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import jax
+import jax.extend.core
+import numpy
+
+from ..kernels import forms
+from ..pattern import Pattern
+from . import relations
+from .interpreter import Interpreter
+from .values import Value
+
+_MOST_KEPT = 32
+_MOST_ENTRIES = 2**25  # in all but the last pattern
+
+
+class _Found(NamedTuple):
+    pattern: Pattern
+    digests: dict[int, bytes]  # of the constants that were read, by their place
+
+
+_kept: collections.OrderedDict[Hashable, _Found] = collections.OrderedDict()
+_lock = threading.Lock()
+
+
+class _Outline:
+    """A program as a key, and its constants in order."""
+
+    def __init__(self, program: Any) -> None:
+        self.constants: list[Any] = []
+        self.places = collections.defaultdict[int, list[int]](
+            list
+        )  # by a constant's or an equation's id
+        self.key = self._of(program)
+
+    def _constant(self, x: Any) -> bool:
+        self.places[id(x)].append(len(self.constants))
+        self.constants.append(x)
+        return isinstance(x, jax.core.Tracer)
+
+    def _of(self, x: Any) -> Hashable:
+        if isinstance(x, jax.extend.core.ClosedJaxpr | jax.extend.core.Jaxpr):
+            return self._of_program(getattr(x, "jaxpr", x), getattr(x, "consts", ()))
+        if isinstance(x, tuple | list):
+            return tuple(map(self._of, x))
+        if isinstance(x, forms.Matrix | forms.Pair):
+            return tuple(p.digest for p in getattr(x, "patterns", None) or [x.pattern])  # type: ignore[union-attr]
+        # Functions, such as derivative rules, are new in each trace, and no rule looks at them.
+        is_function = callable(x) or hasattr(x, "call_wrapped")
+        return None if is_function and not isinstance(x, type) else repr(x)
+
+    def _of_program(self, jaxpr: Any, consts: Any) -> Hashable:
+        names: dict[Any, int] = {}
+
+        def name(x: Any) -> Hashable:
+            if isinstance(x, jax.extend.core.Literal):
+                return x.aval, self._constant(x.val)
+            return names[x] if x in names else (names.setdefault(x, len(names)), x.aval)
+
+        parts: list[Hashable] = [
+            *map(self._constant, consts),
+            *map(name, jaxpr.constvars),
+            *map(name, jaxpr.invars),
+        ]
+        for equation in jaxpr.eqns:
+            first = len(self.constants)
+            parts += equation.primitive, self._of(sorted(equation.params.items()))
+            self.places[id(equation)] += range(first, len(self.constants))
+            parts += map(name, (*equation.invars, *equation.outvars))
+        return *parts, *map(name, jaxpr.outvars)
+
+    def digest(self, place: int) -> bytes:
+        x = self.constants[place]
+        if isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+            x = jax.random.key_data(x)
+        return hashlib.sha256(numpy.asarray(x).tobytes()).digest()
+
+
+def _detect(program: Any, outline: _Outline) -> _Found:
+    read: set[int] = set()
+    *others, tangent = program.in_avals
+    (result,) = Interpreter(lambda x: read.update(outline.places[id(x)])).run(
+        program,
+        *(Value(x.shape) for x in others),
+        Value(tangent.shape, relations.identity(tangent.size)),
+    )
+    shape = result.size, tangent.size
+    found = relations.of_pairs(-1, -1, shape) if result.depends is None else result.depends
+    found.sort_indices()
+    pattern = Pattern.of_rows(found.indptr, found.indices, shape).interned
+    return _Found(pattern, {place: outline.digest(place) for place in read})
+
+
+def pattern_of(program: Any) -> Pattern:
+    """Of a program with one flat result, in its last argument, which is a flat tangent."""
+    outline = _Outline(program)
+    with jax.core.eval_context(), jax.transfer_guard("allow"):
+        found = _kept.get(outline.key)
+        if found is None or any(outline.digest(i) != d for i, d in found.digests.items()):
+            found = _detect(program, outline)
+    with _lock:
+        _kept[outline.key] = found
+        _kept.move_to_end(outline.key)
+        while len(_kept) > _MOST_KEPT or (
+            sum(x.pattern.nnz for x in _kept.values()) - found.pattern.nnz > _MOST_ENTRIES
+        ):
+            _kept.popitem(last=False)
+    return found.pattern
