@@ -1,7 +1,7 @@
 """Which columns can share a forward derivative, and which rows a reverse one."""
 
 import itertools
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy
 
@@ -9,6 +9,8 @@ from ..coordinates import Indices, index_dtype
 from ..pattern import Pattern
 from ..plan import memo
 from ..plan.matrices import as_scipy
+
+Mode = Literal["forward", "reverse", "mixed"]
 
 _PERIODS_TRIED = 2
 _SAMPLE = 256  # rows on which a period is tried first
@@ -72,16 +74,16 @@ def _long_rows(matrix: Any) -> Indices:
     return best  # type: ignore[no-any-return]
 
 
-def colour(pattern: Pattern, may_reverse: bool) -> Colouring:
-    visits = memo.visits(pattern, (colour, may_reverse))
-    visits.plan = visits.plan or _colour(pattern, may_reverse)
+def colour(pattern: Pattern, mode: Mode) -> Colouring:
+    visits = memo.visits(pattern, (colour, mode))
+    visits.plan = visits.plan or _colour(pattern, mode)
     found: Colouring = visits.plan
     return found
 
 
-def _colour(pattern: Pattern, may_reverse: bool) -> Colouring:
+def _colour(pattern: Pattern, mode: Mode) -> Colouring:
     matrix, (height, width) = as_scipy(pattern, numpy.ones(pattern.nnz, bool)), pattern.shape
-    is_long = _long_rows(matrix) if may_reverse else numpy.zeros(height, bool)
+    is_long = _long_rows(matrix) if mode == "mixed" else numpy.full(height, mode == "reverse")
     row_colours = numpy.full(height, -1, numpy.int32)
     if is_long.any():
         row_colours[is_long], matrix = _colour_columns(matrix[is_long].T.tocsr()), matrix[~is_long]

@@ -6,6 +6,7 @@ constants are no part of the key, but those that detection read must still be th
 
 import collections
 import hashlib
+import numbers
 import threading
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from ..kernels import forms
 from ..pattern import Pattern
 from . import relations
 from .interpreter import Interpreter
+from .programs import is_function, is_program
 from .values import Value
 
 _MOST_KEPT = 32
@@ -38,9 +40,8 @@ class _Outline:
 
     def __init__(self, program: Any) -> None:
         self.constants: list[Any] = []
-        self.places = collections.defaultdict[int, list[int]](
-            list
-        )  # by a constant's or an equation's id
+        # By the id of a constant, or of an equation that holds constants.
+        self.places = collections.defaultdict[int, list[int]](list)
         self.key = self._of(program)
 
     def _constant(self, x: Any) -> bool:
@@ -49,15 +50,20 @@ class _Outline:
         return isinstance(x, jax.core.Tracer)
 
     def _of(self, x: Any) -> Hashable:
-        if isinstance(x, jax.extend.core.ClosedJaxpr | jax.extend.core.Jaxpr):
+        if is_program(x):
             return self._of_program(getattr(x, "jaxpr", x), getattr(x, "consts", ()))
         if isinstance(x, tuple | list):
             return tuple(map(self._of, x))
-        if isinstance(x, forms.Matrix | forms.Pair):
-            return tuple(p.digest for p in getattr(x, "patterns", None) or [x.pattern])  # type: ignore[union-attr]
-        # Functions, such as derivative rules, are new in each trace, and no rule looks at them.
-        is_function = callable(x) or hasattr(x, "call_wrapped")
-        return None if is_function and not isinstance(x, type) else repr(x)
+        if isinstance(x, forms.Matrix):  # a key must not keep a pattern alive
+            return x.pattern.digest
+        if isinstance(x, forms.Pair):
+            return tuple(pattern.digest for pattern in x.patterns)
+        if is_function(x):  # these are new in each trace, and detection runs none of them
+            return None
+        if isinstance(x, numpy.ndarray | jax.Array):
+            return x.shape, x.dtype, self._constant(x)
+        is_itself = isinstance(x, Hashable) and not isinstance(x, numbers.Number)
+        return x if is_itself else repr(x)  # NaN is not equal to itself
 
     def _of_program(self, jaxpr: Any, consts: Any) -> Hashable:
         names: dict[Any, int] = {}
@@ -86,31 +92,33 @@ class _Outline:
         return hashlib.sha256(numpy.asarray(x).tobytes()).digest()
 
 
-def _detect(program: Any, outline: _Outline) -> _Found:
+def _detect(who: str, program: Any, outline: _Outline, is_reverse: bool) -> _Found:
     read: set[int] = set()
     *others, tangent = program.in_avals
-    (result,) = Interpreter(lambda x: read.update(outline.places[id(x)])).run(
+    (result,) = Interpreter(who, lambda x: read.update(outline.places[id(x)])).run(
         program,
         *(Value(x.shape) for x in others),
         Value(tangent.shape, relations.identity(tangent.size)),
     )
     shape = result.size, tangent.size
     found = relations.of_pairs(-1, -1, shape) if result.depends is None else result.depends
+    found = found.T.tocsr() if is_reverse else found
     found.sort_indices()
-    pattern = Pattern.of_rows(found.indptr, found.indices, shape).interned
+    pattern = Pattern.of_rows(found.indptr, found.indices, tuple(map(int, found.shape))).interned
     return _Found(pattern, {place: outline.digest(place) for place in read})
 
 
-def pattern_of(program: Any) -> Pattern:
-    """Of a program with one flat result, in its last argument, which is a flat tangent."""
+def pattern_of(who: str, program: Any, is_reverse: bool) -> Pattern:
+    """Of a program with one flat result, in its last argument, which is a flat (co)tangent."""
     outline = _Outline(program)
+    key = is_reverse, outline.key
     with jax.core.eval_context(), jax.transfer_guard("allow"):
-        found = _kept.get(outline.key)
+        found = _kept.get(key)
         if found is None or any(outline.digest(i) != d for i, d in found.digests.items()):
-            found = _detect(program, outline)
+            found = _detect(who, program, outline, is_reverse)
     with _lock:
-        _kept[outline.key] = found
-        _kept.move_to_end(outline.key)
+        _kept[key] = found
+        _kept.move_to_end(key)
         while len(_kept) > _MOST_KEPT or (
             sum(x.pattern.nnz for x in _kept.values()) - found.pattern.nnz > _MOST_ENTRIES
         ):

@@ -1,6 +1,7 @@
 """Following dependence through a program, its calls, its branches and its loops."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,13 +11,18 @@ import numpy
 
 from jnpdispatch import extend
 
+from ..coordinates import Shape
 from . import relations, rules
-from .values import Constant, Value, evaluate
+from .programs import evaluate, is_program, is_repeatable
+from .values import Constant, Value
 
 _MOST_STEPS = 2048  # of a scan that is followed one step at a time
+_MOST_ROUNDS = 64  # of any other loop, before its carry is treated as dense
 _CALLS = {
     **dict.fromkeys(["jit", "pjit", "checkpoint", "remat2"], "jaxpr"),
-    **dict.fromkeys(["closed_call", "custom_jvp_call", "custom_vjp_call"], "call_jaxpr"),
+    **dict.fromkeys(
+        ["closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call"], "call_jaxpr"
+    ),
 }
 
 
@@ -42,11 +48,31 @@ def _any_row(x: Value) -> Value:
     )
 
 
-class Interpreter:
-    """``read`` is told of each constant of the program whose value is used."""
+def _shapes(variables: Sequence[Any]) -> list[Shape]:
+    return [tuple(getattr(x.aval, "shape", ())) for x in variables]
 
-    def __init__(self, read: Callable[[Any], None]) -> None:
-        self._read = read
+
+def _values(equation: Any, found: Sequence[relations.Relation | None]) -> list[Value]:
+    return [
+        Value(shape, x if x is not None and x.nnz else None)
+        for shape, x in zip(_shapes(equation.outvars), found, strict=True)
+    ]
+
+
+def _fits(program: Any, operands: Sequence[Value]) -> bool:
+    return is_program(program) and _shapes(getattr(program, "jaxpr", program).invars) == [
+        x.shape for x in operands
+    ]
+
+
+class Interpreter:
+    """``read`` is told of each constant of the program whose value is used.
+
+    A ``_follow`` method returns None if the equation is not as it expects, to be treated as dense.
+    """
+
+    def __init__(self, who: str, read: Callable[[Any], None]) -> None:
+        self._who, self._read = who, read
         self._dense: list[str] = []  # the primitives that had no rule
 
     def _given(self, x: Any, aval: Any) -> Value:
@@ -75,6 +101,11 @@ class Interpreter:
 
         needed, steps = set(variables(jaxpr.outvars)), []
         for equation in reversed(jaxpr.eqns):
+            if any(isinstance(x.aval, jax.ref.AbstractRef) for x in equation.invars):
+                raise extend.DispatchError(
+                    f"{self._who}: cannot follow a jax.Ref, which the primitive "
+                    f"{equation.primitive.name} takes. Use x.at[...], or pass pattern=."
+                )
             if not needed.isdisjoint(equation.outvars):
                 last_used = set(variables(equation.invars)) - needed
                 steps.append((equation, last_used))
@@ -87,90 +118,102 @@ class Interpreter:
         return list(map(look_up, jaxpr.outvars))
 
     def _step(self, equation: Any, operands: list[Value]) -> list[Value]:
-        name, shapes = (
-            equation.primitive.name,
-            [getattr(x.aval, "shape", ()) for x in equation.outvars],
-        )
-        if _CALLS.get(name) in equation.params:
-            return self.run(equation.params[_CALLS[name]], *operands)
+        name, shapes = equation.primitive.name, _shapes(equation.outvars)
+        if _fits(called := equation.params.get(_CALLS.get(name)), operands):
+            return self.run(called, *operands)
         if all(x.depends is None for x in operands):
             constants = [x.constant for x in operands if x.constant]
-            if (
-                len(constants) < len(operands)
-                or equation.effects
-                or "callback" in str(equation.primitive)
-            ):
+            if len(constants) < len(operands) or not is_repeatable(equation):
                 return list(map(Value, shapes))
             results = Constant(functools.partial(self._evaluate, equation), constants)
             return [Value(shape, constant=results.item(i)) for i, shape in enumerate(shapes)]
         try:
-            if follow := getattr(self, f"_follow_{name}", None):
-                return follow(operands, **equation.params)  # type: ignore[no-any-return]
-            is_empty = any(0 in shape for shape in shapes) and len(shapes) == 1
-            found = (
-                [None] if is_empty else rules.RULES.get(name, lambda *_: None)(equation, *operands)
-            )
-            if found is None:
-                self._dense.append(name)
-                found = rules.dense(equation, *operands)
+            return self._follow(equation, operands) or self._treat_as_dense(equation, operands)
         except relations.TooLarge:
             unknown = ", ".join(dict.fromkeys(self._dense))
             raise extend.DispatchError(
-                f"np.sparse.jacobian: at the primitive {name}, the pattern passes "
+                f"{self._who}: at the primitive {name}, the pattern passes "
                 f"{relations.MOST_ENTRIES:,} entries."
                 + (f" These were treated as dense: {unknown}." if unknown else "")
                 + " If the Jacobian is sparse, pass pattern=. If not, use jax.jvp or jax.jacfwd."
             ) from None
-        return [
-            Value(shape, x if x is not None and x.nnz else None)
-            for shape, x in zip(shapes, found, strict=True)
-        ]
+
+    def _follow(self, equation: Any, operands: list[Value]) -> list[Value] | None:
+        if not rules.is_understood(equation, operands):
+            return None
+        if follow := getattr(self, f"_follow_{equation.primitive.name}", None):
+            results: list[Value] | None = follow(equation, operands)
+            return results
+        found = rules.apply(equation, operands)
+        return None if found is None else _values(equation, found)
+
+    def _treat_as_dense(self, equation: Any, operands: list[Value]) -> list[Value]:
+        self._dense.append(equation.primitive.name)
+        return _values(equation, rules.dense(operands, _shapes(equation.outvars)))
 
     def _evaluate(self, equation: Any, *operands: Any) -> list[Any]:
         self._read(equation)
         return evaluate(equation, *operands)
 
-    def _follow_cond(self, operands: list[Value], branches: Any, **_: Any) -> list[Value]:
-        which, *given = operands
+    def _follow_cond(self, equation: Any, operands: list[Value]) -> list[Value] | None:
+        (which, *given), branches = operands, equation.params["branches"]
+        if not all(_fits(branch, given) for branch in branches):
+            return None
         if which.constant and which.constant.is_exact:
-            return self.run(branches[int(numpy.clip(which.known(), 0, len(branches) - 1))], *given)  # type: ignore[arg-type]
+            chosen = min(max(int(which.constant.get()), 0), len(branches) - 1)
+            return self.run(branches[chosen], *given)
         results = [self.run(branch, *given) for branch in branches]
         return [functools.reduce(_unite, each) for each in zip(*results, strict=True)]
 
     def _follow_custom_linear_solve(
-        self, operands: list[Value], const_lengths: Any, jaxprs: Any
-    ) -> list[Value]:
-        start = const_lengths.matvec + const_lengths.vecmat
-        used = operands[start : start + const_lengths.solve] + operands[sum(const_lengths) :]
-        return self.run(jaxprs.solve, *used)
+        self, equation: Any, operands: list[Value]
+    ) -> list[Value] | None:
+        lengths, solve = equation.params["const_lengths"], equation.params["jaxprs"].solve
+        start = lengths.matvec + lengths.vecmat
+        used = operands[start : start + lengths.solve] + operands[sum(lengths) :]
+        return self.run(solve, *used) if _fits(solve, used) else None
 
     def _settle(
-        self, step: Callable[..., list[Value]], carry: list[Value], most: float
+        self, step: Callable[..., list[Value]], carry: list[Value], name: str
     ) -> list[Value]:
-        """What the carry may depend on after any number of steps, up to ``most``."""
-        carry, before = [Value(x.shape, x.depends) for x in carry], -1
-        while most and before != (before := _entries(carry)):
-            carry, most = list(map(_unite, carry, step(*carry))), most - 1
+        """What the carry may depend on after any number of steps."""
+        carry, before, rounds = [Value(x.shape, x.depends) for x in carry], -1, 0
+        while before != (before := _entries(carry)):
+            if (rounds := rounds + 1) > _MOST_ROUNDS:  # a stencil spreads by one element a round
+                self._dense.append(name)
+                carry = [
+                    x if x.depends is None else Value(x.shape, *rules.dense([x], [x.shape]))
+                    for x in carry
+                ]
+            carry = list(map(_unite, carry, step(*carry)))
         return carry
 
-    def _follow_while(
-        self, operands: list[Value], body_jaxpr: Any, body_nconsts: int, cond_nconsts: int, **_: Any
-    ) -> list[Value]:
-        given = operands[cond_nconsts:]
-        step = functools.partial(self.run, body_jaxpr, *given[:body_nconsts])
-        return self._settle(step, given[body_nconsts:], numpy.inf)
+    def _follow_while(self, equation: Any, operands: list[Value]) -> list[Value] | None:
+        body, test = equation.params["body_jaxpr"], equation.params["cond_jaxpr"]
+        first, count = equation.params["cond_nconsts"], equation.params["body_nconsts"]
+        tested, fixed, carry = operands[:first], operands[first:][:count], operands[first + count :]
+        if not (_fits(body, fixed + carry) and _fits(test, tested + carry)):
+            return None
+        carry = self._settle(functools.partial(self.run, body, *fixed), carry, "while")
+        # An iterative solver stops by the size of the tangent itself.
+        return None if _entries(self.run(test, *tested, *carry)) else carry
 
-    def _follow_scan(
-        self, operands: list[Value], jaxpr: Any, length: int, reverse: bool, **params: Any
-    ) -> list[Value]:
-        first, count = params["num_consts"], params["num_carry"]
+    def _follow_scan(self, equation: Any, operands: list[Value]) -> list[Value] | None:
+        body, length, reverse = map(equation.params.get, ("jaxpr", "length", "reverse"))
+        # Versions of JAX count the groups in different ways, but only xs and ys gain an axis.
+        shapes = _shapes(equation.outvars)
+        count = sum(map(operator.eq, shapes, _shapes(body.jaxpr.outvars)))
+        first = sum(map(operator.eq, _shapes(equation.invars), _shapes(body.jaxpr.invars))) - count
         fixed, carry, xs = operands[:first], operands[first:][:count], operands[first + count :]
-        shapes = [(length, *x.shape) for x in jaxpr.out_avals[count:]]
+        if shapes[:count] != [x.shape for x in carry] or not _fits(
+            body, [*fixed, *carry, *(Value(x.shape[1:]) for x in xs)]
+        ):
+            return None
         if length > _MOST_STEPS:
-            return self._long_scan(jaxpr, length, fixed, carry, xs)
-        steps = []
+            return self._long_scan(body, length, fixed, carry, xs)
+        steps, shapes = [], shapes[count:]
         for index in range(length)[:: -1 if reverse else 1]:
-            results = self.run(jaxpr, *fixed, *carry, *(_row(x, index) for x in xs))
+            results = self.run(body, *fixed, *carry, *(_row(x, index) for x in xs))
             carry = results[:count]
             steps.append(results[count:])
         ys = [[step[i] for step in steps[:: -1 if reverse else 1]] for i in range(len(shapes))]
@@ -186,7 +229,7 @@ class Interpreter:
         import scipy.sparse
 
         rows = list(map(_any_row, xs))
-        carry = self._settle(lambda *carry: self.run(body, *fixed, *carry, *rows), carry, length)
+        carry = self._settle(lambda *carry: self.run(body, *fixed, *carry, *rows), carry, "scan")
         given = [*fixed, *carry, *(Value(x.shape) for x in rows)]
         ys = []
         for y in self.run(body, *given)[len(carry) :]:

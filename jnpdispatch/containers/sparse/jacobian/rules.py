@@ -1,7 +1,7 @@
 """What the results of a primitive depend on, given its operands.
 
-The program is a derivative, so whatever has a dependence is used linearly. A rule returns a
-relation for each result, or None to be treated as dense, as a primitive with no rule is.
+The program is a derivative, so only linear primitives need a rule. A rule returns a relation for
+each result, or None to be treated as dense, as a primitive with no rule is.
 """
 
 import itertools
@@ -32,12 +32,57 @@ from .values import Value
 Results = list[Relation | None] | None
 Rule = Callable[..., Results]  # of the equation, and a Value for each operand
 
-RULES: dict[str, Rule] = {}
+_POOLS = "reduce_window_sum select_and_gather_add"
+_WINDOW = "window_dimensions window_strides padding base_dilation window_dilation"
+_SCATTERS = "scatter scatter-add scatter_add scatter-sub scatter_sub scatter-mul scatter_mul"
+
+_RULES: dict[str, Rule] = {}
+
+# The parameters that are read by name. A rule that runs the primitive itself needs no entry.
+_PARAMETERS = {
+    "cond": "branches",
+    "conv_general_dilated": """window_strides padding lhs_dilation rhs_dilation dimension_numbers
+        feature_group_count batch_group_count""",
+    "cumsum": "axis reverse",
+    "custom_linear_solve": "const_lengths jaxprs",
+    "dot_general": "dimension_numbers",
+    "fft": "fft_lengths",
+    "gather": "dimension_numbers fill_value",
+    "reduce_sum": "axes",
+    "reshape": "dimensions",
+    "scan": "jaxpr length reverse",
+    "triangular_solve": "left_side",
+    "while": "body_jaxpr body_nconsts cond_jaxpr cond_nconsts",
+    **dict.fromkeys(_POOLS.split(), _WINDOW),
+    **dict.fromkeys(_SCATTERS.split(), "dimension_numbers indices_are_sorted unique_indices mode"),
+}
+# Those that are known to leave these rules true.
+_HARMLESS = """branches_platforms conjugate_a fft_type ft_in ft_out indices_are_sorted lower mode
+    new_sizes num_carry num_consts out_sharding precision preferred_element_type select_prim
+    sharding slice_sizes transpose_a unique_indices unit_diagonal unroll update_consts
+    update_jaxpr"""
+
+
+def is_understood(equation: Any, operands: Sequence[Value]) -> bool:
+    """Not if JAX has changed the parameters, nor if an index or a condition has a dependence."""
+    for x, variable in zip(operands, equation.invars, strict=True):
+        if x.depends is not None and not jax.dtypes.issubdtype(variable.aval.dtype, numpy.inexact):
+            return False
+    if (names := _PARAMETERS.get(equation.primitive.name)) is None:
+        return True
+    return set(names.split()) <= equation.params.keys() <= {*names.split(), *_HARMLESS.split()}
+
+
+def apply(equation: Any, operands: Sequence[Value]) -> Results:
+    if all(0 in getattr(x.aval, "shape", ()) for x in equation.outvars):
+        return [None] * len(equation.outvars)
+    rule = _RULES.get(equation.primitive.name)
+    return rule(equation, *operands) if rule else None
 
 
 def _rule(names: str) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
-        RULES.update(dict.fromkeys(names.split(), rule))
+        _RULES.update(dict.fromkeys(names.split(), rule))
         return rule
 
     return register
@@ -47,17 +92,12 @@ def _shape(equation: Any) -> Shape:
     return tuple(equation.outvars[0].aval.shape)
 
 
-def dense(equation: Any, *operands: Value) -> list[Relation | None]:
+def dense(operands: Sequence[Value], shapes: Sequence[Shape]) -> list[Relation | None]:
+    """Integers count too: a call to the host sends the bits of its floating-point operands."""
     merged = union(
         merge(x.depends, numpy.zeros(x.size, int)) for x in operands if x.depends is not None
     )
-    results = [x.aval for x in equation.outvars]
-    return [
-        pick(merged, numpy.broadcast_to(0, x.shape))
-        if jax.dtypes.issubdtype(x.dtype, numpy.inexact)
-        else None
-        for x in results
-    ]
+    return [pick(merged, numpy.broadcast_to(0, shape)) for shape in shapes]
 
 
 def _broadcast(x: Value, shape: Shape, where: Indices | None = None) -> Relation | None:
@@ -169,7 +209,7 @@ def _dynamic_update(equation: Any, x: Value, update: Value, *starts: Value) -> R
     return [union([x.depends, _mixed(Value(x.shape, placed), axes).depends])]
 
 
-@_rule("scatter scatter-add scatter_add scatter-sub scatter_sub scatter-mul scatter_mul")
+@_rule(_SCATTERS)
 def _scatter(equation: Any, x: Value, indices: Value, updates: Value) -> Results:
     params, (at,) = equation.params, _known_or_zero(equation, [indices], 1)
     numbers = params["dimension_numbers"]
@@ -268,10 +308,11 @@ def _windows(labels: Indices, sizes: Any, strides: Any, padding: Any, gaps: Any,
     return found[(..., *(slice(None, None, step) for step in (*strides, *steps)))]
 
 
-@_rule("reduce_window_sum select_and_gather_add")
-def _pool(equation: Any, x: Value, *_: Value) -> Results:
-    names = "window_dimensions window_strides padding base_dilation window_dilation"
-    windows = _windows(numbered(x.shape), *map(equation.params.get, names.split()))
+@_rule(_POOLS)
+def _pool(equation: Any, x: Value, *compared: Value) -> Results:
+    if any(each.depends is not None for each in compared):
+        return None
+    windows = _windows(numbered(x.shape), *map(equation.params.get, _WINDOW.split()))
     results = numbered(_shape(equation))
     local = of_pairs(results[(..., *[None] * len(x.shape))], windows, (results.size, x.size))
     return [compose(local, x.depends)]

@@ -1,8 +1,6 @@
 """``jacobian``, ``hessian`` and ``jacobian_pattern``."""
 
 import functools
-import itertools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,145 +9,20 @@ import jax.numpy as jnp
 import numpy
 from jax import lax
 
-from jnpdispatch import extend
-from jnpdispatch.extend import namespace as np
-
-from ..array import SparseArray, from_coo, is_sparse, to_coo
-from ..construct import asarray
-from ..coordinates import Indices, linearize, locate
+from ..array import SparseArray, from_coo
+from ..coordinates import Indices
 from ..kernels import checks, leaves, moves
-from ..pattern import Pattern
 from ..plan.entries import Arrangement
-from .colouring import Colouring, colour
-from .detection import pattern_of
+from .calls import Call
+from .colouring import colour
+from .programs import lacks_forward_mode
+
+Linear = Callable[[Any], Any]
 
 _ELEMENTS_AT_ONCE = 2**24  # in the directions that are differentiated together
-_TOO_SMALL = checks.Problem(
-    ValueError,
-    "np.sparse.jacobian: pattern= lacks an entry of row {}, so the values would be wrong. Leave "
-    "it out, or use np.sparse.jacobian_pattern.",
-)
 
 
-class _Flat:
-    """A pytree as one vector: its arrays end to end, and of a ``SparseArray`` only the entries."""
-
-    def __init__(self, tree: Any) -> None:
-        parts, self._structure = jax.tree.flatten(tree, is_leaf=_has_one_shape)
-        self.parts = [x if extend.is_container(x) else jnp.asarray(x) for x in parts]
-        self.pieces = [to_coo(x)[0] if is_sparse(x) else np.to_dense(x).ravel() for x in self.parts]
-        self.vector = jnp.concatenate(self.pieces) if self.pieces else jnp.zeros(0)
-        self.length = sum(math.prod(x.shape) for x in self.parts)
-
-    def tree(self, vector: Any) -> Any:
-        pieces = lax.split(vector, [len(x) for x in self.pieces])
-        return self._structure.unflatten(
-            x.with_values(piece.astype(x.dtype).reshape(x.values.shape))
-            if is_sparse(x)
-            else piece.astype(x.dtype).reshape(x.shape)
-            for x, piece in zip(self.parts, pieces, strict=True)
-        )
-
-    def places(self) -> Indices | None:
-        """Where the vector's elements are in ``np.ravel`` of the parts, unless that is all."""
-        if not any(map(is_sparse, self.parts)):
-            return None
-        starts = itertools.accumulate((math.prod(x.shape) for x in self.parts), initial=0)
-        return numpy.concatenate(
-            [
-                start
-                + (
-                    linearize(to_coo(x)[1], x.shape, len(piece))
-                    if is_sparse(x)
-                    else numpy.arange(len(piece))
-                )
-                for x, piece, start in zip(self.parts, self.pieces, starts, strict=False)
-            ]
-        )
-
-
-def _has_one_shape(x: Any) -> bool:
-    return extend.is_container(x) and not any(isinstance(n, tuple) for n in np.shape(x))
-
-
-class _Problem:
-    """A call, as a function of one flat vector."""
-
-    def __init__(
-        self, f: Callable[..., Any], argnum: int, args: Sequence[Any], kwargs: Any, has_aux: bool
-    ) -> None:
-        if not -len(args) <= argnum < len(args):
-            raise TypeError(
-                f"np.sparse.jacobian: argnums={argnum} needs more than the {len(args)} positional "
-                "arguments that were given."
-            )
-        self._f, self._argnum, self._has_aux = f, argnum % len(args), has_aux
-        self.inputs = _Flat(args[argnum])
-        for x in self.inputs.parts:
-            if not (
-                jnp.issubdtype(x.dtype, jnp.floating)
-                and (is_sparse(x) or not extend.is_container(x))
-            ):
-                raise TypeError(
-                    f"np.sparse.jacobian: cannot differentiate in a {type(x).__name__} of {x.dtype}."
-                    " Pass real floating-point arrays, a BlockArray or a SparseArray."
-                )
-        self._rest = [None if i == self._argnum else x for i, x in enumerate(args)], kwargs
-
-    def _call(self, vector: Any, rest: Any) -> tuple[Any, Any]:
-        args, kwargs = list(rest[0]), rest[1]
-        args[self._argnum] = self.inputs.tree(vector)
-        result = self._f(*args, **kwargs)
-        result, aux = result if self._has_aux else (result, None)
-        outputs = _Flat(result)
-        self.height, self.output_places = outputs.length, outputs.places()
-        return outputs.vector, aux
-
-    def linearized(self) -> Any:
-        return jax.linearize(lambda x: self._call(x, self._rest), self.inputs.vector, has_aux=True)
-
-    def detect(self) -> Pattern:
-        """Other arguments are unknown too, if they are floating-point JAX arrays."""
-        given, structure = jax.tree.flatten(self._rest)
-        floats = {
-            i: x
-            for i, x in enumerate(given)
-            if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.inexact)
-        }
-
-        def derivative(floats: dict[int, Any], x: Any, tangent: Any) -> Any:
-            rest = structure.unflatten(itertools.starmap(floats.get, enumerate(given)))
-            return jax.jvp(lambda x: self._call(x, rest)[0], (x,), (tangent,))[1]
-
-        return pattern_of(jax.make_jaxpr(derivative)(floats, *[self.inputs.vector] * 2))
-
-    def narrowed(self, given: Any, shape: tuple[int, int]) -> Pattern:
-        """A user's pattern, on the flat vectors."""
-        with jax.core.eval_context():
-            given = asarray(given)
-        if given.shape != (self.height, self.inputs.length):
-            raise ValueError(
-                f"np.sparse.jacobian: pattern= has the shape {given.shape}, but the Jacobian has "
-                f"{self.height, self.inputs.length}: its outputs by its inputs, both flattened."
-            )
-        places = self.output_places, self.inputs.places()
-        if all(x is None for x in places):
-            return given._pattern.interned  # type: ignore[no-any-return]
-        coords = [
-            c if x is None else locate(c, x) for c, x in zip(given.coords, places, strict=True)
-        ]
-        kept = (coords[0] >= 0) & (coords[1] >= 0)
-        return Pattern.of([c[kept] for c in coords], shape, int(kept.sum())).interned
-
-    def widened(self, matrix: SparseArray) -> SparseArray:
-        places = self.output_places, self.inputs.places()
-        if all(x is None for x in places):
-            return matrix
-        coords = [c if x is None else x[c] for c, x in zip(matrix.coords, places, strict=True)]
-        return from_coo(matrix.values, coords, (self.height, self.inputs.length))
-
-
-def _by_colour(linear: Callable[[Any], Any], colours: Indices, dtype: Any, size: int) -> Any:
+def _by_colour(linear: Linear, colours: Indices, dtype: Any, size: int) -> Any:
     """A linear function of the sum of each colour's unit vectors, end to end."""
     stored, count = moves.constant(colours), int(colours.max(initial=-1)) + 1
 
@@ -162,51 +35,88 @@ def _by_colour(linear: Callable[[Any], Any], colours: Indices, dtype: Any, size:
     return lax.map(of_colour, numbers, batch_size=at_once).ravel()
 
 
-def _transposed(push: Callable[[Any], Any], x: Any, y: Any) -> Callable[[Any], Any] | None:
-    """Reverse mode, where there is one."""
-    if not jnp.issubdtype(y.dtype, jnp.floating):
-        return None
+def _transposed(push: Linear, x: Any) -> Linear:
     pull = jax.linear_transpose(push, x)
-    try:
-        jax.eval_shape(pull, y)
-    except (ValueError, NotImplementedError):  # a while loop, or a callback
-        return None
     return lambda cotangent: pull(cotangent)[0]
 
 
-def _checked(matrix: SparseArray, push: Callable[[Any], Any], dtype: Any) -> SparseArray:
+def _has_reverse_mode(push: Linear, x: Any, y: Any) -> bool:
+    if not jnp.issubdtype(y.dtype, jnp.floating):
+        return False
+    pull = _transposed(push, x)
+    try:
+        jax.eval_shape(pull, y)
+    except (ValueError, TypeError, NotImplementedError):  # a while loop, or a one-way solve
+        return False
+    return True
+
+
+def _passes(who: str, matrix: Any, linear: Linear, dtype: Any, line: str) -> Any:
     """Compare with one more derivative, in which a missing entry shows."""
     direction = jax.random.uniform(jax.random.key(0), matrix.shape[1:], dtype, 1, 2)
-    frozen, wanted = lax.stop_gradient((matrix, push(direction)))
-    error = abs(frozen @ direction - wanted)
-    bound = 2 * jnp.finfo(wanted.dtype).eps ** 0.5 * jnp.nanmax(abs(wanted), initial=0)
-    bound += 64 * jnp.finfo(wanted.dtype).eps * np.max(abs(frozen) @ direction, initial=0)
-    found = checks.finding(error > bound, jnp.arange(len(error), dtype=jnp.int32))
-    is_right = checks.passes(found, _TOO_SMALL, can_mark=True)
-    return jax.tree.map(lambda leaf: jnp.where(is_right, leaf, jnp.nan), matrix)  # type: ignore[no-any-return]
-
-
-def _jacobian(problem: _Problem, given: Any) -> tuple[SparseArray, Any]:
-    x, (y, push, aux) = problem.inputs.vector, problem.linearized()
-    if not jnp.issubdtype(y.dtype, jnp.inexact):
-        raise TypeError(
-            f"np.sparse.jacobian: the function returns {y.dtype}, which has no derivative."
-        )
-    pattern = problem.detect() if given is None else problem.narrowed(given, (len(y), len(x)))
-    plan: Colouring = colour(pattern, may_reverse=True)
-    pull = _transposed(push, x, y) if plan.rows.max(initial=-1) >= 0 else None
-    if pull is None and plan.rows.max(initial=-1) >= 0:
-        plan = colour(pattern, may_reverse=False)
-    size = len(x) + len(y) + 1
-    results = _by_colour(push, plan.columns, x.dtype, size)
-    if pull is not None:
-        reverse = _by_colour(pull, plan.rows, y.dtype, size)
-        results = jnp.concatenate([results, reverse.astype(y.dtype)])
-    leaf = leaves.arrange(
-        Arrangement(pattern, plan.source, None), functools.partial(moves.take_or, results)
+    matrix, wanted = lax.stop_gradient((matrix, linear(direction)))
+    scale = abs(matrix) @ direction + abs(wanted)
+    largest = jnp.max(scale, initial=0, where=jnp.isfinite(scale))
+    eps = max(float(jnp.finfo(x).eps) for x in (dtype, wanted.dtype))
+    # Rounding in the larger rows can reach a row whose own entries are small.
+    is_wrong = abs(matrix @ direction - wanted) > eps**0.5 * scale + 2 * eps**0.75 * largest
+    message = (
+        f"{who}: pattern= lacks an entry of {line} {{}}, so the values would be wrong. Leave it "
+        "out, or use np.sparse.jacobian_pattern."
     )
-    matrix = SparseArray._new(pattern, leaf)
-    return problem.widened(matrix if given is None else _checked(matrix, push, x.dtype)), aux
+    found = checks.finding(is_wrong, jnp.arange(len(wanted), dtype=jnp.int32))
+    return checks.passes(found, checks.Problem(ValueError, message), can_mark=True)
+
+
+def _jacobian(call: Call, given: Any) -> tuple[SparseArray, Any]:
+    x, (y, push, aux) = call.x, call.linearized()
+    is_reverse = lacks_forward_mode(jax.make_jaxpr(push)(x))
+    if is_reverse and not jnp.issubdtype(y.dtype, jnp.floating):
+        raise TypeError(
+            f"{call.who}: a function with a custom_vjp has only reverse mode, which needs real "
+            f"results, not {y.dtype}. Return the real and the imaginary part."
+        )
+    pattern = call.detect() if given is None else call.narrowed(given, (len(y), len(x)))
+    plan = colour(pattern, "reverse" if is_reverse else "mixed")
+    if not is_reverse and plan.rows.max(initial=-1) >= 0 and not _has_reverse_mode(push, x, y):
+        plan = colour(pattern, "forward")
+    pull, size = _transposed(push, x), len(x) + len(y) + 1
+    results = [
+        _by_colour(linear, colours, like.dtype, size).astype(y.dtype)
+        for linear, colours, like in ((push, plan.columns, x), (pull, plan.rows, y))
+        if colours.max(initial=-1) >= 0
+    ]
+    read = functools.partial(moves.take_or, jnp.concatenate(results or [y[:0]]))
+    matrix = SparseArray._new(
+        pattern, leaves.arrange(Arrangement(pattern, plan.source, None), read)
+    )
+    if given is not None:
+        is_right = (
+            _passes(call.who, matrix.T, pull, y.dtype, "column")
+            if is_reverse
+            else _passes(call.who, matrix, push, x.dtype, "row")
+        )
+        matrix = jax.tree.map(lambda leaf: jnp.where(is_right, leaf, jnp.nan), matrix)
+    return call.widened(matrix), aux
+
+
+def _transform(
+    who: str, f: Callable[..., Any], argnums: Any, pattern: Any, has_aux: bool
+) -> Callable[..., Any]:
+    is_one = not isinstance(argnums, Sequence)
+    numbers = [argnums] if is_one else argnums
+    if not (numbers and all(isinstance(i, int | numpy.integer) for i in numbers)):
+        raise TypeError(f"{who}: argnums must give positions of arguments, not {argnums!r}.")
+    if not (is_one or pattern is None):
+        raise TypeError(f"{who}: pattern= is for one argument. Make a call for each of argnums.")
+
+    @functools.wraps(f, assigned=("__name__",), updated=())
+    def evaluate(*args: Any, **kwargs: Any) -> Any:
+        found = [_jacobian(Call(who, f, i, args, kwargs, has_aux), pattern) for i in numbers]
+        matrices = found[0][0] if is_one else tuple(matrix for matrix, _ in found)
+        return (matrices, found[0][1]) if has_aux else matrices
+
+    return evaluate
 
 
 def jacobian(
@@ -233,18 +143,7 @@ def jacobian(
       [[2. 1. 0.]
        [0. 3. 2.]]
     """
-    is_one = not isinstance(argnums, Sequence)
-    if not (is_one or pattern is None):
-        raise TypeError("np.sparse.jacobian: pattern= is for one argument, not for a sequence.")
-
-    @functools.wraps(f, assigned=("__name__",), updated=())
-    def evaluate(*args: Any, **kwargs: Any) -> Any:
-        numbers: Any = [argnums] if is_one else argnums
-        found = [_jacobian(_Problem(f, i, args, kwargs, has_aux), pattern) for i in numbers]
-        matrices = found[0][0] if is_one else tuple(matrix for matrix, _ in found)
-        return (matrices, found[0][1]) if has_aux else matrices
-
-    return evaluate
+    return _transform("np.sparse.jacobian", f, argnums, pattern, has_aux)
 
 
 def hessian(
@@ -253,11 +152,11 @@ def hessian(
     """The :func:`jacobian` of the gradient of a scalar function, as a ``SparseArray``."""
     if isinstance(argnums, Sequence):
         raise TypeError("np.sparse.hessian: argnums is one number. Pass several arrays as a tuple.")
-    return jacobian(jax.grad(f, argnums, has_aux), argnums, pattern=pattern, has_aux=has_aux)
+    return _transform("np.sparse.hessian", jax.grad(f, argnums, has_aux), argnums, pattern, has_aux)
 
 
 def jacobian_pattern(f: Callable[..., Any], x: Any, *args: Any, **kwargs: Any) -> SparseArray:
     """A boolean ``SparseArray`` with the entries of the :func:`jacobian` of ``f(x, *args)``."""
-    problem = _Problem(f, 0, (x, *args), kwargs, has_aux=False)
-    pattern = problem.detect()
-    return problem.widened(from_coo(numpy.ones(pattern.nnz, bool), pattern.coords, pattern.shape))
+    call = Call("np.sparse.jacobian_pattern", f, 0, (x, *args), kwargs, has_aux=False)
+    pattern = call.detect()
+    return call.widened(from_coo(numpy.ones(pattern.nnz, bool), pattern.coords, pattern.shape))

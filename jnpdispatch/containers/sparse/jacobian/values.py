@@ -6,8 +6,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import jax
-import jax.extend.core
 import numpy
 
 from ..coordinates import Indices, Shape
@@ -56,12 +54,3 @@ class Value(NamedTuple):
 
     def known(self) -> Indices | None:
         return None if self.constant is None else numpy.asarray(self.constant.get())
-
-
-def evaluate(equation: Any, *operands: Any) -> list[Any]:
-    """Run one equation on concrete operands."""
-    fresh = [jax.extend.core.Var(x.aval) for x in equation.invars]
-    alone = equation.replace(invars=fresh)
-    jaxpr = jax.make_jaxpr(lambda: ())().jaxpr
-    jaxpr = jaxpr.replace(invars=fresh, outvars=list(alone.outvars), eqns=[alone])
-    return list(jax.extend.core.jaxpr_as_fun(jax.extend.core.ClosedJaxpr(jaxpr, ()))(*operands))
