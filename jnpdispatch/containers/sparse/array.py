@@ -20,6 +20,7 @@ from .pattern import Pattern
 from .plan import memo
 from .plan.entries import Arrangement, folded_coords
 from .plan.matrices import transposition
+from .spellings import SciPyMethods
 
 
 class State(NamedTuple):
@@ -34,7 +35,7 @@ class State(NamedTuple):
     is_transposed: bool = False
 
 
-class SparseArray(extend.Operators):
+class SparseArray(SciPyMethods):
     """An N-dimensional sparse array: a pattern fixed on the host, and values that JAX sees.
 
     Make one with the functions of :mod:`jnpdispatch.sparse`; ``SparseArray(x)`` is
@@ -64,6 +65,10 @@ class SparseArray(extend.Operators):
             pattern if type(leaf) is Deferred else pattern.interned, leaf, is_transposed
         )
         return new
+
+    def _plain(self) -> SparseArray:
+        """Without what a subclass for SciPy's spelling changes."""
+        return self
 
     def _flipped(self) -> SparseArray:
         """The transpose of a matrix with no batch axes, on the same storage."""

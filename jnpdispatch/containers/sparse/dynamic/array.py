@@ -16,12 +16,13 @@ from ..array import SparseArray, to_coo
 from ..assembly import as_values, nonzeros
 from ..coordinates import Shape, can_broadcast
 from ..interop import bcoo, convert
+from ..spellings import SciPyMethods
 from . import assembly, entrywise
 from . import slots as kernels
 from .slots import Parts, Slots, kernel
 
 
-class DynamicArray(extend.Operators):
+class DynamicArray(SciPyMethods):
     """A sparse matrix whose indices are leaves, and whose capacity is static.
 
     One compiled program serves every matrix of a shape and a capacity. Leading axes are batch

@@ -44,5 +44,5 @@ def asarray(x: Any, dtype: DTypeLike | None = None) -> SparseArray:
     if (entries := foreign_entries(x, dtype)) is not None:
         x = from_coo(*entries)
     x = extend.convert(x, SparseArray)
-    converted = x if isinstance(x, SparseArray) else from_coo(*nonzeros(x, dtype))
+    converted = x._plain() if isinstance(x, SparseArray) else from_coo(*nonzeros(x, dtype))
     return converted if dtype is None or converted.dtype == dtype else converted.astype(dtype)

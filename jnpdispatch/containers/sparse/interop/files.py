@@ -44,7 +44,7 @@ def _parse(data: bytes, most_bytes: int) -> Any:
     data = _expanded(data, most_bytes)
     if data[_TAR_MAGIC] == b"ustar" and b"\0" in data[:100]:
         raise ValueError("it is a tar archive. Unpack it, and load the .mtx file in it")
-    return npz.read(data, most_bytes) if data.startswith(b"PK") else market.read(data)
+    return npz.read(data, most_bytes) if data.startswith(b"PK") else (market.read(data),) * 2
 
 
 def _narrowed(matrix: Any, name: object) -> SparseArray:
@@ -82,6 +82,11 @@ def load(file: File, *, max_bytes: int | None = None) -> SparseArray:
       max_bytes: the most that a compressed file may expand to. By default, 50 times its size, or
         256 MiB if that is more.
     """
+    return load_with_original(file, max_bytes)[0]
+
+
+def load_with_original(file: File, max_bytes: int | None) -> tuple[SparseArray, Any]:
+    """The array, and SciPy's in the class that the file names."""
     if isinstance(file, str | bytes | os.PathLike):
         with open(name := os.fspath(file), "rb") as stream:
             data = stream.read()
@@ -90,12 +95,12 @@ def load(file: File, *, max_bytes: int | None = None) -> SparseArray:
     if max_bytes is None:
         max_bytes = max(_MOST_EXPANSION * len(data), _ALWAYS_ALLOWED)
     try:
-        matrix = _parse(data.encode() if isinstance(data, str) else data, max_bytes)
+        matrix, original = _parse(data.encode() if isinstance(data, str) else data, max_bytes)
     except ValueError as error:
         raise extend.FileFormatError(
             f"np.sparse.load cannot read {name} as SciPy's .npz or as Matrix Market: {error}"
         ) from error
-    return _narrowed(matrix, name)
+    return _narrowed(matrix, name), original
 
 
 def save(file: File, matrix: Any) -> None:

@@ -17,6 +17,7 @@ from numpy.lib import format as npy
 # From zipfile, from zlib, and from NumPy's parser of headers.
 _BROKEN_ZIP = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, tokenize.TokenError)
 _NUMPYS_METHODS = {zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED}
+_FORMATS = ("coo", "dia", "csr", "csc", "bsr")
 _BROKEN_MATRIX = (AttributeError, LookupError, NotImplementedError, OverflowError, TypeError)
 
 
@@ -53,30 +54,28 @@ def _matrix(arrays: dict[str, Any], most_bytes: int) -> Any:
     import scipy.sparse
 
     kind, shape = arrays["format"].astype(str).item(), tuple(arrays["shape"].tolist())
+    interface = "array" if arrays.get("_is_array") or len(shape) != 2 else "matrix"
+    cls = {name: getattr(scipy.sparse, f"{name}_{interface}") for name in _FORMATS}[kind]
     if kind == "coo":
         coords = arrays["coords"] if "coords" in arrays else [arrays["row"], arrays["col"]]
-        return scipy.sparse.coo_array((arrays["data"], tuple(coords[-len(shape) :])), shape)
+        return cls((arrays["data"], tuple(coords[-len(shape) :])), shape)
     if kind == "dia":
         check_size(4 * shape[0], most_bytes)  # converting it makes a pointer for each row
-        return scipy.sparse.dia_array((arrays["data"], arrays["offsets"]), shape).tocoo()
-    cls = {
-        "csr": scipy.sparse.csr_array,
-        "csc": scipy.sparse.csc_array,
-        "bsr": scipy.sparse.bsr_array,
-    }[kind]
+        return cls((arrays["data"], arrays["offsets"]), shape)
     matrix = cls((arrays["data"], arrays["indices"], arrays["indptr"]), shape)
     matrix.check_format(full_check=True)  # SciPy's C++ trusts the index pointers
-    return matrix.tocoo()
+    return matrix
 
 
-def read(data: bytes, most_bytes: int) -> Any:
-    """A ``coo_array``, which may have duplicates."""
+def read(data: bytes, most_bytes: int) -> tuple[Any, Any]:
+    """The matrix as COO, which may have duplicates, and in the class that was saved."""
     try:
         arrays = _arrays(data, most_bytes)
     except _BROKEN_ZIP as error:
         raise ValueError(f"it is truncated or corrupt ({error})") from error
     try:
-        return _matrix(arrays, most_bytes)
+        matrix = _matrix(arrays, most_bytes)
+        return matrix.tocoo(), matrix
     except _BROKEN_MATRIX as error:
         raise ValueError(f"its members, {sorted(arrays)}, are not a sparse matrix") from error
 

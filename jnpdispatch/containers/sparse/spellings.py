@@ -1,0 +1,95 @@
+"""The methods of SciPy's sparse arrays that cannot mislead, for both of our types."""
+
+import importlib
+from typing import Any
+
+import jax
+import numpy
+
+from jnpdispatch import extend
+from jnpdispatch.extend import namespace as np
+
+
+def array_like(x: Any) -> Any:
+    """A list or a tuple as an array, which is on the host unless it holds a tracer."""
+    if not isinstance(x, list | tuple | range):
+        return x
+    try:
+        return numpy.asarray(x)
+    except jax.errors.TracerArrayConversionError:
+        return jax.numpy.asarray(x)
+
+
+def refuse_out(x: object, name: str, out: object) -> None:
+    if out is not None:
+        raise extend.DispatchError(
+            f"{type(x).__name__}.{name}: JAX arrays are immutable, so there is no out=. Use the "
+            "result."
+        )
+
+
+def _conversion(name: str) -> Any:
+    def convert(self: Any, copy: bool = False) -> Any:
+        return getattr(importlib.import_module("jnpdispatch.scipy.sparse"), f"{name}_array")(self)
+
+    convert.__name__ = f"to{name}"
+    convert.__doc__ = f"As a ``{name}_array`` of :mod:`jnpdispatch.scipy.sparse`."
+    return convert
+
+
+class SciPyMethods(extend.Operators):
+    __slots__ = ()
+
+    tocsr, tocsc, tocoo = _conversion("csr"), _conversion("csc"), _conversion("coo")
+
+    def toarray(self, order: str | None = None, out: None = None) -> jax.Array:
+        """The same as :func:`jnpdispatch.to_dense`."""
+        refuse_out(self, "toarray", out)
+        dense: jax.Array = np.to_dense(self)
+        return dense
+
+    def todense(self, order: str | None = None, out: None = None) -> Any:
+        """The same as :func:`jnpdispatch.to_dense`."""
+        return self.toarray(order, out)
+
+    def multiply(self, other: Any) -> Any:
+        """The elementwise product."""
+        return np.multiply(self, array_like(other))
+
+    def maximum(self, other: Any) -> Any:
+        """The elementwise maximum."""
+        return np.maximum(self, array_like(other))
+
+    def minimum(self, other: Any) -> Any:
+        """The elementwise minimum."""
+        return np.minimum(self, array_like(other))
+
+    def power(self, n: Any, dtype: Any = None) -> Any:
+        """The stored values to a positive power. Unstored zeros stay zero."""
+        is_known = not isinstance(n, jax.core.Tracer)
+        if np.ndim(n) or (is_known and (numpy.iscomplexobj(n) or not n > 0)):
+            raise ValueError(
+                f"{type(self).__name__}.power takes a positive scalar. Write A ** n to raise "
+                "unstored zeros too, or A.map(lambda x: x**n) to leave them."
+            )
+        x: Any = self if dtype is None else self.astype(dtype)
+        return x**n if is_known else x.map(lambda values: values**n)
+
+    def count_nonzero(self, axis: Any = None) -> Any:
+        """The same as :func:`jnpdispatch.count_nonzero`. Stored zeros do not count."""
+        return np.count_nonzero(self, axis)
+
+    def matvec(self, x: Any) -> Any:
+        """``A @ x``. NumPy in gives NumPy out, so SciPy's own solvers take this as an operator."""
+        y = np.matmul(self, x)
+        return numpy.array(y) if isinstance(x, numpy.ndarray) and _is_known(y) else y
+
+    def rmatvec(self, x: Any) -> Any:
+        """The same with the conjugate transpose."""
+        return (self.conj() if self.dtype.kind == "c" else self).mT.matvec(x)
+
+    matmat, rmatmat = matvec, rmatvec
+
+
+def _is_known(x: object) -> bool:
+    return not isinstance(x, jax.core.Tracer)
