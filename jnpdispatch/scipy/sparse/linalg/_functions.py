@@ -1,0 +1,77 @@
+"""``norm`` and ``matrix_power``."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy
+import scipy.sparse.linalg
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from jnpdispatch.containers.sparse.dynamic.array import is_any_sparse
+from jnpdispatch.extend import namespace as np
+
+from .. import _arithmetic
+from .._convert import plain
+from .._mirror import mirrors
+from . import _maps
+from ._direct import sparse_operand
+from ._operator import is_operator
+from ._singular import svds
+
+_SOURCE, _WHO = scipy.sparse.linalg, "sparse.linalg.norm"
+
+
+def _vector_norms(x: Any, ord: Any, axis: Any) -> Any:
+    if ord == 0:
+        return np.count_nonzero(x, axis)
+    if ord in (numpy.inf, -numpy.inf):
+        return (np.max if ord > 0 else np.min)(abs(x), axis)
+    if isinstance(ord, str):
+        raise ValueError(f"{_WHO}: {ord!r} is no order for vectors. Pass a number.")
+    if ord == 2:
+        return jnp.sqrt(np.to_dense(x.map(lambda v: (v * v.conj()).real).sum(axis)))
+    return np.to_dense(x.map(lambda v: abs(v) ** ord).sum(axis)) ** (1 / ord)
+
+
+def _spectral_norm(x: Any) -> Any:
+    if min(x.shape) > 2:
+        return svds(x, k=1, return_singular_vectors=False)[0]
+    thin = x if x.shape[1] <= 2 else x.T  # too small for ARPACK
+    return jnp.linalg.norm(thin @ jnp.eye(thin.shape[1]), 2)
+
+
+@mirrors(_SOURCE, "It has derivatives. With ``ord=2``, it takes a ``LinearOperator`` too.")
+def norm(x: Any, ord: Any = None, axis: Any = None) -> Any:
+    if is_operator(x) and ord == 2 and axis is None:
+        return _spectral_norm(x)
+    if is_any_sparse(x):
+        x = plain(x).astype(_maps.working_dtype(x))
+    else:
+        x = sparse_operand(x, _WHO, is_square=False)
+    axes = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)
+    if ord in (None, "fro", "f") and (axis is None or len(axes) == 2):
+        return _vector_norms(x, 2, axes)
+    if len(axes) == 1:
+        return np.to_dense(_vector_norms(x, 2 if ord is None else ord, axes[0]))
+    if x.ndim != 2:
+        raise ValueError(f"{_WHO}: the order {ord!r} needs a matrix, not the shape {x.shape}.")
+    if ord == 2:
+        return _spectral_norm(x)
+    if ord not in (1, -1, numpy.inf, -numpy.inf):
+        raise (NotImplementedError if ord == -2 else ValueError)(
+            f"{_WHO}: {ord!r} is no order for sparse matrices. Use svds for singular values."
+        )
+    sums = np.to_dense(abs(x).sum(axes[abs(ord) != 1]))
+    return sums.max() if ord > 0 else sums.min()
+
+
+@mirrors(_SOURCE, "It has derivatives, and takes a ``LinearOperator`` too.")
+def matrix_power(A: Any, power: int) -> Any:
+    if is_operator(A):
+        return A**power
+    matrix = A if is_any_sparse(A) else _maps.operand(A, "sparse.linalg.matrix_power")
+    if not is_any_sparse(matrix):
+        return np.linalg.matrix_power(
+            _maps.matrix_of(A) if _maps.matrix_of(A) is not None else A, power
+        )
+    return _arithmetic.matrix_power(matrix, power)
