@@ -16,8 +16,10 @@ from jnpdispatch.extend import namespace as np
 from ..array import SparseArray, from_coo, is_sparse, to_coo
 from ..construct import asarray
 from ..coordinates import Indices, linearize, locate
+from ..dynamic.array import DynamicArray
+from ..kernels import binding
 from ..pattern import Pattern
-from .detection import pattern_of
+from .detection import Found, pattern_of
 from .programs import lacks_forward_mode
 
 
@@ -28,8 +30,18 @@ def _has_one_shape(x: Any) -> bool:
 class _Flat:
     """A pytree as one vector: its arrays end to end, and of a ``SparseArray`` only the entries."""
 
-    def __init__(self, tree: Any) -> None:
+    def __init__(self, who: str, tree: Any) -> None:
+        if binding.is_explicitly_sharded(jax.tree.leaves(tree)):
+            raise extend.DispatchError(
+                f"{who}: cannot take or return an array that is sharded over an explicit mesh "
+                "axis. Use jax.reshard(x, jax.P()), or a mesh with automatic axes."
+            )
         parts, self._structure = jax.tree.flatten(tree, is_leaf=_has_one_shape)
+        if any(isinstance(x, DynamicArray) for x in parts):
+            raise TypeError(
+                f"{who}: the function returns a DynamicArray, whose entries have no fixed rows in "
+                "a Jacobian. Return its .values, or np.to_dense of it."
+            )
         self.parts: list[Any] = [x if extend.is_container(x) else jnp.asarray(x) for x in parts]
         pieces = [to_coo(x)[0] if is_sparse(x) else np.to_dense(x).ravel() for x in self.parts]
         self._sizes = [len(piece) for piece in pieces]
@@ -37,12 +49,15 @@ class _Flat:
         self.length = sum(math.prod(x.shape) for x in self.parts)
 
     def tree(self, vector: Any) -> Any:
-        return self._structure.unflatten(
-            x.with_values(piece.astype(x.dtype).reshape(*x._batch, x.nnz))
-            if is_sparse(x)
-            else piece.astype(x.dtype).reshape(x.shape)
-            for x, piece in zip(self.parts, lax.split(vector, self._sizes), strict=True)
-        )
+        def part(like: Any, piece: Any) -> Any:
+            if piece.dtype != like.dtype:  # else a Python number stays weakly typed
+                piece = piece.astype(like.dtype)
+            if is_sparse(like):
+                return like.with_values(piece.reshape(*like._batch, like.nnz))
+            return piece.reshape(like.shape)
+
+        pieces = [vector] if len(self.parts) == 1 else lax.split(vector, self._sizes)
+        return self._structure.unflatten(map(part, self.parts, pieces))
 
     def places(self) -> Indices | None:
         """Where the vector's elements are in ``np.ravel`` of the parts, unless that is all."""
@@ -86,8 +101,9 @@ class Call:
                     ". Pass real floating-point arrays, a BlockArray or a SparseArray, and make "
                     "any other container inside the function."
                 )
-        self._inputs = _Flat(args[argnum])
+        self._inputs = _Flat(who, args[argnum])
         self.x = self._inputs.vector
+        self._outputs: tuple[int, Indices | None] | None = None  # their length and places
         self._rest = [None if i == self._argnum else x for i, x in enumerate(args)], kwargs
 
     def _run(self, vector: Any, rest: Any) -> tuple[Any, Any]:
@@ -100,19 +116,26 @@ class Call:
                 f"{type(result).__name__}."
             )
         result, aux = result if self._has_aux else (result, None)
-        outputs = _Flat(result)
+        outputs = _Flat(self.who, result)
         if not jnp.issubdtype(outputs.vector.dtype, jnp.inexact):
             raise TypeError(
                 f"{self.who}: the function returns {outputs.vector.dtype}, which has no "
                 "derivative. Return floating-point arrays."
             )
-        self._shape, self._output_places = (outputs.length, self._inputs.length), outputs.places()
+        found = outputs.length, outputs.places()
+        if self._outputs and not all(map(numpy.array_equal, found, self._outputs)):
+            raise ValueError(
+                f"{self.who}: the function's result has another shape or sparse pattern when it "
+                "is traced again. Make its pattern outside the function, and use with_values."
+            )
+        self._outputs = found
+        self._shape, self._output_places = (outputs.length, self._inputs.length), found[1]
         return outputs.vector, aux
 
     def linearized(self) -> Any:
         return jax.linearize(lambda x: self._run(x, self._rest), self.x, has_aux=True)
 
-    def detect(self) -> Pattern:
+    def detect(self) -> Found:
         """Other arguments are unknown too, if they are floating-point JAX arrays."""
         given, structure = jax.tree.flatten(self._rest)
         floats = {

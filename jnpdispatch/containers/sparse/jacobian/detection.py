@@ -26,12 +26,13 @@ _MOST_KEPT = 32
 _MOST_ENTRIES = 2**25  # in all but the last pattern
 
 
-class _Found(NamedTuple):
+class Found(NamedTuple):
     pattern: Pattern
+    is_in_doubt: bool  # it rests on a constant that the compiled program may round otherwise
     digests: dict[int, bytes]  # of the constants that were read, by their place
 
 
-_kept: collections.OrderedDict[Hashable, _Found] = collections.OrderedDict()
+_kept: collections.OrderedDict[Hashable, Found] = collections.OrderedDict()
 _lock = threading.Lock()
 
 
@@ -92,23 +93,30 @@ class _Outline:
         return hashlib.sha256(numpy.asarray(x).tobytes()).digest()
 
 
-def _detect(who: str, program: Any, outline: _Outline, is_reverse: bool) -> _Found:
+def _detect(who: str, program: Any, outline: _Outline, is_reverse: bool) -> Found:
     read: set[int] = set()
     *others, tangent = program.in_avals
-    (result,) = Interpreter(who, lambda x: read.update(outline.places[id(x)])).run(
-        program,
-        *(Value(x.shape) for x in others),
-        Value(tangent.shape, relations.identity(tangent.size)),
-    )
-    shape = result.size, tangent.size
-    found = relations.of_pairs(-1, -1, shape) if result.depends is None else result.depends
+    operands = [Value(x.shape) for x in others]
+    operands.append(Value(tangent.shape, relations.identity(tangent.size)))
+
+    def follow(nudge: int) -> tuple[relations.Relation | None, bool]:
+        interpreter = Interpreter(who, lambda x: read.update(outline.places[id(x)]), nudge)
+        (result,) = interpreter.run(program, *operands)
+        return result.depends, interpreter.is_in_doubt
+
+    found, is_in_doubt = follow(0)
+    if found is None:
+        found = relations.of_pairs(-1, -1, (program.out_avals[0].size, tangent.size))
+    for nudge in (-1, 1) if is_in_doubt else ():
+        if (more := follow(nudge)[0]) is not None:
+            found = found + more
     found = found.T.tocsr() if is_reverse else found
     found.sort_indices()
     pattern = Pattern.of_rows(found.indptr, found.indices, tuple(map(int, found.shape))).interned
-    return _Found(pattern, {place: outline.digest(place) for place in read})
+    return Found(pattern, is_in_doubt, {place: outline.digest(place) for place in read})
 
 
-def pattern_of(who: str, program: Any, is_reverse: bool) -> Pattern:
+def pattern_of(who: str, program: Any, is_reverse: bool) -> Found:
     """Of a program with one flat result, in its last argument, which is a flat (co)tangent."""
     outline = _Outline(program)
     key = is_reverse, outline.key
@@ -123,4 +131,4 @@ def pattern_of(who: str, program: Any, is_reverse: bool) -> Pattern:
             sum(x.pattern.nnz for x in _kept.values()) - found.pattern.nnz > _MOST_ENTRIES
         ):
             _kept.popitem(last=False)
-    return found.pattern
+    return found

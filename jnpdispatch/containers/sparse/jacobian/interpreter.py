@@ -12,7 +12,7 @@ import numpy
 from jnpdispatch import extend
 
 from ..coordinates import Shape
-from . import relations, rules
+from . import relations, rounding, rules
 from .programs import evaluate, is_program, is_repeatable
 from .values import Constant, Value
 
@@ -68,11 +68,15 @@ def _fits(program: Any, operands: Sequence[Value]) -> bool:
 class Interpreter:
     """``read`` is told of each constant of the program whose value is used.
 
+    ``is_in_doubt`` says that rounding may have decided such a value. ``nudge`` is the sign of the
+    direction to round in then.
+
     A ``_follow`` method returns None if the equation is not as it expects, to be treated as dense.
     """
 
-    def __init__(self, who: str, read: Callable[[Any], None]) -> None:
-        self._who, self._read = who, read
+    def __init__(self, who: str, read: Callable[[Any], None], nudge: int = 0) -> None:
+        self._who, self._read, self._nudge = who, read, nudge
+        self.is_in_doubt = False
         self._dense: list[str] = []  # the primitives that had no rule
 
     def _given(self, x: Any, aval: Any) -> Value:
@@ -125,7 +129,12 @@ class Interpreter:
             constants = [x.constant for x in operands if x.constant]
             if len(constants) < len(operands) or not is_repeatable(equation):
                 return list(map(Value, shapes))
-            results = Constant(functools.partial(self._evaluate, equation), constants)
+            are_rounded = [x.is_rounded for x in constants]
+            results = Constant(
+                functools.partial(self._evaluate, equation, are_rounded),
+                constants,
+                is_rounded=rounding.rounds(equation, are_rounded),
+            )
             return [Value(shape, constant=results.item(i)) for i, shape in enumerate(shapes)]
         try:
             return self._follow(equation, operands) or self._treat_as_dense(equation, operands)
@@ -151,8 +160,11 @@ class Interpreter:
         self._dense.append(equation.primitive.name)
         return _values(equation, rules.dense(operands, _shapes(equation.outvars)))
 
-    def _evaluate(self, equation: Any, *operands: Any) -> list[Any]:
+    def _evaluate(self, equation: Any, are_rounded: list[bool], *operands: Any) -> list[Any]:
         self._read(equation)
+        if rounding.may_jump(equation, are_rounded):
+            self.is_in_doubt = True
+            return evaluate(equation, *rounding.nudged(operands, are_rounded, self._nudge))
         return evaluate(equation, *operands)
 
     def _follow_cond(self, equation: Any, operands: list[Value]) -> list[Value] | None:
@@ -209,7 +221,8 @@ class Interpreter:
             body, [*fixed, *carry, *(Value(x.shape[1:]) for x in xs)]
         ):
             return None
-        if length > _MOST_STEPS:
+        are_alike = not carry and not any(x.constant for x in xs)
+        if length > (1 if are_alike else _MOST_STEPS):
             return self._long_scan(body, length, fixed, carry, xs)
         steps, shapes = [], shapes[count:]
         for index in range(length)[:: -1 if reverse else 1]:

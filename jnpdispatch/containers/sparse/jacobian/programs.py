@@ -25,17 +25,17 @@ def _parameters(x: Any) -> Iterator[Any]:
         yield x
 
 
-def _within(equation: Any) -> Iterator[Any]:
+def within(equation: Any) -> Iterator[Any]:
     """An equation, and those of the programs that it holds."""
     yield equation
     for program in filter(is_program, _parameters(list(equation.params.values()))):
         for inner in program.eqns:
-            yield from _within(inner)
+            yield from within(inner)
 
 
 def lacks_forward_mode(derivative: Any) -> bool:
     """``jax.custom_vjp`` leaves an equation that can be transposed, but not run."""
-    return any(x.primitive.name == "custom_lin" for top in derivative.eqns for x in _within(top))
+    return any(x.primitive.name == "custom_lin" for top in derivative.eqns for x in within(top))
 
 
 def is_repeatable(equation: Any) -> bool:
@@ -48,7 +48,7 @@ def is_repeatable(equation: Any) -> bool:
         is_collective = any(isinstance(axis, str) for axis in _parameters(x.params.get("axes")))
         return not (x.effects or calls_out or asks_where or is_collective or name == "rng_uniform")
 
-    return all(map(is_settled, _within(equation)))
+    return all(map(is_settled, within(equation)))
 
 
 def evaluate(equation: Any, *operands: Any) -> list[Any]:

@@ -40,6 +40,8 @@ _RULES: dict[str, Rule] = {}
 
 # The parameters that are read by name. A rule that runs the primitive itself needs no entry.
 _PARAMETERS = {
+    "broadcast_in_dim": "broadcast_dimensions shape",
+    "concatenate": "dimension",
     "cond": "branches",
     "conv_general_dilated": """window_strides padding lhs_dilation rhs_dilation dimension_numbers
         feature_group_count batch_group_count""",
@@ -50,7 +52,10 @@ _PARAMETERS = {
     "gather": "dimension_numbers fill_value",
     "reduce_sum": "axes",
     "reshape": "dimensions",
+    "rev": "dimensions",
     "scan": "jaxpr length reverse",
+    "slice": "start_indices limit_indices strides",
+    "transpose": "permutation",
     "triangular_solve": "left_side",
     "while": "body_jaxpr body_nconsts cond_jaxpr cond_nconsts",
     **dict.fromkeys(_POOLS.split(), _WINDOW),
@@ -135,7 +140,28 @@ def _select(equation: Any, which: Value, *cases: Value) -> Results:
     return [union(map(_broadcast, cases, itertools.repeat(_shape(equation)), where))]
 
 
-def _moved(equation: Any, data: Sequence[Value], *indices: Any, **changes: Any) -> Results:
+def _in_numpy(equation: Any, x: Indices, *others: Indices) -> Indices | None:
+    """The commonest moves, which JAX would compile for each shape."""
+    params, shape = equation.params, _shape(equation)
+    match equation.primitive.name:
+        case "broadcast_in_dim":
+            kept = params["broadcast_dimensions"]  # in any order
+            new = [i for i in range(len(shape)) if i not in kept]
+            ordered = x.transpose(numpy.argsort(kept))
+            return numpy.broadcast_to(numpy.expand_dims(ordered, new), shape)
+        case "concatenate":
+            return numpy.concatenate([x, *others], params["dimension"])
+        case "rev":
+            return numpy.flip(x, params["dimensions"])
+        case "slice":
+            steps = params["strides"] or [1] * x.ndim
+            return x[(*map(slice, params["start_indices"], params["limit_indices"], steps), ...)]
+        case "transpose":
+            return x.transpose(params["permutation"])
+    return None
+
+
+def _moved(equation: Any, data: Sequence[Value], *indices: Any) -> Results:
     """Run the primitive itself on labels, counted from 1 so that its padding is no label."""
     sizes = [x.size for x in data]
     check_size(sum(sizes))
@@ -145,7 +171,8 @@ def _moved(equation: Any, data: Sequence[Value], *indices: Any, **changes: Any) 
     ]
     if equation.primitive.name == "scatter":
         labels, indices = labels[:1], (*indices, labels[1])
-    moved = equation.primitive.bind(*labels, *indices, **equation.params | changes)
+    if (moved := _in_numpy(equation, *labels)) is None:
+        moved = equation.primitive.bind(*labels, *indices, **equation.params)
     whole = stack([x.depends for x in data], sizes)
     return [pick(whole, numpy.asarray(x) - 1) for x in jax.tree.leaves(moved)]
 

@@ -20,6 +20,14 @@ from .programs import lacks_forward_mode
 Linear = Callable[[Any], Any]
 
 _ELEMENTS_AT_ONCE = 2**24  # in the directions that are differentiated together
+_TOO_SMALL = (
+    "pattern= lacks an entry of {}, so the values would be wrong. Leave it out, or use "
+    "np.sparse.jacobian_pattern."
+)
+_ROUNDED = (
+    "an index or a mask for {} depends on how floating-point numbers are rounded. Compute it "
+    "with integers, or outside the function."
+)
 
 
 def _by_colour(linear: Linear, colours: Indices, dtype: Any, size: int) -> Any:
@@ -51,20 +59,22 @@ def _has_reverse_mode(push: Linear, x: Any, y: Any) -> bool:
     return True
 
 
-def _passes(who: str, matrix: Any, linear: Linear, dtype: Any, line: str) -> Any:
-    """Compare with one more derivative, in which a missing entry shows."""
-    direction = jax.random.uniform(jax.random.key(0), matrix.shape[1:], dtype, 1, 2)
-    matrix, wanted = lax.stop_gradient((matrix, linear(direction)))
-    scale = abs(matrix) @ direction + abs(wanted)
+@jax.jit
+def _wrong_line(product: Any, scale: Any, wanted: Any, eps: float) -> Any:
+    scale = scale + abs(wanted)
     largest = jnp.max(scale, initial=0, where=jnp.isfinite(scale))
-    eps = max(float(jnp.finfo(x).eps) for x in (dtype, wanted.dtype))
     # Rounding in the larger rows can reach a row whose own entries are small.
-    is_wrong = abs(matrix @ direction - wanted) > eps**0.5 * scale + 2 * eps**0.75 * largest
-    message = (
-        f"{who}: pattern= lacks an entry of {line} {{}}, so the values would be wrong. Leave it "
-        "out, or use np.sparse.jacobian_pattern."
-    )
-    found = checks.finding(is_wrong, jnp.arange(len(wanted), dtype=jnp.int32))
+    is_wrong = abs(product - wanted) > eps**0.5 * scale + 2 * eps**0.75 * largest
+    return checks.finding(is_wrong, jnp.arange(len(wanted), dtype=jnp.int32))
+
+
+def _passes(matrix: Any, linear: Linear, dtype: Any, message: str) -> Any:
+    """Compare with one more derivative, in which a missing entry shows."""
+    direction = numpy.random.default_rng(0).uniform(1, 2, matrix.shape[1]).astype(dtype)
+    direction = moves.constant(direction)
+    matrix, wanted = lax.stop_gradient((matrix, linear(direction)))
+    eps = max(float(jnp.finfo(x).eps) for x in (dtype, wanted.dtype))
+    found = _wrong_line(matrix @ direction, abs(matrix) @ direction, wanted, eps)
     return checks.passes(found, checks.Problem(ValueError, message), can_mark=True)
 
 
@@ -76,7 +86,10 @@ def _jacobian(call: Call, given: Any) -> tuple[SparseArray, Any]:
             f"{call.who}: a function with a custom_vjp has only reverse mode, which needs real "
             f"results, not {y.dtype}. Return the real and the imaginary part."
         )
-    pattern = call.detect() if given is None else call.narrowed(given, (len(y), len(x)))
+    if given is None:
+        pattern, is_in_doubt, _ = call.detect()
+    else:
+        pattern, is_in_doubt = call.narrowed(given, (len(y), len(x))), True
     plan = colour(pattern, "reverse" if is_reverse else "mixed")
     if not is_reverse and plan.rows.max(initial=-1) >= 0 and not _has_reverse_mode(push, x, y):
         plan = colour(pattern, "forward")
@@ -90,11 +103,13 @@ def _jacobian(call: Call, given: Any) -> tuple[SparseArray, Any]:
     matrix = SparseArray._new(
         pattern, leaves.arrange(Arrangement(pattern, plan.source, None), read)
     )
-    if given is not None:
+    if is_in_doubt and pattern.nnz < len(x) * len(y):
+        problem = _ROUNDED if given is None else _TOO_SMALL
+        message = f"{call.who}: " + problem.format("column {}" if is_reverse else "row {}")
         is_right = (
-            _passes(call.who, matrix.T, pull, y.dtype, "column")
+            _passes(matrix.T, pull, y.dtype, message)
             if is_reverse
-            else _passes(call.who, matrix, push, x.dtype, "row")
+            else _passes(matrix, push, x.dtype, message)
         )
         matrix = jax.tree.map(lambda leaf: jnp.where(is_right, leaf, jnp.nan), matrix)
     return call.widened(matrix), aux
@@ -158,5 +173,5 @@ def hessian(
 def jacobian_pattern(f: Callable[..., Any], x: Any, *args: Any, **kwargs: Any) -> SparseArray:
     """A boolean ``SparseArray`` with the entries of the :func:`jacobian` of ``f(x, *args)``."""
     call = Call("np.sparse.jacobian_pattern", f, 0, (x, *args), kwargs, has_aux=False)
-    pattern = call.detect()
+    pattern = call.detect().pattern
     return call.widened(from_coo(numpy.ones(pattern.nnz, bool), pattern.coords, pattern.shape))

@@ -17,14 +17,20 @@ class Constant:
 
     ``is_exact`` says that no floating-point data went into it. Only then do its zeros count in an
     elementwise product: a coefficient that is zero now should not shrink a pattern that is kept.
+    ``is_rounded`` says that its last bits may differ in the compiled program.
     """
 
     def __init__(
-        self, make: Callable[..., Any], inputs: Sequence[Constant] = (), is_exact: bool = True
+        self,
+        make: Callable[..., Any],
+        inputs: Sequence[Constant] = (),
+        is_exact: bool = True,
+        is_rounded: bool = False,
     ) -> None:
         self._make: Callable[..., Any] | None = make
         self._inputs, self._value = inputs, None
         self.is_exact = is_exact and all(x.is_exact for x in inputs)
+        self.is_rounded = is_rounded
 
     def get(self) -> Any:
         pending = [self]  # a loop's counter is a chain too long for recursion
@@ -40,7 +46,7 @@ class Constant:
         return self._value
 
     def item(self, index: int) -> Constant:
-        return Constant(lambda whole: whole[index], [self])
+        return Constant(lambda whole: whole[index], [self], is_rounded=self.is_rounded)
 
 
 class Value(NamedTuple):
