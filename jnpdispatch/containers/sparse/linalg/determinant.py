@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy
 from jax import lax
 
+from jnpdispatch import extend
 from jnpdispatch.extend import accumulator
 from jnpdispatch.extend import namespace as np
 
@@ -33,19 +34,19 @@ def _parity(permutation: Indices) -> int:
 
 
 def _host_slogdet(found: Factors, values: Indices, *_: Any) -> list[Any]:
-    if found.lu is None:
+    if (lu := found.exact_lu) is None:
         return [0, -numpy.inf] if numpy.isfinite(values).all() else [numpy.nan, numpy.nan]
-    pivots = found.lu.U.diagonal().astype(numpy.promote_types(found.dtype, float))
-    sign = numpy.prod(pivots / abs(pivots)) * _parity(found.lu.perm_r) * _parity(found.lu.perm_c)
-    return [sign, numpy.log(abs(pivots)).sum()]
+    pivots = lu.U.diagonal().astype(numpy.promote_types(found.dtype, float))
+    sign = numpy.prod(pivots / abs(pivots)) * _parity(lu.perm_r) * _parity(lu.perm_c)
+    return [sign / abs(sign), numpy.log(abs(pivots)).sum()]
 
 
 def _host_weights(coords: Any, found: Factors, values: Indices, *sent: Indices) -> list[Any]:
-    if found.lu is None:
+    if (lu := found.exact_lu) is None:
         return [numpy.full_like(values, numpy.nan)]
     rows, columns = coords or sent
-    weights, used = numpy.zeros_like(values), rows < len(found.lu.perm_c)
-    weights[used] = selected_inverse(found.lu, columns[used], rows[used])
+    weights, used = numpy.zeros_like(values), rows < len(lu.perm_c)
+    weights[used] = selected_inverse(lu, columns[used], rows[used])
     return [weights]
 
 
@@ -59,7 +60,17 @@ def _from_factors(
         find, sent = direct.finder(structure.unflatten(arrays), *how)
         return call_host(lambda *sent: on_host(find(*sent), *sent), like, *sent)
 
-    return unless_exported(usual, lambda *arrays: on_dense(structure.unflatten(arrays)), *arrays)
+    def exported(*arrays: Any) -> Any:
+        matrix, limit = structure.unflatten(arrays), extend.get_options()["densify_limit"]
+        if matrix.size * matrix.dtype.itemsize > limit:
+            raise extend.DensifyError(
+                f"np.linalg.slogdet({type(matrix).__name__}): an export cannot call SuperLU, so it "
+                f"needs a dense array of shape {matrix.shape}, and densify_limit is {limit:,}. "
+                "Call np.to_dense if you mean it, or raise the limit with np.options."
+            )
+        return on_dense(matrix)
+
+    return unless_exported(usual, exported, *arrays)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

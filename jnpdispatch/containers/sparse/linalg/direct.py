@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy
 from jax import lax
 
+from jnpdispatch import extend
 from jnpdispatch.extend import accumulator
 
 from ..array import SparseArray
@@ -135,10 +136,34 @@ def _program(method: Method, keeps: bool, transposed: bool) -> Callable[..., Any
     return solve
 
 
+def _dynamic_program(static: Any, b: Any, *arrays: Any) -> Any:
+    structure, method, keeps, transposed = static
+    matrix = structure.unflatten(arrays)
+    return in_program(matrix, b, method, Keeper() if keeps else None, transposed)
+
+
+def _is_staging() -> bool:
+    return isinstance(jax.device_put(0), jax.core.Tracer)
+
+
+def _in_own_program(
+    matrix: Sparse, b: Any, method: Method, keeper: Keeper, transposed: bool
+) -> Any:
+    """The program that is being traced holds the factors, since it may outlive their keeper."""
+    own = Keeper()
+    own.factors, own.pattern = keeper.factors, keeper.pattern
+    return in_program(matrix, b, method, own, transposed)
+
+
 def solve(matrix: Sparse, b: Any, method: Method, keeper: Keeper, transposed: bool = False) -> Any:
     """The same, with a concrete matrix's factors left in ``keeper``. A program keeps the others."""
     if is_dynamic(matrix):
-        return in_program(matrix, b, method, keeper, transposed)
+        if keeper.factors and _is_staging():
+            return _in_own_program(matrix, b, method, keeper, transposed)
+        arrays, structure = jax.tree.flatten(matrix)
+        is_kept = keeper.factors and keeper.factors.dtype == accumulator(result_dtype(matrix, b))
+        static = structure, method, not is_kept, transposed
+        return extend.run_compiled(_dynamic_program, static, b, *arrays)
     assert isinstance(matrix, SparseArray)
     dtype, pattern, found = result_dtype(matrix, b), matrix._pattern, keeper.factors
     if found is None or found.dtype != accumulator(dtype):
@@ -148,4 +173,6 @@ def solve(matrix: Sparse, b: Any, method: Method, keeper: Keeper, transposed: bo
         x = found.solve(numpy.asarray(b, found.dtype).reshape(len(b), -1), transposed)
         with host.running(where):
             return host.as_result(numpy.asarray(x, dtype).reshape(b.shape))
+    if found and _is_staging():
+        return _in_own_program(matrix, b, method, keeper, transposed)
     return tiers.compiled(_program(method, found is None, transposed), pattern, matrix._leaf, b)

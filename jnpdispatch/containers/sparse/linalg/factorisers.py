@@ -1,5 +1,6 @@
 """The libraries that factorise a matrix on the host, behind SuperLU's ``solve(b, trans)``."""
 
+import copy
 import importlib
 import types
 import weakref
@@ -8,9 +9,8 @@ from typing import Any
 import numpy
 
 from ..coordinates import Indices
+from . import pivots, threads
 
-# An indefinite matrix fills in badly if pivots often leave the diagonal: 0.1 was 14 times slower.
-_LEAST_PIVOT = 1e-3
 PACKAGES = {"superlu": "scipy", "pardiso": "pypardiso", "cholmod": "cvxopt"}
 
 
@@ -21,10 +21,31 @@ def optional(package: str, extra: str, who: str) -> types.ModuleType:
         raise ImportError(f"{who} needs {package}: pip install 'jnpdispatch[{extra}]'") from error
 
 
+def package_of(method: str) -> types.ModuleType:
+    return optional(PACKAGES[method], method, f"np.sparse.factorize(method={method!r})")
+
+
+class SuperLU:
+    """SciPy's ``splu``, which any thread may drop."""
+
+    def __init__(self, matrix: Any, **options: Any) -> None:
+        import scipy.sparse.linalg
+
+        self._made = threads.make_for(self, lambda: scipy.sparse.linalg.splu(matrix, **options))
+        (lu,) = self._made
+        self.shape, self.nnz = lu.shape, lu.nnz
+        self.perm_r, self.perm_c = lu.perm_r.copy(), lu.perm_c.copy()  # views would hold it
+
+    L = property(lambda self: self._made[0].L)
+    U = property(lambda self: self._made[0].U)
+
+    def solve(self, b: Indices, trans: str = "N") -> Any:
+        return self._made[0].solve(b, trans)
+
+
 def superlu(matrix: Any, **options: Any) -> Any:
     """SciPy's ``splu``, or None for a singular matrix."""
     import scipy.sparse.csgraph
-    import scipy.sparse.linalg
 
     # SuperLU can crash on a matrix that is singular by its pattern.
     if not matrix.diagonal().all():
@@ -33,38 +54,27 @@ def superlu(matrix: Any, **options: Any) -> Any:
         if scipy.sparse.csgraph.structural_rank(matrix) < matrix.shape[0]:
             return None
     try:
-        return scipy.sparse.linalg.splu(matrix, **options)
+        return SuperLU(matrix, **options)
     except RuntimeError as error:
         if "singular" not in str(error):
             raise
         return None
 
 
-def suits_symmetric_order(matrix: Any, is_definite: bool) -> bool:
-    """Whether pivots can stay on the diagonal. For a saddle point they cannot, and it is slow."""
-    sizes, diagonal = abs(matrix), abs(matrix.diagonal())
-    if not diagonal.all():
-        return False
-    if is_definite:
-        return True
-    # A definite matrix passes this, however it is scaled.
-    scales = numpy.sqrt(diagonal)
-    bounds = scales[sizes.indices] * scales.repeat(numpy.diff(sizes.indptr))
-    if (_LEAST_PIVOT * sizes.data > bounds).any():
-        return False
-    present = sizes > 0
-    return bool((present != present.T).nnz <= present.nnz // 10)  # boundary rows may differ
-
-
 class Symmetric:
-    """SuperLU with one ordering for rows and columns, which is found if it is not given."""
+    """SuperLU with one ordering for rows and columns, which is found if it is not given.
+
+    Pivots stay on the diagonal however small they are, so the caller must check the results. With
+    any threshold, a badly scaled or indefinite matrix can fill in almost completely.
+    """
 
     def __init__(self, matrix: Any, order: Indices | None, is_definite: bool) -> None:
         self.given = order
+        matrix = matrix if is_definite else pivots.without_exact_zeros(matrix)
         self.lu = superlu(
             matrix if order is None else matrix[order][:, order],
             permc_spec="MMD_AT_PLUS_A" if order is None else "NATURAL",
-            diag_pivot_thresh=0 if is_definite else _LEAST_PIVOT,
+            diag_pivot_thresh=0,
             panel_size=12,
             options={"SymmetricMode": True},
         )
@@ -72,7 +82,7 @@ class Symmetric:
             raise ArithmeticError
         places = slice(None) if order is None else numpy.argsort(order)
         self.perm_r, self.perm_c = self.lu.perm_r[places], self.lu.perm_c[places]
-        self.nnz = self.lu.nnz
+        self.order, self.nnz = numpy.argsort(self.perm_c), self.lu.nnz
 
     L = property(lambda self: self.lu.L)
     U = property(lambda self: self.lu.U)
@@ -88,10 +98,10 @@ class Symmetric:
 class Pardiso:
     """MKL's solver, for real matrices. It works in double precision."""
 
-    def __init__(self, matrix: Any, is_definite: bool) -> None:
-        import pypardiso
+    def __init__(self, matrix: Any, order: Indices | None, is_definite: bool) -> None:
         import scipy.sparse
 
+        pypardiso = package_of("pardiso")
         matrix = matrix.astype(float)
         self.is_symmetric = abs(matrix - matrix.T).max() <= 1e-14 * abs(matrix).max()
         self.matrix = matrix.tocsr()
@@ -100,9 +110,14 @@ class Pardiso:
             coords = [numpy.concatenate([axis, steps]) for axis in upper.coords]
             values = numpy.concatenate([upper.data, 0 * steps])
             self.matrix = scipy.sparse.csr_array((values, coords), matrix.shape)
-        self.solver = pypardiso.PyPardisoSolver(
-            (2 if is_definite else -2) if self.is_symmetric else 11
-        )
+        self.solver = solver = copy.copy(pypardiso.ps)  # a new one searches the disk for MKL
+        solver.pt, solver.iparm = numpy.zeros_like(solver.pt), numpy.zeros_like(solver.iparm)
+        solver.set_matrix_type((2 if is_definite else -2) if self.is_symmetric else 11)
+        self.order = None
+        if self.is_symmetric:  # MKL's defaults, except that 5 takes or returns the ordering
+            for number, value in {1: 1, 2: 2, 5: 1 + (order is None), 10: 8, 21: 1}.items():
+                solver.set_iparm(number, value)
+            self.order = solver.perm = numpy.array(steps if order is None else order, "int32")
         weakref.finalize(self, self.solver.free_memory, everything=True).atexit = False  # type: ignore[misc]
         try:
             self.solver.factorize(self.matrix)
@@ -121,7 +136,10 @@ class Pardiso:
 class Cholmod:
     """CVXOPT's CHOLMOD, for positive definite matrices. It works in double precision."""
 
+    order = None  # CVXOPT does not show it
+
     def __init__(self, matrix: Any) -> None:
+        package_of("cholmod")
         import cvxopt.cholmod
         import scipy.sparse
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -99,6 +100,8 @@ class Preconditioner:
 
 
 def _inverse_diagonal(matrix: Any) -> Any:
+    if not numpy.isfinite(matrix.data).all():
+        raise ValueError(f"{_WHO}: the matrix has values that are not finite. Check its assembly.")
     diagonal = matrix.diagonal()
     if not diagonal.all():
         raise ValueError(
@@ -108,6 +111,27 @@ def _inverse_diagonal(matrix: Any) -> Any:
     return 1 / diagonal
 
 
+def _pseudoinverse(dense: Any, dtype: Any) -> Any:
+    """Of the matrix scaled to a unit diagonal, or a row with a penalty would hide all others."""
+    roots = numpy.sqrt(abs(dense.diagonal()))
+    roots[roots == 0] = 1
+    scales = numpy.outer(roots, roots)
+    inverse = numpy.linalg.pinv(dense / scales, rtol=10 * float(jnp.finfo(dtype).eps))
+    return (inverse / scales).astype(dtype)
+
+
+@contextlib.contextmanager
+def _seeded() -> Iterator[None]:
+    """PyAMG draws from NumPy's global generator, which would make every run differ."""
+    state = numpy.random.get_state()  # noqa: NPY002
+    numpy.random.set_state(numpy.random.RandomState(0).get_state())  # noqa: NPY002
+    try:
+        yield
+    finally:
+        numpy.random.set_state(state)  # noqa: NPY002
+
+
+@_seeded()
 def _multigrid(matrix: Any, dtype: Any, options: dict[str, Any]) -> Preconditioner:
     pyamg = optional("pyamg", "amg", f"{_WHO}(A, 'amg')")
     matrix.indices, matrix.indptr = (x.astype("int32") for x in (matrix.indices, matrix.indptr))
@@ -134,8 +158,7 @@ def _multigrid(matrix: Any, dtype: Any, options: dict[str, Any]) -> Precondition
     coarsest = built[-1].A
     if coarsest.shape[0] > _MOST_DENSE:
         return Preconditioner([*levels, smoothed(coarsest, None, None)], None)
-    inverse = numpy.linalg.pinv(coarsest.toarray(), rtol=10 * float(jnp.finfo(dtype).eps))
-    return Preconditioner(levels, jax.device_put(inverse.astype(dtype)))
+    return Preconditioner(levels, jax.device_put(_pseudoinverse(coarsest.toarray(), dtype)))
 
 
 def preconditioner(matrix: Any, kind: str, **options: Any) -> Preconditioner:
@@ -166,7 +189,7 @@ def preconditioner(matrix: Any, kind: str, **options: Any) -> Preconditioner:
         dtype = extend.accumulator(jnp.result_type(matrix.dtype, 1.0))
         on_host = to_scipy_coo(matrix, _WHO).tocsr().astype(numpy.promote_types(dtype, float))
         scales = _inverse_diagonal(on_host)
-        if kind == "jacobi":
+        if kind == "jacobi" or not len(scales):
             return Preconditioner((), jax.device_put(scales.astype(dtype)))
         return _multigrid(on_host, dtype, options)
 

@@ -16,7 +16,7 @@ from jnpdispatch.extend import namespace as np
 from ..array import SparseArray, is_sparse
 from ..assembly import as_values
 from ..construct import asarray, eye
-from ..dynamic.array import DynamicArray, either, has_traced_indices, is_dynamic
+from ..dynamic.array import DynamicArray, either, has_traced_indices, is_any_sparse, is_dynamic
 from ..rules.planned import composite, rule
 from . import determinant, direct, factorisers, factors
 from .factors import Keeper, Method
@@ -26,6 +26,11 @@ _TRANSPOSES = {"N": "N", "T": "T", "H": "H", "C": "H", 0: "N", 1: "T", 2: "H"}
 
 def _is_matrix(x: Any) -> bool:
     return is_dynamic(x) or (is_sparse(x) and len(x._pattern.shape) == 2)
+
+
+def _is_traced(matrix: direct.Sparse) -> bool:
+    stored = [matrix._state.leaf] if isinstance(matrix, SparseArray) else jax.tree.leaves(matrix)
+    return any(isinstance(x, jax.core.Tracer) for x in stored)
 
 
 def _solve_for(call: Call, matrix: direct.Sparse) -> Any:
@@ -107,10 +112,14 @@ class Solver:
         return jax.jit(solve, static_argnames="transposed")
 
     def _factorised(self) -> Solver:
-        dtype = self._matrix.dtype
+        matrix, dtype = self._matrix, self._matrix.dtype
+        if is_dynamic(matrix) and matrix.ndim == 2 and not _is_traced(matrix):
+            with jax.core.eval_context():
+                matrix = asarray(matrix)
+            self._keeper.pattern = matrix._pattern
         dtype = dtype if jnp.issubdtype(dtype, jnp.inexact) else jnp.result_type(float)
-        if (values := direct.host_values(self._matrix, dtype)) is not None:
-            factors.find(self._matrix._pattern, values, self._method, self._keeper)
+        if (values := direct.host_values(matrix, dtype)) is not None:
+            factors.find(matrix._pattern, values, self._method, self._keeper)
         return self
 
     def solve(self, b: Any, trans: str | int = "N") -> Any:
@@ -129,7 +138,12 @@ class Solver:
             return self.solve(b.conj(), "T").conj()
         if callable(self._program):
             return self._program(matrix if trans == "N" else matrix.mT, np.to_dense(b))
-        if is_dynamic(matrix) or isinstance(matrix._state.leaf, jax.core.Tracer):
+        if b.shape[-2:][:1] != matrix.shape[-1:]:
+            raise ValueError(
+                f"Solver.solve: {matrix!r} takes a vector or columns of length "
+                f"{matrix.shape[-1]}, not the shape {b.shape}."
+            )
+        if _is_traced(matrix):
             return self._solve_traced(matrix, b, transposed=trans != "N")
         return direct.solve(matrix, b, self._method, self._keeper, trans != "N")
 
@@ -147,14 +161,29 @@ class Solver:
           values: in the row-major order of ``A.values``, or a matrix with this pattern.
         """
         matrix = self._matrix
-        if is_sparse(matrix) and is_sparse(values):
-            if not matrix._pattern.equals(values._pattern):
+        if not is_any_sparse(values):
+            values = as_values(values, "Solver.refactor")
+            count = matrix.capacity if is_dynamic(matrix) else matrix.nnz
+            if values.shape[-1:] != (count,):
                 raise ValueError(
-                    f"Solver.refactor: {values!r} has another pattern than {matrix!r}. Use "
+                    f"Solver.refactor takes {count} values for {matrix!r}, or a sparse matrix with "
+                    f"its pattern, not an array of the shape {values.shape}."
+                )
+            changed = matrix.with_values(values)
+        elif is_dynamic(matrix) or has_traced_indices(values):
+            changed = either(values)
+            if changed.shape[-2:] != matrix.shape[-2:]:
+                raise ValueError(
+                    f"Solver.refactor: {changed!r} has another shape than {matrix!r}. Use "
                     "np.sparse.factorize."
                 )
-            return Solver(asarray(values), self._program)._factorised()
-        changed = values if is_dynamic(values) else matrix.with_values(values)
+        else:
+            changed = asarray(values)
+            if not matrix._pattern.equals(changed._pattern):
+                raise ValueError(
+                    f"Solver.refactor: {changed!r} has another pattern than {matrix!r}. Use "
+                    "np.sparse.factorize."
+                )
         return Solver(changed, self._program)._factorised()
 
     def tree_flatten(self) -> tuple[tuple[Any], Any]:
@@ -166,6 +195,10 @@ class Solver:
 
     def __reduce__(self) -> Any:
         return type(self), (self._matrix, self._program)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """For the pickles of 0.1.0, which had no ``__reduce__``."""
+        self._restore(state["_program"], [state["_matrix"]])
 
     def __repr__(self) -> str:
         return f"Solver({self._matrix!r})"
@@ -189,12 +222,16 @@ def factorize(matrix: Any, assume_a: str | None = None, *, method: str = "superl
         raise ValueError(f"{who}: assume_a must be 'gen', 'sym' or 'pos', not {assume_a!r}.")
     if method not in factorisers.PACKAGES:
         raise ValueError(f"{who}: method must be one of {[*factorisers.PACKAGES]}, not {method!r}.")
-    factorisers.optional(factorisers.PACKAGES[method], method, f"{who}(method={method!r})")
-    return solver_for(matrix, Method(method, "pos" if assume_a == "pos" else None), who)
+    factorisers.package_of(method)
+    return _solver(either(matrix), Method(method, "pos" if assume_a == "pos" else None), who)
 
 
 def solver_for(matrix: Any, method: Method, who: str) -> Solver:
-    matrix = either(matrix) if has_traced_indices(matrix) else asarray(matrix)
+    """A solver that holds a ``SparseArray``, unless the indices are traced."""
+    return _solver(either(matrix) if has_traced_indices(matrix) else asarray(matrix), method, who)
+
+
+def _solver(matrix: direct.Sparse, method: Method, who: str) -> Solver:
     if not _is_matrix(matrix) or matrix.shape[-1] != matrix.shape[-2]:
         raise ValueError(f"{who} takes a square matrix, not the shape {matrix.shape}.")
     return Solver(matrix, None if method == Method() else method)._factorised()

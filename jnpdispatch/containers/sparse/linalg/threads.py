@@ -1,0 +1,54 @@
+"""Making an object on a thread that will also free it.
+
+SciPy notes SuperLU's allocations for each thread, and leaks factors that another thread frees. A
+program's callbacks run on any thread, and so does the garbage collector.
+"""
+
+import concurrent.futures
+import functools
+import os
+import queue
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+Tasks = queue.SimpleQueue[Callable[[], Any]]  # whose put is safe in a finaliser
+_idle: list[Tasks] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_idle.clear)
+
+
+def _serve(tasks: Tasks) -> None:
+    while True:
+        tasks.get()()
+
+
+def _idle_thread() -> Tasks:
+    try:
+        return _idle.pop()
+    except IndexError:
+        tasks = Tasks()
+    threading.Thread(target=_serve, args=[tasks], name="jnpdispatch SuperLU", daemon=True).start()
+    return tasks
+
+
+def make_for(owner: object, make: Callable[[], Any]) -> list[Any]:
+    """``[make()]``, emptied when ``owner`` is deleted. Keep no other reference to the item."""
+    tasks, made = _idle_thread(), list[Any]()
+    done = concurrent.futures.Future[None]()
+
+    def run() -> None:
+        try:
+            made.append(make())
+        except BaseException as error:  # the caller raises it
+            finish = functools.partial(done.set_exception, error)
+        else:
+            finish = functools.partial(done.set_result, None)
+        _idle.append(tasks)
+        finish()
+
+    tasks.put(run)
+    weakref.finalize(owner, tasks.put, made.clear)
+    done.result()
+    return made
