@@ -93,13 +93,20 @@ def selective(f: Binary) -> Binary:
 
     def select(a: Any, b: Any) -> Any:
         kind = compressed(_leading(a, b))
-        if f in (operator.eq, operator.ne) and is_any_sparse(b) and is_any_sparse(a) and a.shape != b.shape:
+        if (
+            f in (operator.eq, operator.ne)
+            and is_any_sparse(b)
+            and is_any_sparse(a)
+            and a.shape != b.shape
+        ):
             return f is operator.ne
         with staying_concrete(a, b):
             result = f(plain(a), plain(b))
             if not all(is_any_sparse(x) or is_scalar(x) for x in (a, b)):
                 return dense_result(np.to_dense(result), kind)
-            return spell(pruned(as_sparse(result) if isinstance(result, jax.Array) else result), kind)
+            return spell(
+                pruned(as_sparse(result) if isinstance(result, jax.Array) else result), kind
+            )
 
     return select
 

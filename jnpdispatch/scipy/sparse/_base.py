@@ -107,7 +107,9 @@ class Spelled(SparseArray):
     def data(self) -> Any:
         """The values, in this format's canonical order."""
         is_row_major = self.format in ("csr", "coo")
-        return self._apply(lambda x: x.values if is_row_major else _labels.values_at(x, self._twin().data))
+        return self._apply(
+            lambda x: x.values if is_row_major else _labels.values_at(x, self._twin().data)
+        )
 
     @property
     def size(self) -> int:
@@ -139,7 +141,9 @@ class Spelled(SparseArray):
     def astype(self, dtype: Any, casting: Any = "unsafe", copy: bool = True) -> Any:
         """With values of another dtype, as far as JAX has it."""
         if not numpy.can_cast(self.dtype, jnp.dtype(dtype), casting):
-            raise TypeError(f"astype: the rule {casting!r} forbids {self.dtype} to {jnp.dtype(dtype)}.")
+            raise TypeError(
+                f"astype: the rule {casting!r} forbids {self.dtype} to {jnp.dtype(dtype)}."
+            )
         return self._apply(lambda x: x.astype(jnp.result_type(jnp.dtype(dtype))))
 
     def conj(self, copy: bool = True) -> Any:

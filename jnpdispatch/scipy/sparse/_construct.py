@@ -61,7 +61,9 @@ def _kron_kind(name: str, a: Any, b: Any, format: str | None) -> Kind:
     """That of SciPy's result for tiny operands of these classes."""
 
     def tiny(x: Any) -> Any:
-        return getattr(scipy.sparse, kind_of(x).to("coo").name)([[1]]) if is_any_sparse(x) else [[1]]
+        return (
+            getattr(scipy.sparse, kind_of(x).to("coo").name)([[1]]) if is_any_sparse(x) else [[1]]
+        )
 
     return kind_of(getattr(scipy.sparse, name)(tiny(a), tiny(b), format or "csr"))
 

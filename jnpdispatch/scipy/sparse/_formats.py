@@ -36,7 +36,9 @@ def _from_parts(kind: Kind, parts: Any, shape: Any, dtype: Any) -> tuple[SparseA
     labelled = getattr(scipy.sparse, kind.to(format).name)((labels, *indices), shape)
     if hasattr(labelled, "indptr"):  # SciPy's own constructor trusts these
         if (falls := numpy.diff(labelled.indptr) < 0).any():
-            raise ValueError(f"{who}: indptr must not decrease, but does after item {falls.argmax()}.")
+            raise ValueError(
+                f"{who}: indptr must not decrease, but does after item {falls.argmax()}."
+            )
         labelled.check_format(full_check=True)
     return labeller.filled(labelled, dtype), labelled
 
@@ -70,7 +72,13 @@ class _Format(Spelled):
     __slots__ = ()
 
     def __init__(
-        self, arg1: Any, shape: Any = None, dtype: Any = None, copy: bool = False, *, maxprint: Any = None
+        self,
+        arg1: Any,
+        shape: Any = None,
+        dtype: Any = None,
+        copy: bool = False,
+        *,
+        maxprint: Any = None,
     ) -> None:
         self._state = _build(self._kind, arg1, shape, dtype)[0]._state
 
@@ -240,5 +248,3 @@ class bsr_array(_Bsr):
 @_format
 class bsr_matrix(_Matrix, _Bsr):
     __module__ = MODULE
-
-

@@ -74,7 +74,11 @@ class Labeller:
     def dense(self, x: Any, drops_zeros: bool = False) -> Any:
         values = values_of(x, self._who)
         labels = numpy.arange(values.size, dtype=LABEL).reshape(values.shape) + self._take(values)
-        return labels * (numpy.asarray(values) != 0) if drops_zeros and not is_traced(values) else labels
+        return (
+            labels * (numpy.asarray(values) != 0)
+            if drops_zeros and not is_traced(values)
+            else labels
+        )
 
     def nested(self, x: Any) -> Any:
         """Of sequences of matrices, of numbers and of None."""

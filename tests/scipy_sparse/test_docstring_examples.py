@@ -1,0 +1,106 @@
+"""The examples of the installed SciPy's docstrings, run as they are and with the import changed."""
+
+import ast
+import doctest
+import inspect
+import itertools
+import re
+import warnings
+
+import jax
+import numpy
+import scipy.sparse
+import scipy.sparse.linalg
+
+import jnpdispatch as np
+from jnpdispatch.scipy import sparse
+from jnpdispatch.scipy.sparse._mirror import change_imports
+
+REMEDY = re.compile(r"\b(Write|Use|Pass|Call) ")
+
+
+def documented():
+    for module in scipy.sparse, scipy.sparse.linalg:
+        for name in module.__all__:
+            if not inspect.ismodule(found := getattr(module, name)):
+                yield name, found
+    for name in dir(scipy.sparse.csr_array):
+        if not name.startswith("_"):
+            yield f"csr_array.{name}", getattr(scipy.sparse.csr_array, name)
+
+
+def statements(found):
+    sources = [x.source for x in doctest.DocTestParser().get_examples(inspect.getdoc(found) or "")]
+    return list(itertools.takewhile(lambda x: "matplotlib" not in x or "import" in x, sources))
+
+
+def plain(x):
+    """What a reader sees of a result, as numbers and words."""
+    if sparse.issparse(x):
+        return [type(x).__name__, x.nnz, numpy.asarray(x.toarray())]
+    if isinstance(x, list | tuple):
+        return list(map(plain, x))
+    if isinstance(x, jax.Array) or type(x).__name__ == "DenseMatrix":
+        return numpy.asarray(x)
+    if isinstance(x, numpy.ndarray | numpy.generic | float | int | complex | str | None):
+        return x
+    return str(x) if isinstance(x, numpy.dtype | type) else getattr(x, "shape", type(x).__name__)
+
+
+def run(sources, namespace, monkeypatch):
+    """Yield what each statement shows."""
+    shown, seeds, generator = [], itertools.count(), numpy.random.Generator
+    namespace |= {"np": numpy, "print": lambda *args, **_: shown.append(plain(args))}
+
+    def seeded(seed=None):
+        if isinstance(seed, generator):
+            return seed
+        return generator(numpy.random.PCG64(next(seeds) if seed is None else seed))
+
+    monkeypatch.setattr(numpy.random, "default_rng", seeded)
+    numpy.random.seed(0)  # noqa: NPY002
+    for source in sources:
+        if (body := ast.parse(source).body) and isinstance(body[0], ast.Expr):
+            shown.append(plain(eval(source.strip(), namespace)))
+        else:
+            exec(source, namespace)
+        yield source, shown.copy()
+        shown.clear()
+
+
+def agree(ours, theirs):
+    if isinstance(theirs, list):
+        return isinstance(ours, list) and len(ours) == len(theirs) and all(map(agree, ours, theirs))
+    if theirs is None or isinstance(theirs, str):
+        return ours == theirs
+    return numpy.shape(ours) == numpy.shape(theirs) and numpy.allclose(
+        ours, theirs, rtol=1e-6, atol=1e-8, equal_nan=True
+    )
+
+
+def outcome(sources, monkeypatch):
+    wanted = list(run(sources, {}, monkeypatch))
+    changed = [change_imports(f">>> {source}").removeprefix(">>> ") for source in sources]
+    found = []
+    try:
+        found.extend(run(changed, {}, monkeypatch))
+        verdict = "same"
+    except (np.DispatchError, TypeError, ValueError, AttributeError, NotImplementedError) as error:
+        verdict = "remedy" if REMEDY.search(str(error)) else f"{changed[len(found)]}: {error!r}"
+    for (source, ours), (_, theirs) in zip(found, wanted, strict=False):
+        if not agree(ours, theirs):
+            return f"{source}: {ours} for {theirs}"
+    return verdict
+
+
+def test_scipys_examples_give_scipys_values(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    outcomes = {}
+    for name, found in documented():
+        if sources := statements(found):
+            with warnings.catch_warnings(action="ignore"):
+                outcomes[name] = outcome(sources, monkeypatch)
+    print({name: x for name, x in outcomes.items() if x != "same"}, len(outcomes))
+    assert {name: x for name, x in outcomes.items() if x not in ("same", "remedy")} == {}
+    assert len(outcomes) > 70
+    assert list(outcomes.values()).count("same") >= 0.9 * len(outcomes)
