@@ -1,0 +1,73 @@
+"""Evaluating expressions with SciPy and with us, and comparing what a user can see of them."""
+
+import contextlib
+import warnings
+
+import jax
+import numpy
+import scipy.sparse
+
+from jnpdispatch.scipy import sparse
+
+
+def lines(text):
+    return [part.strip() for line in text.strip().splitlines() for part in line.split(";")]
+
+
+def assert_agrees(ours, theirs, is_traced=False):
+    """Of traced values, more may be stored."""
+    if isinstance(theirs, tuple | list):
+        for pair in zip(ours, theirs, strict=True):
+            assert_agrees(*pair, is_traced)
+    elif scipy.sparse.issparse(theirs):
+        assert type(ours).__name__ == type(theirs).__name__
+        assert_agrees(ours.toarray(), theirs.toarray())
+        assert is_traced or theirs.format in ("dia", "bsr") or ours.nnz == theirs.nnz
+    elif isinstance(theirs, str | numpy.dtype | None):
+        assert ours == theirs
+    else:
+        assert not sparse.issparse(ours)
+        assert hasattr(ours, "A1") == isinstance(theirs, numpy.matrix)
+        ours, theirs = numpy.asarray(ours), numpy.asarray(theirs)
+        assert (ours.shape, ours.dtype.kind) == (theirs.shape, theirs.dtype.kind)
+        numpy.testing.assert_allclose(ours, theirs, rtol=1e-6, atol=1e-12)
+
+
+def _offered(spellings, names):
+    """The results of those that this SciPy has for these operands."""
+    results = {}
+    for spelling in spellings:
+        errors = AttributeError, TypeError, ValueError, NotImplementedError
+        with contextlib.suppress(*errors), warnings.catch_warnings(action="ignore"):
+            results[spelling] = eval(spelling, names)
+    assert len(results) > 0.6 * len(spellings)
+    return results
+
+
+def check_spellings(names, traceable, concrete=(), is_traced=True):
+    """``names(module, t)`` gives the operands, whose values are proportional to ``t``."""
+    wanted, faults, static = _offered([*traceable, *concrete], names(scipy.sparse, 1.0)), {}, {}
+
+    @contextlib.contextmanager
+    def noting(spelling):
+        try:
+            yield
+        except Exception as error:  # so that one run shows them all
+            faults[spelling] = repr(error)[:400]
+
+    def traced(t):
+        given, results = names(sparse, t), {}
+        for spelling in wanted.keys() & set(traceable):
+            with noting(f"{spelling} in jit"):
+                result = eval(spelling, given)
+                (static if isinstance(result, str | numpy.dtype) else results)[spelling] = result
+        return results
+
+    given = names(sparse, 1.0)
+    for spelling, theirs in wanted.items():
+        with noting(spelling):
+            assert_agrees(eval(spelling, given), theirs)
+    for spelling, ours in (jax.jit(traced)(1.0) | static if is_traced else {}).items():
+        with noting(f"{spelling} in jit"):
+            assert_agrees(ours, wanted[spelling], is_traced=True)
+    assert not faults, "\n".join(f"{spelling}: {error}" for spelling, error in faults.items())
