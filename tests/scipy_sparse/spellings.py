@@ -14,15 +14,16 @@ def lines(text):
     return [part.strip() for line in text.strip().splitlines() for part in line.split(";")]
 
 
-def assert_agrees(ours, theirs, is_traced=False):
+def assert_agrees(ours, theirs, is_traced=False, any_format=False):
     """Of traced values, more may be stored."""
     if isinstance(theirs, tuple | list):
         for pair in zip(ours, theirs, strict=True):
-            assert_agrees(*pair, is_traced)
+            assert_agrees(*pair, is_traced, any_format)
     elif scipy.sparse.issparse(theirs):
-        assert type(ours).__name__ == type(theirs).__name__
+        assert type(ours).__name__[3:] == type(theirs).__name__[3:]
+        assert any_format or ours.format == theirs.format
         assert_agrees(ours.toarray(), theirs.toarray())
-        assert is_traced or theirs.format in ("dia", "bsr") or ours.nnz == theirs.nnz
+        assert is_traced or {ours.format, theirs.format} & {"dia", "bsr"} or ours.nnz == theirs.nnz
     elif isinstance(theirs, str | numpy.dtype | None):
         assert ours == theirs
     else:
@@ -44,7 +45,7 @@ def _offered(spellings, names):
     return results
 
 
-def check_spellings(names, traceable, concrete=(), is_traced=True):
+def check_spellings(names, traceable, concrete=(), is_traced=True, any_format=False):
     """``names(module, t)`` gives the operands, whose values are proportional to ``t``."""
     wanted, faults, static = _offered([*traceable, *concrete], names(scipy.sparse, 1.0)), {}, {}
 
@@ -66,8 +67,8 @@ def check_spellings(names, traceable, concrete=(), is_traced=True):
     given = names(sparse, 1.0)
     for spelling, theirs in wanted.items():
         with noting(spelling):
-            assert_agrees(eval(spelling, given), theirs)
+            assert_agrees(eval(spelling, given), theirs, False, any_format)
     for spelling, ours in (jax.jit(traced)(1.0) | static if is_traced else {}).items():
         with noting(f"{spelling} in jit"):
-            assert_agrees(ours, wanted[spelling], is_traced=True)
+            assert_agrees(ours, wanted[spelling], True, any_format)
     assert not faults, "\n".join(f"{spelling}: {error}" for spelling, error in faults.items())

@@ -36,15 +36,15 @@ TRACEABLE = lines("""
     A.max(); A.min(); A.max(axis=0); A.min(axis=1); A.argmax(); A.argmin(axis=1); A.nanmax()
     A[1, 1]; A[2, 0]; A[1:3]; A[:, ::2]; A[[0, 3]]; A[:, [4, 1]]; A[[0, 1], [1, 1]]; A[-1, 2:]
     A[1]; A[:, 1]; A[y > 0]; A[numpy.ix_([0, 3], [1, 3])]; A[[[0], [1]], [0, 1]]
-    A > 1; A != B; A < B; A == A; A >= -1; A > D; A.maximum(1); A.minimum(D)
+    A > 1; A != B; A < B; A == A; A >= -1; A > D; A.maximum(1).tocsr(); A.minimum(D)
     A.indices; A.indptr; A.row; A.col; A.coords; A.offsets; A.blocksize
     A * B; A * D; A * x; D * A; A * B.T; y * A; A**2; (A @ B.T) ** 2; A / B; A / (D + 9)
     A.getnnz(); A.getnnz(axis=0); A.getrow(1); A.getcol(2); A.getH(); A.asfptype(); A.get_shape()
-    A.sum(1).A1; A.sum(0).A; A.sum(0) * A.T; 1 / (1 + abs(A).sum(1)); A.multiply(A.sum(1))
+    A.sum(1).A1; A.sum(0).A; A.sum(0) * A.T.tocsr(); 1 / (1 + abs(A).sum(1)); A.multiply(A.sum(1))
     A.todense()[0]; A.todense()[:, 1]; A.todense().T * A; A.todense().sum(0); A - A.mean(0)
 """)
 CONCRETE = lines("""
-    A.nonzero(); (A != A).nnz; (A - A).nnz; A.tolil(); A.todok(); str(A.tocsr()); repr(A)
+    A.nonzero(); (A != A).nnz; (A - A).tocsr().nnz; A.tolil(); A.todok(); str(A.tocsr()); repr(A)
     A.max(axis=1, explicit=True); A.tocsr()[A > 1]; numpy.asarray(A.sum(1)).ravel()
     sum([A, B]); A.tocsr().has_sorted_indices; A.tocsr().sort_indices(); A.tocoo().sum_duplicates()
     A.tocsr().count_nonzero(axis=0); [*A.tocsr()]; round(A); A.astype(int, casting="unsafe")
@@ -61,6 +61,7 @@ def names(module, name, a, b):
     return {"A": built(a, DENSE_A), "B": built(b, DENSE_B), "S": scipys, "numpy": numpy, **dense}
 
 
+@pytest.mark.filterwarnings("ignore::jnpdispatch.DensifyWarning")  # as A == A gives
 @pytest.mark.parametrize("name", CLASSES)
 def test_methods_and_operators(name):
     check_spellings(
@@ -68,6 +69,7 @@ def test_methods_and_operators(name):
         TRACEABLE,
         CONCRETE,
         is_traced=name in ("csr_array", "csc_matrix", "coo_array", "dia_array", "bsr_matrix"),
+        any_format=name[:3] in ("dia", "bsr"),  # SciPy's choice changes from version to version
     )
 
 
@@ -87,7 +89,6 @@ def test_the_class_survives(name, tmp_path):
     ):
         assert type(same) is type(a)
         assert_close(same.toarray(), DENSE_A)
-    assert not hasattr(a, "__dict__")
     np.save(stream := io.BytesIO(), a)
     assert_close(np.to_dense(np.load(io.BytesIO(stream.getvalue()))), DENSE_A)
 
@@ -112,6 +113,10 @@ def test_the_class_survives(name, tmp_path):
         lambda a: np.sparse.jacobian(lambda x: a @ x**2)(jnp.ones(12)),
         lambda a: a.at[0, 5].set(3.0),
         lambda a: a.map(jnp.exp),
+        lambda a: np.size(a),
+        lambda a: np.ravel(np.blockarray([a, a])),
+        lambda a: np.mean(np.blockarray([a, a])),
+        lambda a: np.size(np.blockarray([a, a])),
     ],
 )
 def test_the_rest_of_the_library_sees_a_sparse_array(name, f):

@@ -85,8 +85,9 @@ def test_dtypes_are_jaxs():
         made = sparse.csr_array(general()), sparse.eye(2), sparse.diags([1.0], shape=(2, 2))
         assert {x.dtype for x in made} == {numpy.dtype("float32")}
         assert sparse.csr_array([[1, 0]]).dtype == numpy.int32
-        with pytest.raises(OverflowError, match="x64"):
-            sparse.csr_array(([2**40], ([0], [0])))
+        for given in ([2**40], ([0], [0])), [[2**40]], scipy.sparse.csr_array([[2**40]]):
+            with pytest.raises(OverflowError, match="x64"):
+                sparse.csr_array(given)
 
 
 def test_a_large_problem_is_never_dense(never_densify):
@@ -120,7 +121,9 @@ def test_traced_indices_name_the_dynamic_type():
         jax.jit(lambda i: sparse.csr_array((jnp.ones(2), (i, i)), (2, 2)))(jnp.arange(2))
 
 
-@pytest.mark.parametrize("name", ["csr_matrix", "csc_array", "coo_array", "dia_matrix", "bsr_array"])
+@pytest.mark.parametrize(
+    "name", ["csr_matrix", "csc_array", "coo_array", "dia_matrix", "bsr_array"]
+)
 def test_scipys_files_load(name):
     scipy.sparse.save_npz(stream := io.BytesIO(), saved := getattr(scipy.sparse, name)(general()))
     assert_agrees(sparse.load_npz(io.BytesIO(stream.getvalue())), saved)
@@ -152,4 +155,4 @@ def parameters(f):
 @pytest.mark.parametrize("interface", ["array", "matrix"])
 def test_each_of_scipys_methods_is_offered(format, interface):
     theirs, ours = (getattr(x, f"{format}_{interface}")([[1.0]]) for x in (scipy.sparse, sparse))
-    assert {name for name in dir(theirs) if name[0] != "_"} - set(dir(ours)) == set()
+    assert [name for name in dir(theirs) if name[0] != "_" and not hasattr(ours, name)] == []

@@ -76,7 +76,8 @@ def test_values_and_gradients(name, form, dtype):
 
 
 @pytest.mark.parametrize(
-    ("name", "form"), [("cg", "csr"), ("gmres", "csr"), ("minres", "function"), ("spsolve", "csr")]
+    ("name", "form"),
+    [("cg", "csr"), ("bicgstab", "csr"), ("minres", "function"), ("spsolve", "csr")],
 )
 def test_batches_and_second_derivatives(name, form):
     a, b = matrix_for(name), vector()
@@ -278,6 +279,16 @@ def test_splu():
     for lu in ours, pickle.loads(pickle.dumps(ours)):
         assert_close(jax.jit(lambda lu: lu.solve(b, "H"))(lu), theirs.solve(b + 0j, "H"))
     assert_close(jax.jit(lambda f: f(b))(linalg.factorized(a)), theirs.solve(b + 0j))
+
+
+@pytest.mark.parametrize("trans", ["N", "T", "H"])
+def test_spilu(trans):
+    a, b = general(dtype=complex), vector()
+    ours = linalg.spilu(sparse.csc_array(a), drop_tol=0.1)
+    theirs = scipy.sparse.linalg.spilu(scipy.sparse.csc_array(a), drop_tol=0.1)
+    inverse = theirs.solve(numpy.eye(N, dtype=complex), trans)
+    assert_close([ours.solve(b, trans), ours.L.toarray()], [inverse @ b, theirs.L.toarray()])
+    assert_same_gradient(lambda t: ours.solve(t[0] * b, trans), lambda t: inverse @ (t[0] * b))
 
 
 def test_singular_matrices_are_reported_as_scipy_does():

@@ -95,7 +95,8 @@ class BlockArray(extend.Operators):
     @property
     def size(self) -> int:
         """The number of elements in all blocks."""
-        return sum(b.size if hasattr(b, "size") else np.size(b) for b in self._blocks)
+        # The size of SciPy's classes, and of their namesakes here, counts only what is stored.
+        return sum(b.size if isinstance(b, jax.Array) else np.size(b) for b in self._blocks)
 
     @property
     def nbytes(self) -> int:

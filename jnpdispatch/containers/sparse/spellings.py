@@ -1,13 +1,17 @@
 """The methods of SciPy's sparse arrays that cannot mislead, for both of our types."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy
 
 from jnpdispatch import extend
 from jnpdispatch.extend import namespace as np
+
+_OF_A_FORMAT = """asformat check_format col data eliminate_zeros format getH getcol getnnz getrow
+    has_canonical_format has_sorted_indices indices indptr row setdiag sort_indices sum_duplicates
+    tobsr todia todok tolil"""
 
 
 def array_like(x: Any) -> Any:
@@ -89,6 +93,16 @@ class SciPyMethods(extend.Operators):
         return (self.conj() if self.dtype.kind == "c" else self).mT.matvec(x)
 
     matmat, rmatmat = matvec, rmatvec
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if name in _OF_A_FORMAT.split() and not hasattr(type(self), "format"):
+                raise AttributeError(
+                    f"A {type(self).__name__} has no storage format, and so no {name!r}. Use "
+                    ".values and .coords, or SciPy's spellings on .tocsr(), .tocsc() or .tocoo()."
+                )
+            return super().__getattr__(name)
 
 
 def _is_known(x: object) -> bool:

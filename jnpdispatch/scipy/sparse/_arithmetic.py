@@ -92,13 +92,8 @@ def selective(f: Binary) -> Binary:
     """A comparison, a maximum or a minimum: sparse unless an operand is a dense array."""
 
     def select(a: Any, b: Any) -> Any:
-        kind = compressed(_leading(a, b))
-        if (
-            f in (operator.eq, operator.ne)
-            and is_any_sparse(b)
-            and is_any_sparse(a)
-            and a.shape != b.shape
-        ):
+        kind, are_sparse = compressed(_leading(a, b)), is_any_sparse(a) and is_any_sparse(b)
+        if are_sparse and f in (operator.eq, operator.ne) and a.shape != b.shape:
             return f is operator.ne
         with staying_concrete(a, b):
             result = f(plain(a), plain(b))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, NoReturn
 
 import jax.numpy as jnp
@@ -260,6 +260,13 @@ class Spelled(SparseArray):
         """Refused, since the array is immutable."""
         self._immutable("resize", "A = A[:m, :n], or A = np.pad(A, widths)")
 
+    def __iter__(self) -> Iterator[Any]:
+        keeps_class = self._kind == Kind("csr")  # as in SciPy, where A[i] is COO
+        return (spell(row, self._kind) if keeps_class else row for row in super().__iter__())
+
+    def __round__(self, ndigits: int | None = None) -> Any:
+        return self._apply(lambda x: np.round(x, ndigits or 0))
+
     def __bool__(self) -> bool:
         return bool(self._plain())
 
@@ -298,8 +305,11 @@ class Spelled(SparseArray):
             return super().__repr__()
         return (
             f"<{_FORMAT_NAMES[self.format]} sparse {self._kind.name[4:]} of dtype '{self.dtype}'\n"
-            f"\twith {self.nnz} stored elements and shape {self.shape}>"
+            f"\twith {self.nnz} stored elements{self._padding()} and shape {self.shape}>"
         )
+
+    def _padding(self) -> str:
+        return ""
 
     def __str__(self) -> str:
         return repr(self) if is_traced(self) else str(to_scipy(self, "str"))
@@ -316,8 +326,6 @@ for _name in _UNARY.split():
 @extend.rule(Spelled, extend.ANY, via=SparseArray)
 def _in_kind(call: extend.Call) -> Any:
     """The functions of ``np`` keep their own meanings, and a sparse result keeps the class."""
-    if call.has_default:
-        return NotImplemented
     kind = next(x._kind for x in call.operands if isinstance(x, Spelled))
     with staying_concrete(call.args, call.kwargs):
         return spell(call.map(plain), kind)

@@ -5,6 +5,7 @@ import functools
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy
 import scipy.sparse
 
@@ -96,9 +97,21 @@ def pruned(x: Any) -> Any:
     return x.prune() if is_known and not numpy.asarray(x.values).all() else x
 
 
+def _check_integers(x: Any, who: str) -> None:
+    """SciPy's integers have 64 bits, and JAX would wrap them without a word."""
+    if isinstance(x, numpy.ndarray) and x.dtype.kind in "iu":
+        dtype = jax.dtypes.canonicalize_dtype(x.dtype.newbyteorder("="))
+        if dtype.itemsize < x.itemsize and (x.astype(dtype) != x).any():
+            raise OverflowError(
+                f"{who}: the values do not fit {dtype}. Pass floats, or set jax_enable_x64."
+            )
+
+
 def as_sparse(x: Any, dtype: Any = None) -> SparseArray:
     """Anything as a ``SparseArray``. Of a traced dense array, every element is stored."""
     x = array_of(x)
+    if dtype is None or jnp.issubdtype(dtype, jnp.integer):
+        _check_integers(x.tocoo().data if scipy.sparse.issparse(x) else x, "sparse")
     if isinstance(x, jax.core.Tracer):
         x = from_coo(x, numpy.indices(x.shape, sparse=True), x.shape)
     with staying_concrete(x):
@@ -147,4 +160,5 @@ def from_scipy(x: Any) -> Any:
 
 
 def values_of(x: Any, who: str) -> Any:
-    return as_values(numpy.asarray(x) if numpy.isscalar(x) else array_of(x), who)
+    _check_integers(x := numpy.asarray(x) if numpy.isscalar(x) else array_of(x), who)
+    return as_values(x, who)

@@ -111,10 +111,16 @@ class _Dia(_Padded):
     __slots__ = ()
     offsets = _reported("offsets")
 
+    def _padding(self) -> str:
+        return f" ({len(self.offsets)} diagonals)"
+
 
 class _Bsr(_Padded, _Compressed):
     __slots__ = ()
     blocksize = property(lambda self: self._kind.blocksize)
+
+    def _padding(self) -> str:
+        return " (blocksize={}x{})".format(*self.blocksize)
 
     def __new__(
         cls,

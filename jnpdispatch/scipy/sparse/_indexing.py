@@ -10,7 +10,7 @@ from jnpdispatch.containers.sparse.array import SparseArray, from_coo
 
 from . import _labels
 from ._arithmetic import dense_result
-from ._convert import is_traced, kind_of, plain, spell, staying_concrete, to_scipy
+from ._convert import Kind, is_traced, kind_of, plain, spell, staying_concrete, to_scipy
 
 
 def getitem(x: SparseArray, key: Any) -> Any:
@@ -24,6 +24,8 @@ def getitem(x: SparseArray, key: Any) -> Any:
             )
         return spell(found, kind)
     labels = _labels.twin(x, kind)[to_scipy(key, "indexing")]
+    if kind_of(x) == Kind("coo") and isinstance(labels, numpy.ndarray) and labels.ndim:
+        labels = scipy.sparse.coo_array(labels)
     if not scipy.sparse.issparse(labels):
         return dense_result(_labels.values_at(x, labels), kind)
     found = labels.tocoo()

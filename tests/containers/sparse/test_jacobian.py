@@ -124,7 +124,10 @@ FUNCTIONS = {
     "parts": (lambda x: jnp.exp(1j * x).real + jnp.exp(1j * x[::-1]).imag, 2 * N),
     "barriers": (lambda x: lax.optimization_barrier((jnp.copy(x), jax.device_put(x[:2]))), N + 2),
     "broadcast": (lambda x: x[:3, None] * x[3:7] + x[11], 3 * N),
-    "broadcast that transposes": (lambda x: lax.broadcast_in_dim(grid(x), (4, 2, 3), (2, 0)), 2 * N),
+    "broadcast that transposes": (
+        lambda x: lax.broadcast_in_dim(grid(x), (4, 2, 3), (2, 0)),
+        2 * N,
+    ),
     "slices": (lambda x: jnp.roll(x, 2)[::2] * x[::-2], N),
     "pad": (lambda x: lax.pad(x[:4], x[5], [(2, -1, 1)]), 8),
     "reshape": (

@@ -184,9 +184,29 @@ def factorized(A: Any) -> Callable[[Any], Any]:
     return jax.tree_util.Partial(SuperLU.solve, splu(A))
 
 
-@mirrors(_SOURCE, f"{FORWARDED} Inside a ``LinearOperator``, its ``solve`` works under ``jit``.")
+class _IncompleteLU:
+    """SciPy's own factors, which take JAX's arrays too."""
+
+    def __init__(self, lu: Any, dtype: Any) -> None:
+        self._scipys, self._dtype, self.shape = lu, dtype, lu.shape
+
+    L, U, perm_r, perm_c, nnz = map(_factor, ("L", "U", "perm_r", "perm_c", "nnz"))
+
+    def solve(self, rhs: Any, trans: str = "N") -> Any:
+        """Solve with the matrix, or with its transpose for ``"T"`` and its adjoint for ``"H"``."""
+
+        def solve(trans: str) -> Callable[[Any], Any]:
+            exact = functools.partial(self._scipys.solve, trans=trans)
+            return lambda b: _maps.in_parts(exact, numpy.asarray(b), self._dtype)
+
+        inverse = LinearOperator(self.shape, solve("N"), solve("H"), dtype=self._dtype)  # type: ignore[call-arg,misc]
+        if trans not in ("N", "T", "H"):
+            raise ValueError(f"SuperLU.solve: trans must be 'N', 'T' or 'H', not {trans!r}.")
+        return (inverse if trans == "N" else getattr(inverse, trans)) @ rhs
+
+
+@mirrors(_SOURCE, f"{FORWARDED} Its ``solve`` works under ``jit``, with a derivative in ``rhs``.")
 def spilu(A: Any, *args: Any, **kwargs: Any) -> Any:
     matrix = to_scipy(sparse_operand(A, who := "sparse.linalg.spilu"), who).tocsc()
-    if not jax.config.read("jax_enable_x64"):  # else it would refuse NumPy's usual vectors
-        matrix = matrix.astype(numpy.promote_types(matrix.dtype, float))
-    return _SOURCE.spilu(matrix, *args, **kwargs)
+    matrix = matrix.astype(numpy.promote_types(matrix.dtype, float))
+    return _IncompleteLU(_SOURCE.spilu(matrix, *args, **kwargs), matrix.dtype)

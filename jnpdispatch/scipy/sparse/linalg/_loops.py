@@ -74,7 +74,8 @@ def gmres(a: Map, m: Product, b: Any, x0: Any, target: Any, maxiter: Any, restar
         z, _ = jax.scipy.sparse.linalg.gmres(
             preconditioned,
             residual / size,
-            tol=jnp.maximum(target / size, jnp.finfo(b.dtype).eps),
+            # A cycle that stops early adds an error as large as its tolerance.
+            tol=jnp.maximum(0.01 * target / size, jnp.finfo(b.dtype).eps),
             restart=restart,
             maxiter=1,
             solve_method="incremental",

@@ -279,6 +279,10 @@ class _CustomLinearOperator(_Composite):
         super().__init__(dtype, shape, *functions)
         self._init_dtype()
 
+    def matvec(self, x: Any) -> Any:
+        is_column = self.args[2] and getattr(x, "shape", None) == (self.shape[1], 1)
+        return self.matmat(x) if is_column else super().matvec(x)
+
     def _matvec(self, x: Any) -> Any:
         return self.args[0](x) if self.args[0] else self.args[2](x[:, None])
 
