@@ -108,7 +108,6 @@ def test_scipys_examples_give_scipys_values(monkeypatch, tmp_path):
         if examples := statements(found):
             with warnings.catch_warnings(action="ignore"):
                 outcomes[name] = outcome(examples, monkeypatch)
-    print({name: x for name, x in outcomes.items() if x != "same"}, len(outcomes))
     assert {name: x for name, x in outcomes.items() if x not in ("same", "remedy")} == {}
     assert len(outcomes) > 70
     assert list(outcomes.values()).count("same") >= 0.9 * len(outcomes)

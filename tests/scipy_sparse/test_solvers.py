@@ -114,6 +114,7 @@ def test_info_under_jit(name):
     assert jax.jit(lambda b: solve(a, b, rtol=1e-10, maxiter=2)[1])(sides[0]) == 2
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", ["cg", "bicgstab", "gmres"])
 def test_single_precision_converges_as_far_as_it_can(name):
     with jax.enable_x64(False):

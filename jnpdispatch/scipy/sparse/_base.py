@@ -311,7 +311,7 @@ class Spelled(SparseArray):
     def _padding(self) -> str:
         return ""
 
-    def __str__(self) -> str:
+    def __str__(self) -> str:  # type: ignore[override]
         return repr(self) if is_traced(self) else str(to_scipy(self, "str"))
 
 

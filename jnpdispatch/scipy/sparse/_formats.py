@@ -28,6 +28,7 @@ def _is_shape(x: Any) -> bool:
 def _from_parts(kind: Kind, parts: Any, shape: Any, dtype: Any) -> tuple[SparseArray, Any]:
     """The array, and SciPy's own of its labels."""
     labeller, format = _labels.Labeller(who := kind.name), kind.format
+    indices: list[Any]
     if len(parts) == 2 and format != "dia":
         format, indices = "coo", [tuple(concrete(c, who, "the indices") for c in parts[1])]
     else:

@@ -15,7 +15,7 @@ FORWARDED = "It runs in SciPy, so its arguments must be concrete, and it has no 
 _IMPORTS = {
     r"from scipy\.sparse": "from jnpdispatch.scipy.sparse",
     r"from scipy import sparse$": "from jnpdispatch.scipy import sparse",
-    r"^( *>>> )from scipy import sparse, (.*)": r"\1from scipy import \2; from jnpdispatch.scipy import sparse",
+    r"from scipy import sparse, ": "from jnpdispatch.scipy import sparse; from scipy import ",
     r"import scipy as sp$": "import scipy as sp; from jnpdispatch.scipy import sparse",
     r"\bsp\.sparse\.": "sparse.",
 }

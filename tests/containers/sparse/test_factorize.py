@@ -382,16 +382,18 @@ def test_determinants_of_a_batch_of_integers():
 
 
 def test_a_small_singular_determinant_has_its_gradient():
-    dense = numpy.float32([[1, 2, 0, 0], [2, 4, 0, 0], [0, 0, 1, 0], [0, 0, 0, 3]])
+    dense = numpy.float32([[1, 0, 0, 0], [0, 3, 0, 0], [0, 0, 1, 2], [0, 0, 2, 4]])
     A = S(dense)
-    assert_same(jax.jit(jax.grad(np.linalg.det))(A).values, numpy.float32([12, -6, -6, 3, 0, 0]))
+    assert_same(jax.jit(jax.grad(np.linalg.det))(A).values, numpy.float32([0, 0, 12, -6, -6, 3]))
 
 
 def test_a_large_determinant_needs_no_dense_array():
     size = 20_000
     A = np.sparse.diags([-1.0, 2.5, -1.0], [-1, 0, 1], (size, size), "float32")
     value, slope = jax.jit(jax.value_and_grad(lambda t: np.linalg.slogdet(A * t)[1]))(1.0)
-    numpy.testing.assert_allclose([value, slope], [size * numpy.log(2), size], 1e-5)
+    numpy.testing.assert_allclose(
+        [value, slope], [size * numpy.log(2) + numpy.log(4 / 3), size], 1e-5
+    )
     with pytest.raises(np.DensifyError, match=r"slogdet.*export.*densify_limit"):
         jax.export.export(jax.jit(np.linalg.slogdet))(A)
 

@@ -48,7 +48,7 @@ def assert_close(found, expected):
 
 
 def compare(f, nnz=None, mode=jax.jacfwd, eagerly=False):
-    """At two points, with one program for ours and JAX's, since compiling takes most of the time."""
+    """At two points, with one program for ours and JAX's, since compiling is slow."""
     both = jax.jit(lambda x: (jacobian(f)(x), flat_jacobian(f, mode)(x)))
     for x in POINTS:
         found, expected = both(x)
@@ -398,7 +398,7 @@ def test_an_index_that_rounds_unexpectedly_is_an_error(monkeypatch):
 
 def test_a_result_whose_pattern_changes_is_an_error():
     patterns = iter([BANDED, BANDED.T])
-    with pytest.raises(ValueError, match="jacobian: .* another shape or sparse pattern"):
+    with pytest.raises(ValueError, match=r"jacobian: .* another shape or sparse pattern"):
         jax.eval_shape(jacobian(lambda x: next(patterns) * x), X)
 
 

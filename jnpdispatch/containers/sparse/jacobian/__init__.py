@@ -1,1 +1,1 @@
-"""Sparse Jacobians: find the pattern from the program, colour it, and take a derivative a colour."""
+"""Sparse Jacobians: find the pattern in the program, colour it, and take a derivative a colour."""

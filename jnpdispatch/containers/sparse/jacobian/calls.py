@@ -57,7 +57,7 @@ class _Flat:
             return piece.reshape(like.shape)
 
         pieces = [vector] if len(self.parts) == 1 else lax.split(vector, self._sizes)
-        return self._structure.unflatten(map(part, self.parts, pieces))
+        return jax.tree.unflatten(self._structure, map(part, self.parts, pieces))
 
     def places(self) -> Indices | None:
         """Where the vector's elements are in ``np.ravel`` of the parts, unless that is all."""
@@ -96,10 +96,10 @@ class Call:
             is_real = dtype is not None and jnp.issubdtype(dtype, jnp.floating)
             if not is_real or (extend.is_container(x) and not is_sparse(x)):
                 kind = "an array" if isinstance(x, jax.Array) else f"the {type(x).__name__}"
+                kind += "" if dtype is None else f" of {dtype}"
                 raise TypeError(
-                    f"{who}: cannot differentiate in {kind}{'' if dtype is None else f' of {dtype}'}"
-                    ". Pass real floating-point arrays, a BlockArray or a SparseArray, and make "
-                    "any other container inside the function."
+                    f"{who}: cannot differentiate in {kind}. Pass real floating-point arrays, a "
+                    "BlockArray or a SparseArray, and make any other container inside the function."
                 )
         self._inputs = _Flat(who, args[argnum])
         self.x = self._inputs.vector
@@ -122,7 +122,7 @@ class Call:
                 f"{self.who}: the function returns {outputs.vector.dtype}, which has no "
                 "derivative. Return floating-point arrays."
             )
-        found = outputs.length, outputs.places()
+        found: Any = outputs.length, outputs.places()
         if self._outputs and not all(map(numpy.array_equal, found, self._outputs)):
             raise ValueError(
                 f"{self.who}: the function's result has another shape or sparse pattern when it "
@@ -145,7 +145,7 @@ class Call:
         }
 
         def with_floats(floats: dict[int, Any]) -> Callable[[Any], Any]:
-            rest = structure.unflatten(itertools.starmap(floats.get, enumerate(given)))
+            rest = jax.tree.unflatten(structure, itertools.starmap(floats.get, enumerate(given)))
             return lambda x: self._run(x, rest)[0]
 
         def forward(floats: dict[int, Any], x: Any, tangent: Any) -> Any:

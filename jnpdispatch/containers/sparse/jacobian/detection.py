@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.extend.core
+import jax.numpy as jnp
 import numpy
 
 from ..kernels import forms
@@ -88,7 +89,7 @@ class _Outline:
 
     def digest(self, place: int) -> bytes:
         x = self.constants[place]
-        if isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+        if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
             x = jax.random.key_data(x)
         return hashlib.sha256(numpy.asarray(x).tobytes()).digest()
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.extend.core
+import jax.numpy as jnp
 import numpy
 
 from jnpdispatch import extend
@@ -87,7 +88,7 @@ class Interpreter:
             self._read(x)
             return x
 
-        is_exact = not jax.dtypes.issubdtype(aval.dtype, numpy.inexact)
+        is_exact = not jnp.issubdtype(aval.dtype, numpy.inexact)
         return Value(aval.shape, constant=Constant(get, is_exact=is_exact))
 
     def run(self, program: Any, *operands: Value) -> list[Value]:

@@ -6,7 +6,6 @@ XLA fuses and reorders arithmetic, so an index such as ``floor(0.7 * i + 0.3)`` 
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy
 
@@ -20,7 +19,7 @@ _WITHOUT_ARITHMETIC = """abs broadcast_in_dim clamp concatenate convert_element_
 
 
 def _is_real(variable: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(getattr(variable.aval, "dtype", bool), numpy.floating))
+    return bool(jnp.issubdtype(getattr(variable.aval, "dtype", bool), numpy.floating))
 
 
 def rounds(equation: Any, are_rounded: Sequence[bool]) -> bool:

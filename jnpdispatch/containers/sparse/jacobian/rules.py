@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy
 from jax import lax
 
@@ -71,11 +72,11 @@ _HARMLESS = """branches_platforms conjugate_a fft_type ft_in ft_out indices_are_
 def is_understood(equation: Any, operands: Sequence[Value]) -> bool:
     """Not if JAX has changed the parameters, nor if an index or a condition has a dependence."""
     for x, variable in zip(operands, equation.invars, strict=True):
-        if x.depends is not None and not jax.dtypes.issubdtype(variable.aval.dtype, numpy.inexact):
+        if x.depends is not None and not jnp.issubdtype(variable.aval.dtype, numpy.inexact):
             return False
     if (names := _PARAMETERS.get(equation.primitive.name)) is None:
         return True
-    return set(names.split()) <= equation.params.keys() <= {*names.split(), *_HARMLESS.split()}
+    return set(names.split()) <= set(equation.params) <= {*names.split(), *_HARMLESS.split()}
 
 
 def apply(equation: Any, operands: Sequence[Value]) -> Results:
@@ -155,13 +156,14 @@ def _in_numpy(equation: Any, x: Indices, *others: Indices) -> Indices | None:
             return numpy.flip(x, params["dimensions"])
         case "slice":
             steps = params["strides"] or [1] * x.ndim
-            return x[(*map(slice, params["start_indices"], params["limit_indices"], steps), ...)]
+            spans: Any = *map(slice, params["start_indices"], params["limit_indices"], steps), ...
+            return numpy.asarray(x[spans])
         case "transpose":
             return x.transpose(params["permutation"])
     return None
 
 
-def _moved(equation: Any, data: Sequence[Value], *indices: Any) -> Results:
+def _moved(equation: Any, data: Sequence[Value], *indices: Any) -> list[Relation | None]:
     """Run the primitive itself on labels, counted from 1 so that its padding is no label."""
     sizes = [x.size for x in data]
     check_size(sum(sizes))
@@ -232,7 +234,7 @@ def _dynamic_update(equation: Any, x: Value, update: Value, *starts: Value) -> R
         return _moved(equation, [x, update], *indices)
     if update.depends is None:
         return [x.depends]
-    (placed,) = _moved(equation, [Value(x.shape), update], *indices) or ()
+    (placed,) = _moved(equation, [Value(x.shape), update], *indices)
     return [union([x.depends, _mixed(Value(x.shape, placed), axes).depends])]
 
 
@@ -247,7 +249,7 @@ def _scatter(equation: Any, x: Value, indices: Value, updates: Value) -> Results
 
     # Where each update goes is what the transpose reads.
     def add(updates: Any) -> Any:
-        zeros = jax.numpy.zeros(x.shape, updates.dtype)
+        zeros = jnp.zeros(x.shape, updates.dtype)
         return lax.scatter_add(zeros, at, updates, numbers, mode=params["mode"])
 
     with jax.enable_x64(True):
@@ -331,7 +333,7 @@ def _windows(labels: Indices, sizes: Any, strides: Any, padding: Any, gaps: Any,
     padded = lax.pad(labels, labels.dtype.type(-1), [(0, 0, 0)] * leading + widths)
     spans = [(size - 1) * step + 1 for size, step in zip(sizes, steps, strict=True)]
     axes: Any = tuple(range(leading, labels.ndim))
-    found = numpy.lib.stride_tricks.sliding_window_view(numpy.asarray(padded), spans, axes)
+    found: Any = numpy.lib.stride_tricks.sliding_window_view(numpy.asarray(padded), spans, axes)
     return found[(..., *(slice(None, None, step) for step in (*strides, *steps)))]
 
 

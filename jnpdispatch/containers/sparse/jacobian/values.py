@@ -29,7 +29,7 @@ class Constant:
     ) -> None:
         self._make: Callable[..., Any] | None = make
         self._inputs, self._value = inputs, None
-        self.is_exact = is_exact and all(x.is_exact for x in inputs)
+        self.is_exact: bool = is_exact and all(x.is_exact for x in inputs)
         self.is_rounded = is_rounded
 
     def get(self) -> Any:

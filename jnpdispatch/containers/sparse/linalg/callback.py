@@ -41,7 +41,7 @@ def call_host(f: Callable[..., Any], like: Any, *arrays: Any, vmap: str = "seque
     """``f(*arrays)`` on read-only NumPy arrays. Its results are cast to the dtypes in ``like``."""
     given, structure = jax.tree.flatten(arrays)
     dtypes, wanted = [jnp.result_type(x) for x in given], jax.tree.leaves(like)
-    outline = jax.tree.structure(like)
+    outline: Any = jax.tree.structure(like)
     stored = [jax.eval_shape(_to_words, x) for x in wanted]
     wanted = [x.dtype for x in wanted]  # a program must not keep tracers
 
@@ -49,14 +49,14 @@ def call_host(f: Callable[..., Any], like: Any, *arrays: Any, vmap: str = "seque
         read = [
             numpy.ascontiguousarray(w).view(d)[..., 0] for w, d in zip(words, dtypes, strict=True)
         ]
-        results = outline.flatten_up_to(f(*structure.unflatten(read)))
+        results = outline.flatten_up_to(f(*jax.tree.unflatten(structure, read)))
         return [
             numpy.asarray(x, dtype)[..., None].view(form.dtype)
             for x, dtype, form in zip(results, wanted, stored, strict=True)
         ]
 
     words = jax.pure_callback(on_host, stored, *map(_to_words, given), vmap_method=vmap)
-    return outline.unflatten(map(_from_words, words, jax.tree.leaves(like)))
+    return jax.tree.unflatten(outline, map(_from_words, words, jax.tree.leaves(like)))
 
 
 _either = jax.extend.core.Primitive("unless_exported")

@@ -14,6 +14,7 @@ from jnpdispatch.extend import accumulator
 from jnpdispatch.extend import namespace as np
 
 from ..coordinates import Indices
+from ..dynamic.array import is_dynamic
 from . import direct
 from .callback import call_host, unless_exported
 from .factors import Factors, Keeper, Method
@@ -57,11 +58,11 @@ def _from_factors(
     like = jax.eval_shape(on_dense, matrix)
 
     def usual(*arrays: Any) -> Any:
-        find, sent = direct.finder(structure.unflatten(arrays), *how)
+        find, sent = direct.finder(jax.tree.unflatten(structure, arrays), *how)
         return call_host(lambda *sent: on_host(find(*sent), *sent), like, *sent)
 
     def exported(*arrays: Any) -> Any:
-        matrix, limit = structure.unflatten(arrays), extend.get_options()["densify_limit"]
+        matrix, limit = jax.tree.unflatten(structure, arrays), extend.get_options()["densify_limit"]
         if matrix.size * matrix.dtype.itemsize > limit:
             raise extend.DensifyError(
                 f"np.linalg.slogdet({type(matrix).__name__}): an export cannot call SuperLU, so it "
@@ -76,7 +77,7 @@ def _from_factors(
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _weights(how: How, matrix: Any) -> Any:
     """``inv(A).T`` at the entries: the gradient of ``log(det(A))``."""
-    coords = None if direct.is_dynamic(matrix) else matrix.coords
+    coords = None if is_dynamic(matrix) else matrix.coords
 
     def on_dense(matrix: Any) -> list[Any]:
         return [jnp.linalg.inv(np.to_dense(matrix)).T[matrix.coords]]

@@ -95,7 +95,7 @@ def over_batch(f: Callable[..., Any], matrix: Sparse, *dense: Any) -> Any:
 
     def mapped(*arrays: Any) -> Any:
         if arrays[0].ndim == 2:
-            return f(*structure.unflatten(arrays))
+            return f(*jax.tree.unflatten(structure, arrays))
         axes = [None if len(x) == 1 else 0 for x in arrays]
         items = [x[0] if len(x) == 1 else x for x in arrays]
         return jax.vmap(mapped, axes, axis_size=batch[2 - arrays[0].ndim])(*items)
@@ -138,7 +138,7 @@ def _program(method: Method, keeps: bool, transposed: bool) -> Callable[..., Any
 
 def _dynamic_program(static: Any, b: Any, *arrays: Any) -> Any:
     structure, method, keeps, transposed = static
-    matrix = structure.unflatten(arrays)
+    matrix = jax.tree.unflatten(structure, arrays)
     return in_program(matrix, b, method, Keeper() if keeps else None, transposed)
 
 

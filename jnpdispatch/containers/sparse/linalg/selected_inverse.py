@@ -34,7 +34,8 @@ def selected_inverse(lu: Any, rows: Indices, columns: Indices) -> Indices:
     wanted = numpy.split(order, owners[order].searchsorted(range(1, len(spans))))
 
     fronts: list[Indices] = []
-    inherited, children = collections.defaultdict(list), collections.Counter[int]()
+    inherited = collections.defaultdict[int, list[Indices]](list)
+    children = collections.Counter[int]()
     for block, (start, stop) in enumerate(spans):
         touched = [t.indices[t.indptr[start] : t.indptr[stop]] for t in triangles]
         touched += [rows[wanted[block]], columns[wanted[block]], *inherited.pop(block, ())]

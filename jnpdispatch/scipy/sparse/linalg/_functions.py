@@ -69,9 +69,7 @@ def norm(x: Any, ord: Any = None, axis: Any = None) -> Any:
 def matrix_power(A: Any, power: int) -> Any:
     if is_operator(A):
         return A**power
-    matrix = A if is_any_sparse(A) else _maps.operand(A, "sparse.linalg.matrix_power")
-    if not is_any_sparse(matrix):
-        return np.linalg.matrix_power(
-            _maps.matrix_of(A) if _maps.matrix_of(A) is not None else A, power
-        )
-    return _arithmetic.matrix_power(matrix, power)
+    matrix = A if is_any_sparse(A) else _maps.matrix_of(A)
+    if is_any_sparse(matrix):
+        return _arithmetic.matrix_power(matrix, power)
+    return np.linalg.matrix_power(A if matrix is None else matrix, power)

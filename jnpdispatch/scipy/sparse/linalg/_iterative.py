@@ -110,7 +110,7 @@ def solver(source: types.ModuleType, name: str) -> Callable[..., Any]:
         if "M" in parameters and "M" not in given and hasattr(matrix, "psolve"):
             given["M"] = LinearOperator(a.shape, matrix.psolve, getattr(matrix, "rpsolve", None))  # type: ignore[call-arg]
         others = _maps.helpers({n: given.pop(n, None) for n in _PRECONDITIONERS}, a.shape, who)
-        arrays = {n: given.pop(n) for n in ("rtol", "atol", "shift") if n in given}
+        arrays: dict[str, Any] = {n: given.pop(n) for n in ("rtol", "atol", "shift") if n in given}
         arrays["b"] = vector(b, a.shape[0], who, "b")
         dtype = _maps.working_dtype(a, arrays["b"])
         if not is_traced(arrays["b"]) and not jnp.issubdtype(arrays["b"].dtype, jnp.inexact):

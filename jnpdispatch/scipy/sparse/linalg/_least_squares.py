@@ -71,7 +71,7 @@ def _derivative(name: str, options: dict[str, Any], primals: Any, tangents: Any)
     who, (a, arrays), (da, d_arrays) = f"sparse.linalg.{name}", primals, tangents
     x, *others = _solve(name, options, a, arrays)
     tolerance = max(min(options["atol"], options["btol"], 1e-6), jnp.finfo(a.host_dtype).eps)
-    fixed = first_order((a, arrays["damp"]), who)
+    fixed: tuple[Map, Any] = first_order((a, arrays["damp"]), who)
 
     def inverse(is_adjoint: bool, b: Any) -> Any:
         solve = functools.partial(_pseudoinverse, *fixed, float(tolerance))

@@ -169,7 +169,7 @@ def matrix_of(x: Any) -> Any:
 def working_dtype(*operands: Any) -> Any:
     """The dtype of results: that of the operands, as a float of at least single precision."""
     dtypes = [getattr(x, "dtype", x) for x in operands if getattr(x, "dtype", x) is not None]
-    return extend.accumulator(jnp.result_type(*dtypes, 1.0))
+    return extend.accumulator(jnp.result_type(*map(jax.dtypes.canonicalize_dtype, dtypes), 1.0))
 
 
 def operand(x: Any, who: str, is_square: bool = True) -> Any:
