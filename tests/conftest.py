@@ -7,7 +7,6 @@ import pytest
 
 import jnpdispatch as np
 from jnpdispatch import extend
-from tests.helpers import compilations
 
 # The tests are bound by compile time, so most run without XLA's slower passes.
 _QUICK_COMPILES = [
@@ -33,6 +32,8 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture
 def compiles():
+    from tests.helpers import compilations  # it starts XLA, which must wait for the flags
+
     with compilations() as seen:
         yield seen
 

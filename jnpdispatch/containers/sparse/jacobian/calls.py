@@ -103,7 +103,7 @@ class Call:
                 )
         self._inputs = _Flat(who, args[argnum])
         self.x = self._inputs.vector
-        self._outputs: tuple[int, Indices | None] | None = None  # their length and places
+        self._outputs: Any = None  # their length and places
         self._rest = [None if i == self._argnum else x for i, x in enumerate(args)], kwargs
 
     def _run(self, vector: Any, rest: Any) -> tuple[Any, Any]:
