@@ -6,7 +6,7 @@ import jax
 
 import jnpdispatch as np
 
-from . import blocks, dispatch, eager, graphs, growth, race, sparse, views
+from . import blocks, dispatch, eager, graphs, growth, jacobians, race, solves, sparse, views
 
 SUITES = {
     "dispatch": dispatch.run,
@@ -16,6 +16,9 @@ SUITES = {
     "sparse": sparse.run,
     "growth": growth.run,
     "graphs": graphs.run,
+    "solves": solves.run,
+    "iterations": solves.run_iterations,
+    "jacobians": jacobians.run,
     "large-float32": lambda: sparse.run_large("float32"),
     "large-float64": lambda: sparse.run_large("float64"),
     "patterns": sparse.run_dropped_patterns,

@@ -1,4 +1,4 @@
-"""Direct solves and multigrid, on Poisson matrices in float64."""
+"""Direct solves, multigrid, CG and eigenvalues, on Poisson matrices in float64."""
 
 import functools
 import importlib.util
@@ -15,6 +15,7 @@ from jax.scipy.sparse.linalg import cg
 import jnpdispatch as np
 from jnpdispatch.containers.sparse.linalg import factors
 from jnpdispatch.containers.sparse.linalg.factorisers import PACKAGES
+from jnpdispatch.scipy import sparse
 
 from .race import race, report, seconds, summarize
 
@@ -94,3 +95,39 @@ def run():
         run_direct("400²", (400, 400), 1.4)
         run_direct("30³", (30, 30, 30), 2.5)
         run_multigrid()
+
+
+def race_spellings(label, f, matrix, *vectors):
+    """``f(linalg, A, ...)`` with SciPy's module and with ours: the eager and the jitted ratio."""
+    A, theirs = sparse.csr_array(matrix), functools.partial(f, scipy.sparse.linalg)
+    ours = functools.partial(f, sparse.linalg)
+    jitted = jax.jit(ours)
+    wanted = theirs(matrix, *vectors)
+    for found in ours(A, *vectors), jitted(A, *vectors):
+        numpy.testing.assert_allclose(found, wanted, atol=1e-6 * abs(wanted).max())
+    scales = itertools.count(2)  # so that no factors are found again
+    contenders = {
+        "eager": lambda: ours(next(scales) * A, *vectors),
+        "jit": lambda: jitted(next(scales) * A, *vectors),
+        "SciPy": lambda: theirs(next(scales) * matrix, *vectors),
+    }
+    times = race(contenders, 5, wait=True)
+    return [
+        report(f"{label}, {how}", {"ours": times[how], "SciPy": times["SciPy"]})
+        for how in ("eager", "jit")
+    ]
+
+
+def run_iterations():
+    calls = {
+        "cg": lambda linalg, A, b: linalg.cg(A, b, rtol=TOLERANCE)[0],
+        "eigsh": lambda linalg, A, b: linalg.eigsh(A, 4, which="LA", v0=b, tol=TOLERANCE)[0],
+        "eigsh with sigma": lambda linalg, A, b: linalg.eigsh(A, 6, sigma=0, v0=b)[0],
+    }
+    shapes = {"cg": [(100, 101), (400, 401), (70, 71, 72)], "eigsh": [(100, 103), (30, 32, 35)]}
+    shapes["eigsh with sigma"] = [(200, 203), (20, 21, 23)]
+    with jax.enable_x64(True):
+        for name, f in calls.items():
+            found = [race_spellings(f"{name} on {x}", f, *poisson(x)) for x in shapes[name]]
+            for how, ratios in zip(("eager", "jit"), zip(*found, strict=True), strict=True):
+                summarize(f"{name}, {how}", ratios, "SciPy", 1)

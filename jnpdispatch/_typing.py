@@ -19,6 +19,8 @@ _B = TypeVar("_B", bound="BlockArray")
 _Plain: TypeAlias = ArrayLike | str | type | numpy.dtype[Any] | Sequence[ArrayLike] | None
 _Nested: TypeAlias = "_Plain | Sequence[_Nested]"
 
+Routine: TypeAlias = Callable[..., Any]
+
 
 class _Dispatching(Protocol):
     __name__: str

@@ -20,9 +20,16 @@ assert_type(np.add.reduce(array, axis=0), jax.Array)
 assert_type(np.linalg.norm(np.ones(())), jax.Array)
 assert_type(np.nn.relu(blocks), np.BlockArray)
 assert_type(np.sparse.eye(3), np.SparseArray)
+from jnpdispatch.scipy import sparse
+from jnpdispatch.scipy.sparse.linalg import LinearOperator, cg
+matrix = sparse.csr_array(array)
+assert_type(matrix.nnz, int)
+cg(LinearOperator((1, 1), matvec=matrix.dot), matrix.data, M=sparse.eye_array(1))
+sparse.linalg.spsolve(matrix.tocsc(), sparse.csgraph.laplacian(matrix))
 np.sine(array)
 np.linalg.nrom(array)
 blocks.blokcs
+sparse.linalg.spslove(matrix)
 """
 
 
@@ -42,6 +49,6 @@ def test_user_code(checker, tmp_path):
     command = [sys.executable, "-m", *checker, tmp_path / "user.py"]
     output = subprocess.run(command, cwd=stubs.ROOT, capture_output=True, text=True).stdout
     errors = [line for line in output.splitlines() if "error:" in line]
-    assert len(errors) == 3, output
-    for error, name in zip(errors, ["sine", "nrom", "blokcs"], strict=True):
+    assert len(errors) == 4, output
+    for error, name in zip(errors, ["sine", "nrom", "blokcs", "spslove"], strict=True):
         assert name in error

@@ -44,7 +44,8 @@ TRACEABLE = lines("""
     A.todense()[0]; A.todense()[:, 1]; A.todense().T * A; A.todense().sum(0); A - A.mean(0)
 """)
 CONCRETE = lines("""
-    A.nonzero(); (A != A).nnz; (A - A).tocsr().nnz; A.tolil(); A.todok(); str(A.tocsr()); repr(A)
+    A.tocsr().nonzero(); sorted(zip(*A.nonzero())); (A != A).nnz; (A - A).tocsr().nnz
+    A.tolil(); A.todok(); str(A.tocsr()); repr(A)
     A.max(axis=1, explicit=True); A.tocsr()[A > 1]; numpy.asarray(A.sum(1)).ravel()
     sum([A, B]); A.tocsr().has_sorted_indices; A.tocsr().sort_indices(); A.tocoo().sum_duplicates()
     A.tocsr().count_nonzero(axis=0); [*A.tocsr()]; round(A); A.astype(int, casting="unsafe")
@@ -173,7 +174,9 @@ def test_an_augmented_assignment_makes_a_new_array():
     assert_close([a.toarray(), before.toarray()], [4 * DENSE_A, DENSE_A])
 
 
-@pytest.mark.parametrize("make", [sparse.csr_array, sparse.csc_matrix, np.SparseArray])
+@pytest.mark.parametrize(
+    "make", [sparse.csr_array, sparse.csc_matrix, np.SparseArray, np.sparse.DynamicArray]
+)
 def test_scipys_own_solvers_take_our_matrices(make):
     a, b, linalg = hermitian(), vector(), scipy.sparse.linalg
     exact = numpy.linalg.solve(a, b)

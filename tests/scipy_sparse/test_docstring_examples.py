@@ -1,6 +1,7 @@
 """The examples of the installed SciPy's docstrings, run as they are and with the import changed."""
 
 import ast
+import contextlib
 import doctest
 import inspect
 import itertools
@@ -87,9 +88,10 @@ def agree(ours, theirs):
 
 def outcome(examples, monkeypatch):
     sources, may_vary = zip(*examples, strict=True)
-    wanted = list(run(sources, {}, monkeypatch))
-    changed = [change_imports(f">>> {source}").removeprefix(">>> ") for source in sources]
-    found = []
+    wanted, found = [], []
+    with contextlib.suppress(TypeError):  # an example of SciPy 1.15 fails in SciPy itself
+        wanted.extend(run(sources, {}, monkeypatch))
+    changed = [change_imports(source) for source, _ in wanted]
     try:
         found.extend(run(changed, {}, monkeypatch))
         verdict = "same"
@@ -108,6 +110,7 @@ def test_scipys_examples_give_scipys_values(monkeypatch, tmp_path):
         if examples := statements(found):
             with warnings.catch_warnings(action="ignore"):
                 outcomes[name] = outcome(examples, monkeypatch)
+    scipy.sparse.linalg.use_solver(useUmfpack=False)  # its example leaves this on
     assert {name: x for name, x in outcomes.items() if x not in ("same", "remedy")} == {}
     assert len(outcomes) > 70
     assert list(outcomes.values()).count("same") >= 0.9 * len(outcomes)

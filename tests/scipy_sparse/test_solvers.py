@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy
 import pytest
+import scipy.linalg
 import scipy.sparse
 import scipy.sparse.linalg
 
@@ -254,7 +255,7 @@ def test_spsolve_triangular(form, lower, unit):
 
 def test_sparse_results_stay_within_the_components():
     order = numpy.random.default_rng(0).permutation(9)
-    a = scipy.sparse.block_diag([general((n, n)) + 1 for n in (2, 4, 3)]).toarray()[order][:, order]
+    a = scipy.linalg.block_diag(*(general((n, n)) + 1 for n in (2, 4, 3)))[order][:, order]
     b = sparse.csc_array(general((9, 4)))
     inverse = linalg.inv(sparse.csc_array(a))
     assert (inverse.format, inverse.nnz) == ("csc", 29)

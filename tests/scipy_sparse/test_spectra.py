@@ -255,7 +255,7 @@ def test_expm_multiply_takes_as_many_steps_as_each_of_a_batch_needs(is_x64):
 
 
 def test_expm():
-    a = scipy.sparse.block_diag([general((3, 3)) + 1, [[2.0]]]).toarray() / 4
+    a = scipy.linalg.block_diag(general((3, 3)) + 1, 2.0) / 4
     assert_close(linalg.expm(sparse.csc_array(a)).toarray(), scipy.linalg.expm(a))
     assert_same_gradient(
         lambda t: linalg.expm(FORMS["csr"](varied(a, t), a)).toarray(),

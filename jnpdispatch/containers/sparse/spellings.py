@@ -1,6 +1,9 @@
 """The methods of SciPy's sparse arrays that cannot mislead, for both of our types."""
 
 import importlib
+import itertools
+import sys
+import traceback
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -41,8 +44,22 @@ def _conversion(name: str) -> Any:
     return convert
 
 
+class _HiddenFromLinearOperators:
+    """``__array_namespace__``, except while SciPy's ``aslinearoperator`` looks for it.
+
+    From 1.18, that would use ``@`` and not ``matvec``, and ``gmres`` writes to the product.
+    """
+
+    def __get__(self, x: object, cls: type | None = None) -> Any:
+        for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe()), 8):
+            if frame.f_code.co_name == "aslinearoperator":
+                raise AttributeError("__array_namespace__")
+        return extend.Operators.__array_namespace__.__get__(x, cls)
+
+
 class SciPyMethods(extend.Operators):
     __slots__ = ()
+    __array_namespace__ = _HiddenFromLinearOperators()
 
     tocsr, tocsc, tocoo = _conversion("csr"), _conversion("csc"), _conversion("coo")
 

@@ -199,7 +199,7 @@ class _IncompleteLU:
             exact = functools.partial(self._scipys.solve, trans=trans)
             return lambda b: _maps.in_parts(exact, numpy.asarray(b), self._dtype)
 
-        inverse = LinearOperator(self.shape, solve("N"), solve("H"), dtype=self._dtype)  # type: ignore[call-arg,misc]
+        inverse = LinearOperator(self.shape, solve("N"), solve("H"), dtype=self._dtype)
         if trans not in ("N", "T", "H"):
             raise ValueError(f"SuperLU.solve: trans must be 'N', 'T' or 'H', not {trans!r}.")
         return (inverse if trans == "N" else getattr(inverse, trans)) @ rhs

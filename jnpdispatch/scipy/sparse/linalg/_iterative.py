@@ -108,7 +108,7 @@ def solver(source: types.ModuleType, name: str) -> Callable[..., Any]:
         matrix, b = given.pop("A"), given.pop("b")
         a = _maps.operand(matrix, who)
         if "M" in parameters and "M" not in given and hasattr(matrix, "psolve"):
-            given["M"] = LinearOperator(a.shape, matrix.psolve, getattr(matrix, "rpsolve", None))  # type: ignore[call-arg]
+            given["M"] = LinearOperator(a.shape, matrix.psolve, getattr(matrix, "rpsolve", None))
         others = _maps.helpers({n: given.pop(n, None) for n in _PRECONDITIONERS}, a.shape, who)
         arrays: dict[str, Any] = {n: given.pop(n) for n in ("rtol", "atol", "shift") if n in given}
         arrays["b"] = vector(b, a.shape[0], who, "b")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -44,13 +44,20 @@ class LinearOperator:
     def __new__(cls, *args: Any, **kwargs: Any) -> LinearOperator:
         return super().__new__(_CustomLinearOperator if cls is LinearOperator else cls)
 
-    def __init__(self, dtype: Any, shape: Any) -> None:
+    def _describe(self, dtype: Any, shape: Any) -> None:
         self.dtype: Any = None if dtype is None else jnp.dtype(dtype)
         self.shape: Any = tuple(map(operator.index, shape))
         if len(self.shape) != 2 or min(self.shape) < 0:
             raise ValueError(
                 f"LinearOperator: the shape {self.shape} is no matrix's. For a batch, use jax.vmap."
             )
+
+    if TYPE_CHECKING:  # called itself, the class takes the arguments of _CustomLinearOperator
+
+        def __init__(self, *args: Any, **kwargs: Any) -> None: ...
+
+    else:
+        __init__ = _describe
 
     def __class_getitem__(cls, _: Any) -> type:
         return cls
