@@ -124,10 +124,16 @@ def run_iterations():
         "eigsh": lambda linalg, A, b: linalg.eigsh(A, 4, which="LA", v0=b, tol=TOLERANCE)[0],
         "eigsh with sigma": lambda linalg, A, b: linalg.eigsh(A, 6, sigma=0, v0=b)[0],
     }
-    shapes = {"cg": [(100, 101), (400, 401), (70, 71, 72)], "eigsh": [(100, 103), (30, 32, 35)]}
-    shapes["eigsh with sigma"] = [(200, 203), (20, 21, 23)]
+    shapes = {
+        "cg": [(100, 101), (400, 401), (70, 71, 72)],
+        "eigsh": [(100, 103), (30, 32, 35)],
+        "eigsh with sigma": [(200, 203), (20, 21, 23)],
+    }
     with jax.enable_x64(True):
         for name, f in calls.items():
             found = [race_spellings(f"{name} on {x}", f, *poisson(x)) for x in shapes[name]]
             for how, ratios in zip(("eager", "jit"), zip(*found, strict=True), strict=True):
                 summarize(f"{name}, {how}", ratios, "SciPy", 1)
+            matrix, b = poisson(shapes[name][1])
+            order = numpy.random.default_rng(0).permutation(len(b))
+            race_spellings(f"{name}, shuffled", f, matrix[order][:, order].sorted_indices(), b)

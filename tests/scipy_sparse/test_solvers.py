@@ -104,6 +104,15 @@ def test_eager_results_are_scipys(name, options):
     assert_close((x, info), getattr(scipy.sparse.linalg, name)(a, b, **options), 1e-10)
 
 
+@pytest.mark.parametrize("has_stray", [False, True])
+def test_a_large_stencil_with_or_without_an_entry_off_its_diagonals(has_stray):
+    a, b = poisson(40).multiply(2 + vector(1600) / 9).tocsr(), vector(1600)
+    a += scipy.sparse.eye_array(1600) + has_stray * scipy.sparse.eye_array(1600, k=1599)
+    assert_close(a @ SOLVERS["bicgstab"](sparse.csr_array(a), b), b)
+    (w,), v = linalg.eigs(sparse.csr_array(a), 1)
+    assert_close(a @ v, w * v)
+
+
 @pytest.mark.parametrize("name", ["cg", "bicgstab", "gmres", "minres"])
 def test_info_under_jit(name):
     a, solve = sparse.csr_array(-poisson(16)), getattr(linalg, name)

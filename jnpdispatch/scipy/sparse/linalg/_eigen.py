@@ -55,7 +55,9 @@ def _matching(wanted: Any, offered: Any) -> Any:
 def _arpack(plan: _Plan, operators: dict[str, Any], arrays: dict[str, Any]) -> Any:
     options, sigma = plan.options | ({"rng": 0} if _TAKES_RNG else {}), arrays.get("sigma")
     is_plain = not numpy.iscomplexobj(sigma or 0) or operators["A"].dtype.kind == "c"
-    if is_plain and plan.k < operators["A"].shape[0] - 1:
+    if sigma is None:
+        operators = operators | {"A": _host.for_products(operators["A"])}
+    elif is_plain and plan.k < operators["A"].shape[0] - 1:
         operators = operators | {"OPinv": _vectors.shifted_inverse(operators, sigma)}
     arpack = functools.partial(getattr(_SOURCE, plan.name), **operators, **arrays, **options)
     found = arpack(k=plan.k, return_eigenvectors=plan.wants_vectors)

@@ -10,6 +10,7 @@ import scipy.sparse
 import scipy.sparse.linalg
 
 from jnpdispatch._errors import warn_at_caller
+from jnpdispatch.containers.sparse.layout import TUNED_FROM
 from jnpdispatch.containers.sparse.linalg.callback import call_host
 
 from .._convert import is_traced
@@ -17,6 +18,7 @@ from . import _relay
 from ._maps import Direct, Explicit, Map, Program, on_host
 
 Routine = Callable[[dict[str, Any], Any], Any]
+_MOST_DIAGONALS = 9  # reading each one takes a pass over the matrix
 _FAILURES = scipy.sparse.linalg.ArpackNoConvergence, numpy.linalg.LinAlgError
 
 
@@ -42,6 +44,25 @@ def check_tolerance(who: str, tolerance: Any, dtype: Any) -> None:
                 'Call jax.config.update("jax_enable_x64", True) first, and use float64.'
             )
         )
+
+
+def for_products(matrix: Any) -> Any:
+    """A square CSR matrix as DIA if it is a stencil, since that halves the time of a product."""
+    if not scipy.sparse.issparse(matrix) or matrix.nnz < TUNED_FROM:
+        return matrix
+    size, pointers = matrix.shape[0], matrix.indptr
+    offsets, others = (
+        matrix.indices[pointers[row] : pointers[row + 1]].astype(int) - row
+        for row in (int(numpy.diff(pointers).argmax()), size // 3)
+    )
+    is_filled = len(offsets) <= _MOST_DIAGONALS and 0.7 * size * len(offsets) <= matrix.nnz
+    if not (is_filled and set(others) <= set(offsets)):
+        return matrix
+    diagonals = numpy.zeros((len(offsets), size), matrix.dtype)
+    for diagonal, k in zip(diagonals, offsets, strict=True):
+        diagonal[max(k, 0) : size + min(k, 0)] = matrix.diagonal(k)
+    is_whole = numpy.count_nonzero(diagonals != 0) == numpy.count_nonzero(matrix.data != 0)
+    return scipy.sparse.dia_array((diagonals, offsets), matrix.shape) if is_whole else matrix
 
 
 def _at_once(x: Map, dtype: Any) -> Any:

@@ -20,6 +20,7 @@ from ._maps import Map
 from ._operator import LinearOperator, like_vector
 
 _PRECONDITIONERS = "M", "M1", "M2"
+_NEED_ADJOINTS = "bicg", "qmr"
 _KEPT_FOR_DERIVATIVES = "restart", "inner_m", "outer_k", "m", "k"
 _NOTE = """It runs under ``jit`` and ``vmap``, where ``info`` is an array. Derivatives in ``A`` and
 ``b`` are those of the exact solution, by a second solve, and are NaN if that does not converge."""
@@ -51,6 +52,8 @@ def _run(plan: _Plan, maps: dict[str, Map], arrays: dict[str, Any]) -> Any:
         return _loops.solve(plan.name, options, maps, arrays)
 
     def routine(operators: dict[str, Any], arrays: dict[str, Any]) -> Any:
+        if plan.name not in _NEED_ADJOINTS:
+            operators["A"] = _host.for_products(operators["A"])
         return getattr(scipy.sparse.linalg, plan.name)(**operators, **arrays, **plan.options)
 
     like = _host.shaped(maps["A"].dtype, len(arrays["b"])), _host.shaped("int32")
