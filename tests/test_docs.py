@@ -53,6 +53,7 @@ def test_own_docstrings():
         np.BlockMatrix,
         np.SparseArray,
         np.sparse.DynamicArray,
+        np.sparse.jacobian,
         np.ArrayView,
         np.LazyArray,
         np.lib.stride_tricks.sliding_window_view,
@@ -62,11 +63,11 @@ def test_own_docstrings():
 
 @pytest.fixture
 def run(monkeypatch, capsys):
-    def run(example, *arguments):
+    def run(example, *arguments, figures=r"([\d.]+) dB"):
         monkeypatch.setattr(sys, "argv", [example, *arguments, "--output", "figure.png"])
         runpy.run_path(str(EXAMPLES / example), run_name="__main__")
         assert Image.open("figure.png").width > 1000
-        return [float(db) for db in re.findall(r"([\d.]+) dB", capsys.readouterr().out)]
+        return [float(x) for x in re.findall(figures, capsys.readouterr().out)]
 
     return run
 
@@ -91,6 +92,18 @@ def test_the_graph_network_learns_from_one_program(monkeypatch, capsys):
     guessed, learnt = map(float, re.findall(r"([\d.]+) Å²", shown))
     assert learnt < guessed / 3 and "compilations: 1\n" in shown
     assert Image.open("graph_network.png").width > 1000
+
+
+def test_the_beam_stiffens_at_one_volume(run):
+    assert len((EXAMPLES / "topology_optimisation.py").read_text().splitlines()) < 100
+    first, last, volume = run("topology_optimisation.py", "--height", "20", figures=r"\d+\.\d+")
+    assert first == pytest.approx(1007, abs=0.1)  # the 60 x 20 MBB beam at a uniform density
+    assert last < 230 and volume == 0.5
+
+
+def test_newtons_method_converges(run):
+    first, last = run("newton_pde.py", "--size", "24", figures=r"\d\.\de[+-]\d+")
+    assert last < 1e-10 * first
 
 
 def test_kinds_of_image(run):
