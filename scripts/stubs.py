@@ -66,7 +66,9 @@ def _spelling(path: str, name: str, value: Any) -> str:
         return _reexport(STUBS[path], name)
     for file in (ROOT / path).parent.glob("_*.py"):
         if re.search(rf"^(class|def) {name}\b", file.read_text(), re.MULTILINE):
-            return _reexport(f"{package}.{file.stem}", name)
+            home = importlib.import_module(f"{package}.{file.stem}")
+            if getattr(home, name) is value:
+                return _reexport(home.__name__, name)
     return _reexport(package, name) if inspect.ismodule(value) else f"{name}: _t.Routine"
 
 

@@ -1,7 +1,7 @@
 """The classes: what each takes, and what each reports."""
 
 import abc
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy
 import scipy.sparse
@@ -17,6 +17,8 @@ from ._base import Spelled
 from ._convert import CLASSES, MODULE, Kind, as_sparse, kind_of, plain, spell
 from ._dense import array_of
 from ._mirror import TRACEABLE, mirrors
+
+S = TypeVar("S", bound=Spelled)
 
 _NOTE = f"It is an immutable ``SparseArray``, always in canonical form. {TRACEABLE}"
 
@@ -199,7 +201,7 @@ sparray.register(scipy.sparse.sparray)
 spmatrix.register(scipy.sparse.spmatrix)
 
 
-def _format(cls: Any) -> Any:
+def _format(cls: type[S]) -> type[S]:
     format, interface = cls.__name__.split("_")
     cls._kind = Kind(format, interface == "matrix")
     CLASSES[cls._kind] = cls

@@ -12,10 +12,7 @@ from jnpdispatch.scipy.sparse.linalg._eigen import eigsh as eigsh
 from jnpdispatch.scipy.sparse.linalg._exponential import expm as expm
 from jnpdispatch.scipy.sparse.linalg._exponential import expm_multiply as expm_multiply
 from jnpdispatch.scipy.sparse.linalg._functions import matrix_power as matrix_power
-from jnpdispatch.scipy.sparse.linalg._host import norm as norm
-from jnpdispatch.scipy.sparse.linalg._loops import bicgstab as bicgstab
-from jnpdispatch.scipy.sparse.linalg._loops import cg as cg
-from jnpdispatch.scipy.sparse.linalg._loops import gmres as gmres
+from jnpdispatch.scipy.sparse.linalg._functions import norm as norm
 from jnpdispatch.scipy.sparse.linalg._operator import LinearOperator as LinearOperator
 from jnpdispatch.scipy.sparse.linalg._operator import aslinearoperator as aslinearoperator
 from jnpdispatch.scipy.sparse.linalg._singular import svds as svds
@@ -24,9 +21,12 @@ from scipy.sparse.linalg import ArpackNoConvergence as ArpackNoConvergence  # ty
 from scipy.sparse.linalg import LaplacianNd as LaplacianNd  # type: ignore
 from scipy.sparse.linalg import MatrixRankWarning as MatrixRankWarning  # type: ignore
 bicg: _t.Routine
+bicgstab: _t.Routine
+cg: _t.Routine
 cgs: _t.Routine
 funm_multiply_krylov: _t.Routine
 gcrotmk: _t.Routine
+gmres: _t.Routine
 is_sptriangular: _t.Routine
 lgmres: _t.Routine
 lobpcg: _t.Routine
