@@ -167,6 +167,27 @@ def test_what_would_mutate_or_densify_names_a_remedy(statement, remedy):
     assert_close(given["A"].toarray(), DENSE_A)
 
 
+@pytest.mark.parametrize("name", [*CLASSES[:6], "lil_array", "lil_matrix", "dok_array"])
+def test_scipys_own_classes_on_the_left(name):
+    def results(module):
+        given = {"S": getattr(scipy.sparse, name)(DENSE_B), "A": module.csr_array(DENSE_A)}
+        spellings = lines("S + A; S - A; S @ A.T; S.multiply(A); S != A; S < A; type(S)(A)")
+        spellings.append("S * A" if name.endswith("array") else "S * A.T")
+        return [eval(spelling, given).toarray() for spelling in spellings]
+
+    assert_close(results(sparse), results(scipy.sparse))
+
+
+def test_builders_take_our_matrices():
+    a, builder = sparse.csr_array(DENSE_A), sparse.lil_matrix((5, 6))
+    builder[1:] = a
+    builder[1:] += a
+    assert_close(sparse.csr_array(builder)[1:].toarray(), 2 * DENSE_A)
+    with pytest.raises((np.DensifyError, TypeError)) as raised:
+        sparse.lil_array(sparse.eye_array(10**6))
+    assert "A.tolil()" in str(raised.value.__cause__ or raised.value)
+
+
 def test_an_augmented_assignment_makes_a_new_array():
     a = before = sparse.csr_matrix(DENSE_A)
     a += a

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, NoReturn
 
+import jax
 import jax.numpy as jnp
 import numpy
 
@@ -35,6 +37,8 @@ _OPERATORS: dict[str, Binary] = {  # by the names of NumPy's ufuncs
     "equal": selective(operator.eq),
     "not_equal": selective(operator.ne),
 }
+# These leave an operand to its reflected method only if NumPy finds it opaque.
+_DEFERRING = "_matmul_dispatch _rmatmul_dispatch __matmul__ __rmatmul__ _comparison _divide __mul__"
 _REBUILD = "A = A.map(f) for a function of the values, or a new array from (data, indices, indptr)"
 _ASSIGNMENTS = {
     **dict.fromkeys(["data", "indices", "indptr", "row", "col", "coords", "offsets"], _REBUILD),
@@ -106,10 +110,14 @@ class Spelled(SparseArray):
     @property
     def data(self) -> Any:
         """The values, in this format's canonical order."""
-        is_row_major = self.format in ("csr", "coo")
-        return self._apply(
-            lambda x: x.values if is_row_major else _labels.values_at(x, self._twin().data)
-        )
+        if (data := vars(self).get("_data")) is None or data.is_deleted():
+            is_row_major = self.format in ("csr", "coo")
+            data = self._apply(
+                lambda x: x.values if is_row_major else _labels.values_at(x, self._twin().data)
+            )
+            if not is_traced(data):  # a loop over rows reads it for each
+                vars(self)["_data"] = data
+        return data
 
     @property
     def size(self) -> int:
@@ -144,7 +152,7 @@ class Spelled(SparseArray):
             raise TypeError(
                 f"astype: the rule {casting!r} forbids {self.dtype} to {jnp.dtype(dtype)}."
             )
-        return self._apply(lambda x: x.astype(jnp.result_type(jnp.dtype(dtype))))
+        return self._apply(lambda x: x.astype(jax.dtypes.canonicalize_dtype(dtype)))
 
     def conj(self, copy: bool = True) -> Any:
         """The complex conjugate."""
@@ -274,17 +282,24 @@ class Spelled(SparseArray):
         return self._plain().item()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        caller = sys._getframe(1)
-        is_scipy = caller.f_globals.get("__name__", "").startswith("scipy.sparse.")
-        if is_scipy and caller.f_code.co_name != "__init__":
-            # SciPy's operators leave an operand to its reflected method only if it is opaque.
+        caller, name = sys._getframe(1), type(self).__name__
+        if not caller.f_globals.get("__name__", "").startswith("scipy.sparse._"):
+            raise TypeError(
+                f"A {name} is not converted to a dense array implicitly. Write A.toarray(), or "
+                "A.to_scipy() for a function of SciPy's own."
+            )
+        if caller.f_code.co_name in _DEFERRING.split():
             opaque = numpy.empty((), object)
             opaque[()] = self
             return opaque
-        raise TypeError(
-            f"A {type(self).__name__} is not converted to a dense array implicitly. Write "
-            "A.toarray(), or A.to_scipy() for a function of SciPy's own."
-        )
+        options = extend.get_options()  # as for lil_array(A), or for assigning to one
+        is_large = math.prod(self.shape) * self.dtype.itemsize > options["densify_limit"]
+        if is_large or options["densify"] == "raise":
+            raise extend.DensifyError(
+                f"SciPy's own classes would make this {name} of shape {self.shape} dense. Write "
+                "A.tolil(), A.todok() or A.to_scipy()."
+            )
+        return numpy.array(self.toarray(), dtype)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if method == "__call__" and ufunc.__name__ in _OPERATORS and not kwargs:
