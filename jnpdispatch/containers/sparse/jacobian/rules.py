@@ -141,8 +141,8 @@ def _select(equation: Any, which: Value, *cases: Value) -> Results:
     return [union(map(_broadcast, cases, itertools.repeat(_shape(equation)), where))]
 
 
-def _in_numpy(equation: Any, x: Indices, *others: Indices) -> Indices | None:
-    """The commonest moves, which JAX would compile for each shape."""
+def _in_numpy(equation: Any, x: Indices, *others: Indices) -> Any:
+    """The commonest moves, which JAX would compile for each shape. None for any other."""
     params, shape = equation.params, _shape(equation)
     match equation.primitive.name:
         case "broadcast_in_dim":
@@ -157,7 +157,7 @@ def _in_numpy(equation: Any, x: Indices, *others: Indices) -> Indices | None:
         case "slice":
             steps = params["strides"] or [1] * x.ndim
             spans: Any = *map(slice, params["start_indices"], params["limit_indices"], steps), ...
-            return numpy.asarray(x[spans])
+            return x[spans]
         case "transpose":
             return x.transpose(params["permutation"])
     return None

@@ -116,7 +116,7 @@ def _pseudoinverse(dense: Any, dtype: Any) -> Any:
     roots = numpy.sqrt(abs(dense.diagonal()))
     roots[roots == 0] = 1
     scales = numpy.outer(roots, roots)
-    inverse = numpy.linalg.pinv(dense / scales, rtol=10 * float(jnp.finfo(dtype).eps))
+    inverse = numpy.linalg.pinv(dense / scales, rcond=10 * float(jnp.finfo(dtype).eps))
     return (inverse / scales).astype(dtype)
 
 

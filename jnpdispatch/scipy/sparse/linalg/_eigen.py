@@ -116,7 +116,7 @@ def _left_vectors(plan: _Plan, operators: dict[str, Any], arrays: Any, w: Any, v
     if not numpy.isfinite(w).all():
         return v
     if len(w) == size:
-        left = numpy.linalg.pinv(mv, rtol=0).T
+        left = numpy.linalg.pinv(mv, rcond=0).T
     else:
         has_entries = not isinstance(a, _SOURCE.LinearOperator)
         flipped = {n: x.T for n, x in operators.items() if n in "AM" or not has_entries}
@@ -134,7 +134,7 @@ def _left_vectors(plan: _Plan, operators: dict[str, Any], arrays: Any, w: Any, v
             others = numpy.concatenate([others, others[is_alone].conj()])
             left = numpy.concatenate([left, left[:, is_alone].conj()], 1)
         left = left[:, _matching(w, others)]
-        left = left @ numpy.linalg.pinv(left.T @ mv, rtol=0).T
+        left = left @ numpy.linalg.pinv(left.T @ mv, rcond=0).T
     eps = numpy.finfo(a.dtype).eps
     condition = numpy.linalg.norm(left, axis=0) * numpy.linalg.norm(mv, axis=0)
     is_sound = (condition < eps ** (-1 / 3)) & (abs((left * mv).sum(0) - 1) < 0.01)

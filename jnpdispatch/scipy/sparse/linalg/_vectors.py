@@ -38,7 +38,7 @@ def shifted_inverse(operators: dict[str, Any], sigma: Any) -> Any:
     return LinearOperator(a.shape, lambda b: found.solve(b.astype(found.dtype)), dtype=found.dtype)
 
 
-def _minres(product: Callable[[Any], Any], b: Any, rtol: float) -> Any:
+def _minres(product: Callable[[Any], Any], b: Any, rtol: Any) -> Any:
     """A Hermitian system is a symmetric one in the real and imaginary parts."""
     flat = numpy.ascontiguousarray(b).view(b.real.dtype)
     real = LinearOperator(
@@ -78,7 +78,7 @@ class _Deflated:
     def _without_images(self, g: Any) -> Any:
         return g - self._mv @ (self._dual @ g)
 
-    def _rest(self, value: Any, g: Any, least_gap: float) -> Any:
+    def _rest(self, value: Any, g: Any, least_gap: Any) -> Any:
         def shifted(z: Any) -> Any:
             z = self._without_vectors(z)
             return self._without_images(self._a @ z - value * (self._m @ z))
