@@ -259,7 +259,8 @@ def test_refactor_reuses_the_ordering(splu_calls):
 
 @either_type
 def test_a_program_outlives_a_solver_that_it_made(splu_calls, kind):
-    A, b = kind(narrow(poisson(5))), numpy.ones(25, "float32")
+    matrix = poisson(5) * (1 + (kind is D))  # the other case's factors may still be alive
+    A, b = kind(narrow(matrix)), numpy.ones(25, "float32")
 
     def march(b):
         solver = factorize(A)
@@ -267,7 +268,7 @@ def test_a_program_outlives_a_solver_that_it_made(splu_calls, kind):
 
     program = jax.jit(march).lower(b).compile()
     gc.collect()
-    assert backward_error(poisson(5) @ poisson(5) @ poisson(5), program(b), b) < 4
+    assert backward_error(matrix @ matrix @ matrix, program(b), b) < 4
     assert len(splu_calls) == 1
 
 

@@ -90,6 +90,8 @@ def _jacobian(call: Call, given: Any) -> tuple[SparseArray, Any]:
         pattern, is_in_doubt, _ = call.detect()
     else:
         pattern, is_in_doubt = call.narrowed(given, (len(y), len(x))), True
+    if is_in_doubt:  # else XLA computes an index anew for each use, and may round each differently
+        push = lax.optimization_barrier(push)
     plan = colour(pattern, "reverse" if is_reverse else "mixed")
     if not is_reverse and plan.rows.max(initial=-1) >= 0 and not _has_reverse_mode(push, x, y):
         plan = colour(pattern, "forward")
