@@ -6,6 +6,7 @@ from ._about import show_config
 from ._dispatch.densify import to_dense
 from ._dispatch.function import explain
 from ._errors import DensifyError, DensifyWarning, DispatchError, FileFormatError
+from ._lift import lift
 from ._namespace.package import finish as _finish
 from ._options import get_options, options, set_options
 from .containers.block import BlockArray, BlockMatrix, blockarray
@@ -31,6 +32,7 @@ __all__ = [
     "get_options",
     "lazy",
     "lib",
+    "lift",
     "linalg",
     "options",
     "set_options",

@@ -92,6 +92,7 @@ from jnpdispatch._errors import DensifyError as DensifyError
 from jnpdispatch._errors import DensifyWarning as DensifyWarning
 from jnpdispatch._errors import DispatchError as DispatchError
 from jnpdispatch._errors import FileFormatError as FileFormatError
+from jnpdispatch._lift import lift as lift
 from jnpdispatch._options import get_options as get_options
 from jnpdispatch._options import options as options
 from jnpdispatch._options import set_options as set_options

@@ -1,10 +1,14 @@
 """The exceptions and warnings that users can catch."""
 
+import contextvars
 import os
 import sys
 import warnings
 
 _PACKAGE_FOLDER = os.path.dirname(__file__) + os.sep
+
+# The step of a lifted program that is being replayed, which the user's traceback does not show.
+origin = contextvars.ContextVar[object]("origin", default=None)
 
 
 class DispatchError(TypeError):
@@ -35,6 +39,11 @@ class FileFormatError(ValueError):
     """A file is truncated, corrupt, or from a newer release."""
 
     __module__ = "jnpdispatch"
+
+
+def with_origin(message: str) -> str:
+    """A message that also says which step of a lifted program it is about, if any."""
+    return message if origin.get() is None else f"{message} It comes from {origin.get()}."
 
 
 def warn_at_caller(warning: Warning) -> None:

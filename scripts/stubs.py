@@ -31,6 +31,7 @@ OWN_NAMES = {
     "jnpdispatch._dispatch.densify": "to_dense",
     "jnpdispatch._dispatch.function": "explain",
     "jnpdispatch._errors": "DensifyError DensifyWarning DispatchError FileFormatError",
+    "jnpdispatch._lift": "lift",
     "jnpdispatch._about": "show_config",
     "jnpdispatch._options": "get_options options set_options",
     "jnpdispatch.containers.block": "BlockArray BlockMatrix blockarray",

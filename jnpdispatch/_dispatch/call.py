@@ -11,7 +11,7 @@ import numpy
 from jax.typing import DTypeLike
 
 from .._catalog import Family, Role, Trait
-from .._errors import DensifyError, DispatchError
+from .._errors import DensifyError, DispatchError, with_origin
 from .._options import get_options
 from . import densify, table
 from .abstract import SIZE_BLIND, for_any_size
@@ -215,7 +215,7 @@ class Call:
 
     def error(self, reason: str, kind: type[Exception] = DispatchError) -> Exception:
         """An exception to raise, whose message names the function and the operands' types."""
-        return kind(f"{self}: {reason}")
+        return kind(with_origin(f"{self}: {reason}"))
 
     def __repr__(self) -> str:
         names = [type(x).__name__ if table.is_container(x) else "Dense" for x in self.operands]

@@ -191,12 +191,16 @@ def explain(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
     """Say which handler ``func(*args, **kwargs)`` takes and why, without running it.
 
     The handlers are listed in the order in which they are tried. One that returns
-    ``NotImplemented`` passes the call to the next.
+    ``NotImplemented`` passes the call to the next. For the result of :func:`lift`, it lists
+    the steps that make a container dense.
     """
+    if explain_lifted := getattr(func, "_explain_lifted", None):
+        return str(explain_lifted(args, kwargs))
     function = function_behind(func)
     if function is None:
         raise TypeError(
-            f"np.explain takes a function of jnpdispatch, such as np.sum, not {func!r}."
+            f"np.explain takes a function of jnpdispatch, such as np.sum or np.lift(f), "
+            f"not {func!r}."
         )
     reasons = []
     if claim := function.claimant(args, kwargs):

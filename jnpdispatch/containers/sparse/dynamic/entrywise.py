@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.extend.core
 import jax.numpy as jnp
-from jax import lax
 
 from jnpdispatch import extend
 
@@ -20,6 +19,15 @@ _DIFFERENT = f"{_WHO}: the arrays must have one pattern"
 _REMEDY = "Put one on the other's with np.sparse.extract, or use an elementwise function."
 
 
+@jax.custom_jvp  # not stop_gradient, which JAX cannot transpose where x is itself a tangent
+def _fill(mask: jax.Array, x: jax.Array) -> jax.Array:
+    first = jnp.where(mask[..., :1], x[..., :1], jnp.ones_like(x[..., :1]))
+    return jnp.where(mask, x, first)
+
+
+_fill.defjvps(None, lambda tangent, _, mask, x: jnp.where(mask, tangent, 0))
+
+
 @kernel()
 def filled(slots: Slots, operands: Sequence[Any]) -> list[jax.Array]:
     """Operands of one shape, whose unused slots repeat the first entry, or are one if none is used.
@@ -30,12 +38,7 @@ def filled(slots: Slots, operands: Sequence[Any]) -> list[jax.Array]:
     mask = slots.mask
     shape = jnp.broadcast_shapes(mask.shape, *(x.shape for x in operands))
 
-    def fill(x: Any) -> jax.Array:
-        x = jnp.broadcast_to(x, shape)
-        first = jnp.where(mask[..., :1], x[..., :1], jnp.ones_like(x[..., :1]))
-        return jnp.where(mask, x, lax.stop_gradient(first))
-
-    return list(map(fill, operands))
+    return [_fill(mask, jnp.broadcast_to(x, shape)) for x in operands]
 
 
 def _combines_slots(jaxpr: Any, given: Iterable[Any], capacity: int) -> bool:

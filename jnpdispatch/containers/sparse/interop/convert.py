@@ -20,17 +20,17 @@ def is_bcoo_or_bcsr(x: object) -> bool:
     return _is_instance(x, "jax.experimental.sparse", "BCOO", "BCSR")
 
 
-def _is_scipy(x: object) -> bool:
+def is_scipy(x: object) -> bool:
     return _is_instance(x, "scipy.sparse", "sparray", "spmatrix")
 
 
 def is_foreign(x: object) -> bool:
-    return _is_scipy(x) or is_bcoo_or_bcsr(x)
+    return is_scipy(x) or is_bcoo_or_bcsr(x)
 
 
 def foreign_entries(x: Any, dtype: DTypeLike | None = None) -> Any:
     """The values, coordinates and shape of another library's sparse matrix, or else None."""
-    if _is_scipy(x):
+    if is_scipy(x):
         x = x.tocoo()
         return x.data if dtype is None else x.data.astype(dtype), x.coords, x.shape
     return bcoo.entries(x) if is_bcoo_or_bcsr(x) else None

@@ -1,7 +1,6 @@
 """Following dependence through a program, its calls, its branches and its loops."""
 
 import functools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,19 +11,20 @@ import numpy
 
 from jnpdispatch import extend
 
-from ..coordinates import Shape
 from . import relations, rounding, rules
-from .programs import evaluate, is_program, is_repeatable
+from .programs import (
+    CALLS,
+    evaluate,
+    is_program,
+    is_repeatable,
+    live_equations,
+    scan_counts,
+    shapes_of,
+)
 from .values import Constant, Value
 
 _MOST_STEPS = 2048  # of a scan that is followed one step at a time
 _MOST_ROUNDS = 64  # of any other loop, before its carry is treated as dense
-_CALLS = {
-    **dict.fromkeys(["jit", "pjit", "checkpoint", "remat2"], "jaxpr"),
-    **dict.fromkeys(
-        ["closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call"], "call_jaxpr"
-    ),
-}
 
 
 def _unite(a: Value, b: Value) -> Value:
@@ -49,19 +49,15 @@ def _any_row(x: Value) -> Value:
     )
 
 
-def _shapes(variables: Sequence[Any]) -> list[Shape]:
-    return [tuple(getattr(x.aval, "shape", ())) for x in variables]
-
-
 def _values(equation: Any, found: Sequence[relations.Relation | None]) -> list[Value]:
     return [
         Value(shape, x if x is not None and x.nnz else None)
-        for shape, x in zip(_shapes(equation.outvars), found, strict=True)
+        for shape, x in zip(shapes_of(equation.outvars), found, strict=True)
     ]
 
 
 def _fits(program: Any, operands: Sequence[Value]) -> bool:
-    return is_program(program) and _shapes(getattr(program, "jaxpr", program).invars) == [
+    return is_program(program) and shapes_of(getattr(program, "jaxpr", program).invars) == [
         x.shape for x in operands
     ]
 
@@ -97,25 +93,17 @@ class Interpreter:
         values = {var: self._given(x, var.aval) for var, x in constants}
         values.update(zip(jaxpr.invars, operands, strict=True))
 
-        def variables(atoms: Sequence[Any]) -> list[Any]:
-            return [x for x in atoms if not isinstance(x, jax.extend.core.Literal)]
-
         def look_up(x: Any) -> Value:
             is_literal = isinstance(x, jax.extend.core.Literal)
             return self._given(x.val, x.aval) if is_literal else values[x]
 
-        needed, steps = set(variables(jaxpr.outvars)), []
         for equation in reversed(jaxpr.eqns):
             if any(isinstance(x.aval, jax.ref.AbstractRef) for x in equation.invars):
                 raise extend.DispatchError(
                     f"{self._who}: cannot follow a jax.Ref, which the primitive "
                     f"{equation.primitive.name} takes. Use x.at[...], or pass pattern=."
                 )
-            if not needed.isdisjoint(equation.outvars):
-                last_used = set(variables(equation.invars)) - needed
-                steps.append((equation, last_used))
-                needed |= last_used
-        for equation, last_used in reversed(steps):
+        for equation, last_used in live_equations(jaxpr, keeps_effects=False):
             results = self._step(equation, list(map(look_up, equation.invars)))
             values.update(zip(equation.outvars, results, strict=True))
             for var in last_used:
@@ -123,8 +111,8 @@ class Interpreter:
         return list(map(look_up, jaxpr.outvars))
 
     def _step(self, equation: Any, operands: list[Value]) -> list[Value]:
-        name, shapes = equation.primitive.name, _shapes(equation.outvars)
-        if _fits(called := equation.params.get(_CALLS.get(name)), operands):
+        name, shapes = equation.primitive.name, shapes_of(equation.outvars)
+        if _fits(called := equation.params.get(CALLS.get(name)), operands):
             return self.run(called, *operands)
         if all(x.depends is None for x in operands):
             constants = [x.constant for x in operands if x.constant]
@@ -159,7 +147,7 @@ class Interpreter:
 
     def _treat_as_dense(self, equation: Any, operands: list[Value]) -> list[Value]:
         self._dense.append(equation.primitive.name)
-        return _values(equation, rules.dense(operands, _shapes(equation.outvars)))
+        return _values(equation, rules.dense(operands, shapes_of(equation.outvars)))
 
     def _evaluate(self, equation: Any, are_rounded: list[bool], *operands: Any) -> list[Any]:
         self._read(equation)
@@ -213,10 +201,7 @@ class Interpreter:
 
     def _follow_scan(self, equation: Any, operands: list[Value]) -> list[Value] | None:
         body, length, reverse = map(equation.params.get, ("jaxpr", "length", "reverse"))
-        # Versions of JAX count the groups in different ways, but only xs and ys gain an axis.
-        shapes = _shapes(equation.outvars)
-        count = sum(map(operator.eq, shapes, _shapes(body.jaxpr.outvars)))
-        first = sum(map(operator.eq, _shapes(equation.invars), _shapes(body.jaxpr.invars))) - count
+        shapes, (first, count) = shapes_of(equation.outvars), scan_counts(equation)
         fixed, carry, xs = operands[:first], operands[first:][:count], operands[first + count :]
         if shapes[:count] != [x.shape for x in carry] or not _fits(
             body, [*fixed, *carry, *(Value(x.shape[1:]) for x in xs)]

@@ -1,0 +1,142 @@
+"""Replaying a program: each step runs as it is, waits, or follows a rule, or else densifies."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.extend.core
+
+from .. import extend
+from .._errors import origin
+from ..containers.sparse.jacobian.programs import live_equations
+from ..extend import namespace as np
+from . import control, elementwise, primitives, rules
+from .pending import (
+    MOST_STEPS,
+    Pending,
+    dense,
+    has_container,
+    has_match,
+    held,
+    is_constant,
+    shape_of,
+)
+from .sampling import as_sparse, has_sparse
+from .step import Step, setting
+from .tracing import trace
+
+_LARGEST_PRODUCT = 2**26  # elements
+_SPREADING = {
+    "iota": ("dtype", "shape", "dimension"),
+    "broadcast_in_dim": ("shape", "broadcast_dimensions"),
+    "transpose": ("permutation",),
+    "dot_general": ("dimension_numbers", "precision", "preferred_element_type"),
+}
+
+
+def replay(program: Any, operands: Sequence[Any], caller: Step | None = None) -> list[Any]:
+    jaxpr = getattr(program, "jaxpr", program)
+    values = dict(zip(jaxpr.constvars, getattr(program, "consts", ()), strict=True))
+    values.update(zip(jaxpr.invars, operands, strict=True))
+
+    def look_up(x: Any) -> Any:
+        return x.val if isinstance(x, jax.extend.core.Literal) else values[x]
+
+    for equation, last_used in live_equations(jaxpr, keeps_effects=True):
+        results = _Replayed(equation, jaxpr, caller).apply(list(map(look_up, equation.invars)))
+        values.update(zip(equation.outvars, results, strict=True))
+        for var in last_used:
+            del values[var]
+    return list(map(look_up, jaxpr.outvars))
+
+
+class _Replayed(Step):
+    def call(self, program: Any, *operands: Any) -> list[Any]:
+        return replay(program, operands, self)
+
+    def lifted(self, f: Callable[..., Any], *args: Any) -> Any:
+        program, operands, rebuild = trace(f, *args)
+        return rebuild(self.call(program, *operands))
+
+    def apply(self, operands: Sequence[Any], may_wait: bool = True) -> list[Any]:
+        if any(map(extend.is_container, operands)):
+            with setting(origin, self):
+                results = self._by_rule(operands, may_wait)
+        elif may_wait and self._waits(operands):
+            results = [Pending(self, operands)]
+        elif self._is_worth_entering(operands):
+            results = self.follow(control.RULES[self.name], operands)
+        else:
+            results = NotImplemented
+        return self.bind(*dense(self, operands)) if results is NotImplemented else results
+
+    def _size(self) -> int:
+        return max((math.prod(getattr(x, "shape", ())) for x in self.avals), default=0)
+
+    def _waits(self, operands: Sequence[Any]) -> bool:
+        """For plain and waiting operands."""
+        steps = sum(x.steps for x in operands if isinstance(x, Pending))
+        if len(self.avals) != 1 or steps >= MOST_STEPS:
+            return False
+        is_known = all(map(is_constant, operands))
+        if primitives.is_elementwise(self):
+            return is_known or elementwise.may_wait(self, operands)
+        if any(map(has_container, operands)):
+            return False
+        if self.name not in _SPREADING:
+            return self.name in rules.PURE and (is_known or any(map(has_match, operands)))
+        if not self.means_only(*_SPREADING[self.name]):
+            return False
+        if self.name == "dot_general":  # read element by element, it is slower unless very sparse
+            (inner, _), (batch, _) = self.params["dimension_numbers"]
+            is_matrix = [len(shape_of(x)) for x in operands] == [2, 2] and len(inner) == 1
+            too_large = self._size() > _LARGEST_PRODUCT
+            return is_matrix and not len(batch) and too_large
+        return is_known or max(map(held, operands)) < self._size()
+
+    def _is_worth_entering(self, operands: Sequence[Any]) -> bool:
+        """Whether the program of a call with no container may give a result that waits."""
+        if self.name not in control.CALLS:
+            return False
+        if any(map(has_container, operands)):
+            return True
+        shardings = *self.params.get("in_shardings", ()), *self.params.get("out_shardings", ())
+        return not any(isinstance(x, jax.sharding.Sharding) for x in shardings) and (
+            all(map(is_constant, operands)) or max(map(held, operands)) < self._size()
+        )
+
+    def _by_rule(self, operands: Sequence[Any], may_wait: bool) -> Any:
+        if self.name in control.RULES:
+            return self.follow(control.RULES[self.name], operands)
+        if not self._size() or any(0 in shape_of(x) for x in operands if extend.is_container(x)):
+            return self._on_nothing(operands)
+        if primitives.is_elementwise(self):
+            found = elementwise.elementwise(self, operands, is_urgent=not may_wait)
+        elif self.name in rules.RULES:
+            given = list(map(as_sparse, operands)) if has_sparse(operands) else operands
+            found = self.follow(rules.RULES[self.name], given)
+        else:
+            return NotImplemented
+        if found is NotImplemented:
+            return found
+        return list(map(self._as_promised, found if type(found) is list else [found], self.avals))
+
+    def _on_nothing(self, operands: Sequence[Any]) -> Any:
+        """Functions refuse some empty arrays that primitives take."""
+        if not self._size() and self.avals and not self.equation.effects:
+            return [jax.numpy.zeros(x.shape, x.dtype) for x in self.avals]
+        is_empty = [extend.is_container(x) and 0 in shape_of(x) for x in operands]
+        if not any(is_empty):
+            return NotImplemented
+        return self.apply(
+            [np.to_dense(x) if e else x for x, e in zip(operands, is_empty, strict=True)]
+        )
+
+    def _as_promised(self, x: Any, aval: Any) -> Any:
+        """Functions widen some dtypes, and a small operand may have left an axis short."""
+        if isinstance(x, Pending) or (is_constant(x) and not isinstance(x, jax.Array)):
+            return x
+        if np.result_type(x) != aval.dtype:
+            x = np.astype(x, aval.dtype)
+        return x if shape_of(x) == aval.shape else np.broadcast_to(x, aval.shape)

@@ -1,0 +1,181 @@
+"""The primitives that rearrange, reduce and multiply, as functions of ours."""
+
+import itertools
+import string
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy
+from jax import lax
+
+from .. import extend
+from ..extend import namespace as np
+from . import indexing
+from .elementwise import small
+from .indexing import along, read
+from .pending import force, shape_of
+from .sampling import has_sparse, zeros_as_sparse
+from .step import Rule, Step
+from .structure import is_portable
+
+Axes = Sequence[int]
+
+
+def _broadcast(step: Step, x: Any, *, shape: Axes, broadcast_dimensions: Axes) -> Any:
+    lengths = dict(zip(broadcast_dimensions, shape_of(x), strict=True))
+    if list(lengths) != sorted(lengths):
+        x = np.transpose(x, tuple(numpy.argsort(broadcast_dimensions).tolist()))
+    ranked = tuple(lengths.get(axis, 1) for axis in range(len(shape)))
+    x = x if ranked == shape_of(x) else np.reshape(x, ranked)
+    return x if ranked == tuple(shape) else np.broadcast_to(x, shape)
+
+
+def _reshape(step: Step, x: Any, *, new_sizes: Axes, dimensions: Axes | None) -> Any:
+    return np.reshape(x if dimensions is None else np.transpose(x, dimensions), new_sizes)
+
+
+def _transpose(step: Step, x: Any, *, permutation: Axes) -> Any:
+    return np.transpose(x) if tuple(permutation) == (1, 0) else np.transpose(x, permutation)
+
+
+def _split(step: Step, x: Any, *, sizes: Axes, axis: int) -> Any:
+    ends = itertools.accumulate(map(int, sizes), initial=0)
+    return [read(x, along(axis, slice(*bounds))) for bounds in itertools.pairwise(ends)]
+
+
+def _unstack(step: Step, x: Any, *, axis: int) -> Any:
+    return [read(x, along(axis, i)) for i in range(len(step.avals))]
+
+
+def _parts(parts: Sequence[Any]) -> list[Any]:
+    """Joined to a sparse array, dense zeros would all be stored."""
+    return list(map(force, map(zeros_as_sparse, parts) if has_sparse(parts) else parts))
+
+
+def _pad(step: Step, x: Any, value: Any, *, padding_config: Sequence[Axes]) -> Any:
+    if not extend.is_container(x) or any(interior for *_, interior in padding_config):
+        return NotImplemented
+    widths = [(max(int(low), 0), max(int(high), 0)) for low, high, _ in padding_config]
+    padded = np.pad(x, widths, constant_values=small(value))
+    starts = [max(-int(low), 0) for low, *_ in padding_config]
+    if shape_of(padded) == (shape := step.avals[0].shape):
+        return padded
+    return read(padded, tuple(slice(a, a + n) for a, n in zip(starts, shape, strict=True)))
+
+
+def _reduction(function: Callable[..., Any], dtype: Any = None) -> Rule:
+    def reduce(step: Step, x: Any, *, axes: Axes, index_dtype: Any = None) -> Any:
+        if dtype is not None and step.avals[0].dtype != dtype:
+            return NotImplemented
+        if len(axes) == len(shape_of(x)):
+            return function(x)
+        return function(x, axis=int(axes[0]) if len(axes) == 1 else tuple(axes))
+
+    return reduce
+
+
+def _cumulative(function: Callable[..., Any]) -> Rule:
+    def accumulate(step: Step, x: Any, *, axis: int, reverse: bool) -> Any:
+        return NotImplemented if reverse else function(x, axis=axis)
+
+    return accumulate
+
+
+def _product(
+    step: Step, *factors: Any, dimension_numbers: Any, precision: Any, preferred_element_type: Any
+) -> Any:
+    dtypes = [x.aval.dtype for x in step.equation.invars]
+    with jax.numpy_dtype_promotion("standard"):
+        dtype = jnp.result_type(*dtypes, step.avals[0].dtype)
+    a, b = (
+        x if found == dtype else np.astype(x, dtype)
+        for x, found in zip(map(force, factors), dtypes, strict=True)
+    )
+    options = {} if precision is None else {"precision": precision}
+    (inner, batch), ranks = dimension_numbers, [len(shape_of(x)) for x in (a, b)]
+    if len(inner[0]) == 1 and not len(batch[0]) and max(ranks) <= 2:
+        return _matrix_product(a, inner[0][0], b, inner[1][0], options)
+    left, right = string.ascii_letters[: ranks[0]], list(string.ascii_letters[-ranks[1] - 1 : -1])
+    for i, j in zip((*inner[0], *batch[0]), (*inner[1], *batch[1]), strict=True):
+        right[j] = left[i]
+    free = [k for k in left if k not in right] + [k for k in right if k not in left]
+    output = "".join([left[i] for i in batch[0]] + free)
+    return np.einsum(f"{left},{''.join(right)}->{output}", a, b, **options)
+
+
+def _matrix_product(a: Any, i: int, b: Any, j: int, options: dict[str, Any]) -> Any:
+    """As ``matmul``, which most types have a rule for, transposing a container only if need be."""
+
+    def turns(a: Any, i: int, b: Any, j: int) -> tuple[bool, bool]:
+        return i != len(shape_of(a)) - 1, j != 0
+
+    def multiply(a: Any, i: int, b: Any, j: int) -> Any:
+        pairs = zip((a, b), turns(a, i, b, j), strict=True)
+        return np.matmul(*(np.transpose(x) if turn else x for x, turn in pairs), **options)
+
+    moved = list(itertools.compress((a, b), turns(a, i, b, j)))
+    if any(map(extend.is_container, moved)) and not all(map(extend.is_container, (a, b))):
+        return np.transpose(multiply(b, j, a, i))
+    return multiply(a, i, b, j)
+
+
+def _unchanged(step: Step, *operands: Any, **hints: Any) -> Any:
+    return list(operands)
+
+
+def _placed(step: Step, *operands: Any, devices: Sequence[Any], **hints: Any) -> Any:
+    """The sharding of a dense array says nothing of a container's leaves."""
+    return [
+        x if device is None or extend.is_container(x) else jax.device_put(force(x), device)
+        for x, device in zip(operands, devices, strict=True)
+    ]
+
+
+def _on_leaves(function: Callable[[Any], Any]) -> Rule:
+    def apply(step: Step, *operands: Any) -> Any:
+        forced = list(map(force, operands))
+        return function(forced) if all(map(is_portable, forced)) else NotImplemented
+
+    return apply
+
+
+# These give a constant on constants, and what they do to a waiting array can wait too.
+PURE: dict[str, Rule] = {
+    "broadcast_in_dim": _broadcast,
+    "reshape": _reshape,
+    "transpose": _transpose,
+    "squeeze": lambda _, x, *, dimensions: np.squeeze(x, dimensions),
+    "rev": lambda _, x, *, dimensions: np.flip(x, dimensions),
+    "tile": lambda _, x, *, reps: np.tile(x, reps),
+    "concatenate": lambda _, *parts, dimension: np.concatenate(_parts(parts), dimension),
+    "stack": lambda _, *parts, axis: np.stack(_parts(parts), axis),
+    "split": _split,
+    "unstack": _unstack,
+    "pad": _pad,
+    "slice": indexing.static_slice,
+    "dynamic_slice": indexing.dynamic_slice,
+    "dynamic_update_slice": indexing.update_slice,
+    "gather": indexing.gather,
+    **dict.fromkeys(indexing.UPDATES, indexing.scatter),
+    "reduce_sum": _reduction(np.sum),
+    "reduce_prod": _reduction(np.prod),
+    "reduce_max": _reduction(np.max),
+    "reduce_min": _reduction(np.min),
+    "reduce_and": _reduction(np.all, bool),
+    "reduce_or": _reduction(np.any, bool),
+    "argmax": _reduction(np.argmax),
+    "argmin": _reduction(np.argmin),
+    "cumsum": _cumulative(np.cumsum),
+    "cumprod": _cumulative(np.cumprod),
+    "copy": _unchanged,
+}
+RULES: dict[str, Rule] = PURE | {
+    "dot_general": _product,
+    "device_put": _placed,
+    "name": _unchanged,
+    "sharding_constraint": _unchanged,
+    "stop_gradient": _on_leaves(lax.stop_gradient),
+    "optimization_barrier": _on_leaves(lax.optimization_barrier),
+}

@@ -1,0 +1,105 @@
+"""One equation of a program: where the user wrote it, and what a rule can do with it."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import contextvars
+import functools
+import inspect
+import os
+import site
+import sysconfig
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.extend.source_info_util
+
+from ..containers.sparse.jacobian.programs import evaluate
+
+T = TypeVar("T")
+
+# It gets the step, the operands by position and the parameters by keyword, and may decline with
+# NotImplemented.
+Rule = Callable[..., Any]
+
+_MOST_FRAMES = 200
+_HINTS = frozenset({"sharding", "out_sharding", "indices_are_sorted", "unique_indices"})
+_OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+@functools.cache
+def _library_folders() -> tuple[str, ...]:
+    installed = sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()
+    return _OUR_FOLDER, os.path.dirname(jax.__file__), "<frozen", *installed
+
+
+@functools.cache
+def _keywords(rule: Rule) -> tuple[frozenset[str], bool]:
+    """The parameters that a rule names, and whether it takes any other."""
+    found = inspect.signature(rule).parameters.values()
+    names = frozenset(p.name for p in found if p.kind is p.KEYWORD_ONLY)
+    return names, any(p.kind is p.VAR_KEYWORD for p in found)
+
+
+@contextlib.contextmanager
+def setting(variable: contextvars.ContextVar[T], value: T) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+class Step(abc.ABC):
+    """An equation of ``jaxpr``, which ``caller`` runs. The interpreter supplies what recurses."""
+
+    def __init__(self, equation: Any, jaxpr: Any, caller: Step | None) -> None:
+        self.equation, self._jaxpr, self._caller = equation, jaxpr, caller
+        self.name: str = equation.primitive.name
+        self.params: dict[str, Any] = equation.params
+        self.avals = [x.aval for x in equation.outvars]
+
+    @abc.abstractmethod
+    def apply(self, operands: Sequence[Any], may_wait: bool = True) -> list[Any]:
+        """The results on operands of any kind. Unless ``may_wait``, none is a ``Pending``."""
+
+    @abc.abstractmethod
+    def call(self, program: Any, *operands: Any) -> list[Any]:
+        """Replay a program that this step holds."""
+
+    @abc.abstractmethod
+    def lifted(self, f: Callable[..., Any], *args: Any) -> Any:
+        """Trace ``f`` and replay it. Its results may be ``Pending``."""
+
+    def bind(self, *operands: Any) -> list[Any]:
+        """The results that JAX gives on plain operands."""
+        return evaluate(self.equation, *operands)
+
+    def means_only(self, *names: str) -> bool:
+        """Whether no other parameter has a say in the values, as one that JAX adds might."""
+        return all(
+            value is None or name in names or name in _HINTS for name, value in self.params.items()
+        )
+
+    def follow(self, rule: Rule, operands: Sequence[Any]) -> Any:
+        """Run a rule, unless the parameters are not those that it was written for."""
+        names, takes_any = _keywords(rule)
+        needed = names - (getattr(rule, "__kwdefaults__", None) or {}).keys()
+        if not (needed <= self.params.keys() and (takes_any or self.means_only(*names))):
+            return NotImplemented
+        return rule(self, *operands, **{k: v for k, v in self.params.items() if k in names})
+
+    def _line(self) -> str:
+        # JAX keeps the program of a jitted function, and with it the lines of its first caller.
+        defined_in = self._jaxpr.debug_info.func_filename or _OUR_FOLDER
+        if self._caller and defined_in.startswith(_library_folders()):
+            return self._caller._line()
+        summary = jax.extend.source_info_util.summarize(self.equation.source_info, _MOST_FRAMES)
+        frames = [x for x in summary.splitlines()[::-1] if not x.startswith(_OUR_FOLDER)]
+        own = [x for x in frames if not x.startswith(_library_folders())]
+        return next(iter(own + frames), "an unknown line")
+
+    def __str__(self) -> str:
+        return f"the primitive {self.name}, at {self._line()}"

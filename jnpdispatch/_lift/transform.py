@@ -1,0 +1,89 @@
+"""``np.lift``, and what ``np.explain`` says of its result."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from .. import extend
+from .._dispatch import policy
+from .._errors import origin
+from .._options import options
+from ..containers.sparse import SparseArray
+from ..containers.sparse.interop.convert import asarray, is_scipy
+from ..extend import namespace as np
+from .interpreter import replay
+from .pending import force
+from .step import setting
+from .tracing import Parted, is_lifted, trace
+
+
+def _plain(x: Any) -> Any:
+    """SciPy's matrices, and their namesakes here, give some functions another meaning."""
+    return asarray(x) if is_scipy(x) or isinstance(x, SparseArray) else x
+
+
+def _result(x: Any) -> Any:
+    return x if extend.is_container(x) else jax.numpy.asarray(force(x))
+
+
+def _run(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    given = f, *args, *kwargs.values()
+    if not any(map(is_lifted, jax.tree.leaves(given, is_lifted))):
+        return f(*args, **kwargs)
+
+    def call(f: Callable[..., Any], *values: Any) -> Any:
+        return f(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
+
+    program, operands, rebuild = trace(call, *given)
+    return rebuild(map(_result, replay(program, list(map(_plain, operands)))))
+
+
+def _explain(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    found: list[str] = []
+
+    def record(x: Any) -> None:
+        found.append(f"{origin.get()}, densifies a {type(x).__name__} of shape {np.shape(x)}")
+
+    def run(containers: list[Any]) -> None:
+        _run(*rest.filled(containers))
+
+    rest = Parted((f, args, kwargs), is_lifted)
+    containers = rest.take(is_lifted)
+    leaves = Parted(containers)
+    arrays = leaves.take(lambda x: isinstance(x, jax.Array))
+    with options(densify="allow", densify_limit=math.inf), setting(policy.witness, record):
+        jax.eval_shape(lambda arrays: run(leaves.filled(arrays)), arrays)
+    name = getattr(f, "__name__", type(f).__name__)
+    lines = dict.fromkeys(found or ["every container keeps its structure"])
+    head = f"np.lift({name})({', '.join(type(x).__name__ for x in containers)})"
+    return "\n".join([head, *(f"  {i}. {line}" for i, line in enumerate(lines, 1))])
+
+
+def lift(f: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a function that was written for ``jax.numpy`` and ``jax.lax`` take containers.
+
+    ``f`` sees each container as an ordinary traced array, as it would under ``jit``. Its program is
+    then replayed on the containers, so results may be containers, and the densify policy holds.
+
+    Args:
+      f: any callable. Containers may be anywhere in the pytrees of its arguments, and in ``f``
+        itself if that is a pytree, such as a model. Everything else is passed on untouched.
+
+    Examples:
+      >>> import jax
+      >>> A = np.sparse.diags([-1.0, 2.0], [0, 1], (10**6, 10**6))
+      >>> np.lift(lambda A: jax.nn.relu(A) + jax.numpy.eye(len(A)))(A)
+      SparseArray(float32[1000000,1000000], nnz=1999999)
+    """
+    if not callable(f):
+        raise TypeError(f"np.lift takes a function, not a {type(f).__name__}. Write np.lift(f)(x).")
+
+    @functools.wraps(f, updated=())
+    def lifted(*args: Any, **kwargs: Any) -> Any:
+        return _run(f, args, kwargs)
+
+    lifted._explain_lifted = functools.partial(_explain, f)  # type: ignore[attr-defined]
+    return lifted

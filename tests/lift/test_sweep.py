@@ -1,0 +1,124 @@
+"""Every call in the docstrings of jax.numpy, lifted, with a sparse argument."""
+
+import collections
+import contextlib
+import doctest
+import functools
+import io
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy
+import pytest
+from jax.experimental import sparse
+
+import jnpdispatch as np
+from tests.helpers import assert_same
+
+MODULES = jnp, jnp.linalg, jnp.fft
+
+
+class Recorder:
+    """A module that notes each call of its functions."""
+
+    def __init__(self, module, calls):
+        self._module, self._calls = module, calls
+
+    def __getattr__(self, name):
+        found = getattr(self._module, name)
+        if found in MODULES[1:]:
+            return Recorder(found, self._calls)
+        if not callable(found) or isinstance(found, type):
+            return found
+
+        def record(*args, **kwargs):
+            self._calls.append((found, args, kwargs))
+            return found(*args, **kwargs)
+
+        return record
+
+
+def is_array(x):
+    is_concrete = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+    return is_concrete and x.ndim > 0 and not jnp.issubdtype(x.dtype, jax.dtypes.extended)
+
+
+def documented_calls(function):
+    """Its calls in its own docstring, each as a function of its first array, and that array."""
+    calls = []
+    names = {"jax": jax, "lax": jax.lax, "np": numpy, "jnp": Recorder(jnp, calls)}
+    test = doctest.DocTestParser().get_doctest(function.__doc__ or "", names, "", None, 0)
+    with contextlib.redirect_stdout(io.StringIO()), numpy.printoptions():
+        doctest.DocTestRunner().run(test, out=len)
+    for called, *arguments in calls:
+        leaves, structure = jax.tree.flatten(arguments)
+        place = next((i for i, x in enumerate(leaves) if is_array(x)), None)
+        if called is function and place is not None:
+            yield functools.partial(call_with, function, structure, leaves, place), leaves[place]
+
+
+def call_with(function, structure, leaves, place, x):
+    args, kwargs = structure.unflatten([*leaves[:place], x, *leaves[place + 1 :]])
+    return function(*args, **kwargs)
+
+
+def outcome(run, expected):
+    try:
+        found = run()
+    except Exception:  # whatever sparsify raises, it is no wrong value
+        return "refused"
+    try:
+        assert_same(found, expected, 1e-4)
+    except AssertionError:
+        return "wrong"
+    return "right"
+
+
+def sweep(functions):
+    ours, theirs = collections.defaultdict(list), collections.Counter()
+    for function in functions:
+        for f, x in documented_calls(function):
+            try:
+                expected = jax.jit(f)(x)
+            except (TypeError, ValueError, IndexError, NotImplementedError):
+                continue  # jit cannot trace it
+            if jax.tree.leaves(expected):
+                lifted = functools.partial(jax.jit(np.lift(f)), np.sparse.asarray(x))
+                ours[outcome(lifted, expected)].append(function.__name__)
+                theirs[outcome(functools.partial(sparsified, f, x), expected)] += 1
+    return ours, theirs
+
+
+def sparsified(f, x):
+    return jax.jit(sparse.sparsify(f))(np.sparse.asarray(x).to_bcoo())
+
+
+def documented_functions():
+    found = (getattr(module, name) for module in MODULES for name in dir(module) if name[0] != "_")
+    return [f for f in dict.fromkeys(filter(callable, found)) if not isinstance(f, type)]
+
+
+@pytest.fixture(autouse=True)
+def _quietly(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with warnings.catch_warnings(action="ignore"):
+        yield
+
+
+def check(functions, least):
+    ours, theirs = sweep(functions)
+    count = sum(map(len, ours.values()))
+    print(f"Of {count} calls: lift {dict(ours) | {'right': len(ours['right'])}}; sparsify {theirs}")
+    assert count >= least and not ours["wrong"]
+    assert len(ours["right"]) >= 0.95 * count and len(ours["right"]) > theirs["right"]
+
+
+def test_some_documented_calls():
+    check(documented_functions()[::16], 25)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("part", range(2))
+def test_all_documented_calls(part):
+    check(documented_functions()[part::2], 300)
