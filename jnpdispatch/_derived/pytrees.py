@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import jax
 
+from . import flax_state
 from .leaves import UnreadableLeaf
 
 T = TypeVar("T")
@@ -23,7 +24,7 @@ def pytree(
     to_bytes: Callable[[Any], bytes] = lambda static: json.dumps(static).encode(),
     from_bytes: Callable[[bytes], Hashable] | None = None,
 ) -> None:
-    """Register a class, and each later subclass, with JAX's transforms and with ``jax.export``.
+    """Register a class, and each later subclass, with JAX's transforms, ``jax.export`` and flax.
 
     JAX puts placeholders, such as ``None`` and shardings, in place of leaves. So ``__init__`` is
     not run to rebuild an instance, and where :func:`batch_shape` refuses a leaf, ``repr`` shows
@@ -49,6 +50,7 @@ def pytree(
             return blank
 
         jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
+        flax_state.register(flax_state.Node(cls, flatten, unflatten, to_bytes, from_bytes))
         if from_bytes is not None:
             with contextlib.suppress(ValueError):  # a class defined twice, as in a notebook
                 jax.export.register_pytree_node_serialization(

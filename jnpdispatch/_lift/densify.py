@@ -10,6 +10,8 @@ from .._dispatch.call import Call
 from .._dispatch.definition import Definition
 from .._errors import origin
 from .._options import options
+from ..containers.block import BlockMatrix
+from ..extend import namespace as np
 from .step import Step, setting
 
 _LIFT = Definition(
@@ -27,15 +29,15 @@ def densified(step: Step, values: Sequence[Any], ignored: type | tuple[()] = ())
     """With no container left. Values of the ``ignored`` type do not count as dense operands."""
 
     def peeled(x: Any) -> Any:
+        if isinstance(x, BlockMatrix) and any(map(table.is_container, x._present())):
+            x = np.block(x)  # which may well be sparse
         while (kind := table.kind_of(type(x))) is not None:
             call = as_call([y for y in values if not isinstance(y, ignored)])
             if kind.materialize is None:
                 remedy = kind.remedy or "Pass materialize= to extend.container."
                 raise call.error(f"this needs a {type(x).__name__} as a dense array. {remedy}")
-            inner = kind.materialize(x) if kind.layer == "collection" else None
-            if not table.is_container(inner):  # else assembling it has kept it compact
-                policy.check_policy(call, x, kind.layer)
-            x = kind.materialize(x) if inner is None else inner
+            policy.check_policy(call, x, kind.layer)
+            x = kind.materialize(x)
         return x
 
     with setting(origin, step):

@@ -5,7 +5,7 @@ lifted in turn. A derivative has the structure of its value. So a result stays a
 the rule cannot reach outside that structure, since what lay outside would be dropped.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,10 +16,11 @@ from jax.custom_derivatives import SymbolicZero
 from .. import extend
 from .._dispatch.table import kind_of
 from .._errors import origin
+from ..containers.block import BlockMatrix
 from ..containers.sparse.jacobian.programs import live_equations, within
 from . import primitives
 from .densify import as_call, densified
-from .pending import Pending, dense, force, is_constant, is_zero
+from .pending import Pending, dense, is_constant, is_zero
 from .step import Step, setting
 from .structure import common_form, conformed, forms_of, is_ours, outline, portable, zeros_of
 from .tracing import is_traced, trace
@@ -69,7 +70,7 @@ class _Call:
     def __init__(self, step: Step, operands: Sequence[Any], program: Any) -> None:
         self.step, self._program = step, program
         self._constants = {i: x for i, x in enumerate(operands) if is_constant(x)}
-        self.leaves: list[Any] = []
+        self._leaves: list[Any] = []
         self._parts: dict[int, tuple[Any, list[int]]] = {}
         seen: dict[int, int] = {}  # arrays that share their indices must be seen to
         for i, x in enumerate(operands):
@@ -78,9 +79,10 @@ class _Call:
                 self._parts[i] = structure, []
                 for leaf in leaves:
                     if _is_inexact(leaf) or id(leaf) not in seen:
-                        seen[id(leaf)] = len(self.leaves)
-                        self.leaves.append(leaf)
+                        seen[id(leaf)] = len(self._leaves)
+                        self._leaves.append(leaf)
                     self._parts[i][1].append(seen[id(leaf)])
+        self.count = len(self._leaves)
         self.forms: list[Any] | None = None  # the results', once JAX has seen them
         self._forwarded: dict[int, int] = {}
 
@@ -97,11 +99,13 @@ class _Call:
 
     def primal(self, *leaves: Any) -> list[Any]:
         results = self.step.call(self._program, *self.operands(leaves))
-        results = [self._kept(x) for x in results]
+        results = list(map(self.kept, results))
         return self.flat(self.fitted(results, self.forms or results), leaves)
 
-    def _kept(self, x: Any) -> Any:
-        """A view's tangent is seldom the same view, and reading one costs no warning."""
+    def kept(self, x: Any) -> Any:
+        """A view's or a lazy array's elements share their leaves, and their derivatives do not."""
+        if isinstance(x, BlockMatrix):
+            return x.map(self.kept)
         kind = kind_of(type(x))
         is_lazy = kind is not None and kind.layer == "lazy"
         return densified(self.step, [x])[0] if is_lazy else portable(self.step, x)
@@ -133,9 +137,11 @@ class _Call:
             raise self.refusal()
         return leaves
 
-    def results(self, leaves: Sequence[Any]) -> list[Any]:
-        """With the operands' own index arrays, where those were passed through."""
-        shared = {i: self.leaves[j] for i, j in self._forwarded.items()}
+    def through(self, function: Callable[..., Any]) -> list[Any]:
+        """The results, with the operands' own index arrays where those were passed through."""
+        given, self._leaves = self._leaves, []  # JAX keeps the rules, which must hold no tracer
+        leaves = function(*given)
+        shared = {i: given[j] for i, j in self._forwarded.items()}
         structure = jax.tree.structure(self.forms)
         return list(structure.unflatten(shared.get(i, x) for i, x in enumerate(leaves)))
 
@@ -194,7 +200,7 @@ def custom_jvp(step: Step, *operands: Any, call_jaxpr: Any, **_: Any) -> Any:
 
     function = jax.custom_jvp(call.primal)
     function.defjvp(rule, symbolic_zeros=True)
-    return call.results(function(*call.leaves))
+    return call.through(function)
 
 
 def _tangent_leaves(call: _Call, x: Any, tangent: Any) -> list[Any]:
@@ -251,7 +257,7 @@ def custom_vjp(step: Step, *operands: Any, call_jaxpr: Any, **_: Any) -> Any:
         numbers = list(call.places([x.perturbed and _is_inexact(x.value) for x in marked]))
         pullback, results = step.lifted(differentiate, operands, numbers)
         pullback = jax.tree.map(lambda x: portable(step, x), pullback, is_leaf=extend.is_container)
-        results = call.fitted(results, call.forms) if call.forms else list(map(force, results))
+        results = call.fitted(results, call.forms) if call.forms else list(map(call.kept, results))
         floats, chosen = [results[i] for i in inexact], {i: operands[i] for i in numbers}
         if any(map(extend.is_container, floats)) and not (
             all(_is_aligned(floats[0], x) for x in (*floats, *chosen.values()))
@@ -275,13 +281,13 @@ def custom_vjp(step: Step, *operands: Any, call_jaxpr: Any, **_: Any) -> Any:
         ]
         (found,) = step.lifted(lambda pullback, given: pullback(given), pullback, given)
         results: dict[int, Any] = {}
-        for i, at in call.places([True] * len(call.leaves)).items():
+        for i, at in call.places([True] * call.count).items():
             if i in found:
                 results.update(
                     zip(at, _cotangent_leaves(step, containers[i], found[i]), strict=True)
                 )
-        return tuple(map(results.get, range(len(call.leaves))))
+        return tuple(map(results.get, range(call.count)))
 
     function = jax.custom_vjp(call.primal)
     function.defvjp(forward, backward, symbolic_zeros=True)
-    return call.results(function(*call.leaves))
+    return call.through(function)

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.extend.core
+import jax.numpy as jnp
 
 from .. import extend
 from .._errors import origin
@@ -16,6 +17,7 @@ from .pending import (
     MOST_STEPS,
     Pending,
     dense,
+    force,
     has_container,
     has_match,
     held,
@@ -85,7 +87,8 @@ class _Replayed(Step):
         if any(map(has_container, operands)):
             return False
         if self.name not in _SPREADING:
-            return self.name in rules.PURE and (is_known or any(map(has_match, operands)))
+            is_plain = self.name in rules.PURE and self.accepts(rules.PURE[self.name])
+            return is_plain and (is_known or any(map(has_match, operands)))
         if not self.means_only(*_SPREADING[self.name]):
             return False
         if self.name == "dot_general":  # read element by element, it is slower unless very sparse
@@ -109,29 +112,23 @@ class _Replayed(Step):
     def _by_rule(self, operands: Sequence[Any], may_wait: bool) -> Any:
         if self.name in control.RULES:
             return self.follow(control.RULES[self.name], operands)
-        if not self._size() or any(0 in shape_of(x) for x in operands if extend.is_container(x)):
-            return self._on_nothing(operands)
-        if primitives.is_elementwise(self):
+        is_elementwise = primitives.is_elementwise(self)
+        if not (is_elementwise or self.name in rules.RULES):
+            return NotImplemented
+        if not self._size():  # functions refuse some empty arrays that primitives take
+            return [jnp.zeros(x.shape, x.dtype) for x in self.avals]
+        if any(0 in shape_of(x) for x in operands if extend.is_container(x)):
+            return self.apply(
+                [x if 0 not in shape_of(x) else np.to_dense(force(x)) for x in operands]
+            )
+        if is_elementwise:
             found = elementwise.elementwise(self, operands, is_urgent=not may_wait)
-        elif self.name in rules.RULES:
+        else:
             given = list(map(as_sparse, operands)) if has_sparse(operands) else operands
             found = self.follow(rules.RULES[self.name], given)
-        else:
-            return NotImplemented
         if found is NotImplemented:
             return found
         return list(map(self._as_promised, found if type(found) is list else [found], self.avals))
-
-    def _on_nothing(self, operands: Sequence[Any]) -> Any:
-        """Functions refuse some empty arrays that primitives take."""
-        if not self._size() and self.avals and not self.equation.effects:
-            return [jax.numpy.zeros(x.shape, x.dtype) for x in self.avals]
-        is_empty = [extend.is_container(x) and 0 in shape_of(x) for x in operands]
-        if not any(is_empty):
-            return NotImplemented
-        return self.apply(
-            [np.to_dense(x) if e else x for x, e in zip(operands, is_empty, strict=True)]
-        )
 
     def _as_promised(self, x: Any, aval: Any) -> Any:
         """Functions widen some dtypes, and a small operand may have left an axis short."""

@@ -31,6 +31,7 @@ from .step import Step
 Shape = tuple[int, ...]
 
 MOST_STEPS = 100  # in one expression, so that reading it needs neither a memo nor a deep stack
+_MOVES = ("transpose", "reshape", "squeeze", "rev", "slice")  # of one number, they give that number
 
 
 class Pending:
@@ -68,19 +69,21 @@ class Pending:
             lengths = dict(zip(step.params["broadcast_dimensions"], cores[0], strict=True))
         elif primitives.is_elementwise(step):
             return jnp.broadcast_shapes(*cores)
+        elif step.name in _MOVES and math.prod(cores[0]) == 1:
+            lengths = {}
         else:
             return self.shape
         return tuple(lengths.get(axis, 1) for axis in range(self.ndim))
 
     def force(self) -> Any:
-        if self._trace != jax.extend.core.get_opaque_trace_state():  # a tracer must not get out
-            return self._compute()
-        if self._value is None:
-            self._value = self._compute()
-        return self._value
-
-    def _compute(self) -> Any:
-        return densified(self.step, self.step.apply(self.operands, may_wait=False))[0]
+        """Its value. One that is a tracer is not kept where it could outlive its trace."""
+        is_at_home = self._trace == jax.extend.core.get_opaque_trace_state()
+        if is_at_home and self._value is not None:
+            return self._value
+        (value,) = densified(self.step, self.step.apply(self.operands, may_wait=False))
+        if is_at_home and not (self.is_constant and isinstance(value, jax.core.Tracer)):
+            self._value = value
+        return value
 
 
 def _are_crossed(a: Any, b: Any) -> bool:
@@ -148,6 +151,8 @@ def compact(x: Any) -> Any:
     if x.step.name == "broadcast_in_dim":
         axes = x.step.params["broadcast_dimensions"]
         return lax.broadcast_in_dim(compact(*x.operands), x.core, axes)
+    if x.step.name in _MOVES:
+        return jnp.reshape(compact(*x.operands), x.core)
     return primitives.on_elements(x.step, list(map(compact, x.operands)))
 
 

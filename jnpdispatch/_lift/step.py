@@ -83,12 +83,16 @@ class Step(abc.ABC):
             value is None or name in names or name in _HINTS for name, value in self.params.items()
         )
 
-    def follow(self, rule: Rule, operands: Sequence[Any]) -> Any:
-        """Run a rule, unless the parameters are not those that it was written for."""
+    def accepts(self, rule: Rule) -> bool:
+        """Whether the parameters are those that a rule was written for."""
         names, takes_any = _keywords(rule)
         needed = names - (getattr(rule, "__kwdefaults__", None) or {}).keys()
-        if not (needed <= self.params.keys() and (takes_any or self.means_only(*names))):
+        return needed <= self.params.keys() and (takes_any or self.means_only(*names))
+
+    def follow(self, rule: Rule, operands: Sequence[Any]) -> Any:
+        if not self.accepts(rule):
             return NotImplemented
+        names, _ = _keywords(rule)
         return rule(self, *operands, **{k: v for k, v in self.params.items() if k in names})
 
     def _line(self) -> str:

@@ -14,11 +14,12 @@ import jax.numpy as jnp
 from .. import extend
 from ..containers.block import BlockMatrix
 from ..containers.sparse import SparseArray
-from ..containers.sparse.dynamic.array import DynamicArray, is_any_sparse, is_dynamic
+from ..containers.sparse.dynamic.array import DynamicArray, is_dynamic
 from ..containers.view import ArrayView, LazyArray
 from ..extend import namespace as np
 from .densify import densified, unreported
 from .pending import Pending, dense, force, is_zero
+from .sampling import has_entries
 from .step import Step
 
 
@@ -70,7 +71,7 @@ def _widened(x: Any, form: Any) -> Any:
     if not extend.is_container(x) or not is_portable(x):
         return None
     if outline(x) != outline(form):
-        if is_dynamic(form) and is_any_sparse(x) and _room(x) <= form.capacity:
+        if is_dynamic(form) and has_entries(x) and _room(x) <= form.capacity:
             x = DynamicArray(x, form.capacity)
         elif _can_add([x, form]):
             x = np.add(zeros_of(form), x)
@@ -100,7 +101,7 @@ def common_form(forms: Sequence[Any], aval: Any) -> Any:
         return present[0] if is_ours(present[0]) or len(present) == len(forms) else plain
 
     def united(*given: Any) -> Any:
-        if any(map(is_dynamic, given)) and all(map(is_any_sparse, given)):
+        if any(map(is_dynamic, given)) and all(map(has_entries, given)):
             wide = DynamicArray(next(filter(is_dynamic, given)), max(map(_room, given)))
         elif _can_add(given):
             wide = functools.reduce(np.add, given)

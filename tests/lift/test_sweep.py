@@ -50,7 +50,8 @@ def documented_calls(function):
     names = {"jax": jax, "lax": jax.lax, "np": numpy, "jnp": Recorder(jnp, calls)}
     test = doctest.DocTestParser().get_doctest(function.__doc__ or "", names, "", None, 0)
     with contextlib.redirect_stdout(io.StringIO()), numpy.printoptions():
-        doctest.DocTestRunner().run(test, out=len)
+        doctest.DocTestRunner().run(test, out=len, clear_globs=False)
+    calls = calls[:]  # a function that an example defines may make more
     for called, *arguments in calls:
         leaves, structure = jax.tree.flatten(arguments)
         place = next((i for i, x in enumerate(leaves) if is_array(x)), None)
@@ -79,19 +80,20 @@ def sweep(functions):
     ours, theirs = collections.defaultdict(list), collections.Counter()
     for function in functions:
         for f, x in documented_calls(function):
+            A = np.sparse.asarray(x)
             try:
-                expected = jax.jit(f)(x)
+                expected = jax.jit(f)(np.to_dense(A))
             except (TypeError, ValueError, IndexError, NotImplementedError):
                 continue  # jit cannot trace it
             if jax.tree.leaves(expected):
-                lifted = functools.partial(jax.jit(np.lift(f)), np.sparse.asarray(x))
+                lifted = functools.partial(jax.jit(np.lift(f)), A)
                 ours[outcome(lifted, expected)].append(function.__name__)
-                theirs[outcome(functools.partial(sparsified, f, x), expected)] += 1
+                theirs[outcome(functools.partial(sparsified, f, A), expected)] += 1
     return ours, theirs
 
 
-def sparsified(f, x):
-    return jax.jit(sparse.sparsify(f))(np.sparse.asarray(x).to_bcoo())
+def sparsified(f, A):
+    return jax.jit(sparse.sparsify(f))(A.to_bcoo())
 
 
 def documented_functions():
