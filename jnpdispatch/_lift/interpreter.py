@@ -1,5 +1,6 @@
 """Replaying a program: each step runs as it is, waits, or follows a rule, or else densifies."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,10 +8,11 @@ from typing import Any
 import jax
 import jax.extend.core
 import jax.numpy as jnp
+from jax.extend.source_info_util import SourceInfo
 
 from .. import extend
 from .._errors import origin
-from ..containers.sparse.jacobian.programs import live_equations
+from ..containers.sparse.jacobian.programs import live_equations, within
 from ..extend import namespace as np
 from . import control, elementwise, primitives, rules
 from .pending import (
@@ -35,9 +37,10 @@ _SPREADING = {
     "transpose": ("permutation",),
     "dot_general": ("dimension_numbers", "precision", "preferred_element_type"),
 }
+_CAN_WAIT = frozenset({"iota", *primitives.ELEMENTWISE, *rules.PURE, *control.CALLS})
 
 
-def replay(program: Any, operands: Sequence[Any], caller: Step | None = None) -> list[Any]:
+def replay(program: Any, operands: Sequence[Any], caller: Step | SourceInfo) -> list[Any]:
     jaxpr = getattr(program, "jaxpr", program)
     values = dict(zip(jaxpr.constvars, getattr(program, "consts", ()), strict=True))
     values.update(zip(jaxpr.invars, operands, strict=True))
@@ -104,9 +107,14 @@ class _Replayed(Step):
             return False
         if any(map(has_container, operands)):
             return True
+        if not (all(map(is_constant, operands)) or max(map(held, operands)) < self._size()):
+            return False
         shardings = *self.params.get("in_shardings", ()), *self.params.get("out_shardings", ())
-        return not any(isinstance(x, jax.sharding.Sharding) for x in shardings) and (
-            all(map(is_constant, operands)) or max(map(held, operands)) < self._size()
+        inner = list(itertools.islice(within(self.equation), MOST_STEPS))
+        return (
+            len(inner) < MOST_STEPS
+            and all(x.primitive.name in _CAN_WAIT for x in inner)
+            and not any(isinstance(x, jax.sharding.Sharding) for x in shardings)
         )
 
     def _by_rule(self, operands: Sequence[Any], may_wait: bool) -> Any:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
-import jax.extend.source_info_util
+from jax.extend.source_info_util import SourceInfo, summarize
 
 from ..containers.sparse.jacobian.programs import evaluate
 
@@ -53,9 +53,9 @@ def setting(variable: contextvars.ContextVar[T], value: T) -> Iterator[None]:
 
 
 class Step(abc.ABC):
-    """An equation of ``jaxpr``, which ``caller`` runs. The interpreter supplies what recurses."""
+    """An equation of ``jaxpr``, which is run by another step or by a line of the user's."""
 
-    def __init__(self, equation: Any, jaxpr: Any, caller: Step | None) -> None:
+    def __init__(self, equation: Any, jaxpr: Any, caller: Step | SourceInfo) -> None:
         self.equation, self._jaxpr, self._caller = equation, jaxpr, caller
         self.name: str = equation.primitive.name
         self.params: dict[str, Any] = equation.params
@@ -95,15 +95,20 @@ class Step(abc.ABC):
         names, _ = _keywords(rule)
         return rule(self, *operands, **{k: v for k, v in self.params.items() if k in names})
 
-    def _line(self) -> str:
-        # JAX keeps the program of a jitted function, and with it the lines of its first caller.
+    def _frames(self) -> Iterator[str]:
+        """The lines that led to it, innermost first."""
+        # JAX keeps a library function's program, and with it the lines of its first caller.
         defined_in = self._jaxpr.debug_info.func_filename or _OUR_FOLDER
-        if self._caller and defined_in.startswith(_library_folders()):
-            return self._caller._line()
-        summary = jax.extend.source_info_util.summarize(self.equation.source_info, _MOST_FRAMES)
-        frames = [x for x in summary.splitlines()[::-1] if not x.startswith(_OUR_FOLDER)]
-        own = [x for x in frames if not x.startswith(_library_folders())]
-        return next(iter(own + frames), "an unknown line")
+        if defined_in.startswith(_OUR_FOLDER) or not defined_in.startswith(_library_folders()):
+            yield from _frames_of(self.equation.source_info)
+        caller = self._caller
+        yield from caller._frames() if isinstance(caller, Step) else _frames_of(caller)
 
     def __str__(self) -> str:
-        return f"the primitive {self.name}, at {self._line()}"
+        own = (x for x in self._frames() if not x.startswith(_library_folders()))
+        installed = (x for x in self._frames() if not x.startswith(_OUR_FOLDER))
+        return f"the primitive {self.name}, at {next(own, None) or next(installed, 'no line')}"
+
+
+def _frames_of(source: SourceInfo) -> list[str]:
+    return summarize(source, _MOST_FRAMES).splitlines()[::-1]

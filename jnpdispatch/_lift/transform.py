@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax.extend import source_info_util
 
 from .. import extend
 from .._dispatch import policy
@@ -38,7 +39,9 @@ def _run(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -
         return f(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
 
     program, operands, rebuild = trace(call, *given)
-    return rebuild(map(_result, replay(program, list(map(_plain, operands)))))
+    return rebuild(
+        map(_result, replay(program, list(map(_plain, operands)), source_info_util.current()))
+    )
 
 
 def _explain(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:

@@ -162,7 +162,7 @@ def test_custom_derivatives_of_other_types(kind, scope):
 @pytest.mark.parametrize("kind", ["sparse", "dynamic"])
 @pytest.mark.parametrize("name", SPILLING)
 def test_a_derivative_that_leaves_the_pattern(name, kind):
-    with pytest.warns(np.DensifyWarning, match="test_control.py"):
+    with pytest.warns(np.DensifyWarning, match="tests.lift"):
         check_gradient(SPILLING[name], of_kind(kind), X)
     with pytest.raises(np.DispatchError, match=r"custom derivative.*np\.to_dense"):
         check_gradient(SPILLING[name], of_kind(kind), X, orders=["grad of jit"])

@@ -112,6 +112,8 @@ def test_the_warning_names_the_primitive_and_the_line():
     assert warning.filename == __file__
     with np.options(densify="raise"), pytest.raises(np.DensifyError, match=f"sort.*py:{line}:"):
         np.lift(jax.jit(lambda A: densifying(A)[0]))(matrix())
+    with pytest.warns(np.DensifyWarning, match=f"primitive sort, at {__file__}"):
+        np.lift(jnp.sort)(matrix())
     with warnings.catch_warnings(action="error"), pytest.raises(np.DensifyWarning) as raised:
         np.cos(matrix())
     assert "primitive" not in str(raised.value)
