@@ -19,6 +19,9 @@ COMMANDS = {
     "tests": ("tests", ["-m", "pytest"], ROOT),
 }
 
+# SCICO pins an older JAX than it needs.
+WITHOUT_DEPENDENCIES = {"tests": "scico==0.0.7"}
+
 
 def main() -> int:
     if sys.version_info < (3, 11):  # noqa: UP036  (this runs before anything has checked)
@@ -38,7 +41,11 @@ def main() -> int:
         or stamp.read_text("utf-8") != wanted
     ):
         print(f"Installing into {folder}. This takes a minute or two, once.", flush=True)
-        if subprocess.call([python, "-m", "pip", "install", "--quiet", "-e", f"{ROOT}[{extra}]"]):
+        install = [python, "-m", "pip", "install", "--quiet"]
+        if subprocess.call([*install, "-e", f"{ROOT}[{extra}]"]):
+            return 1
+        bare = WITHOUT_DEPENDENCIES.get(extra)
+        if bare and subprocess.call([*install, "--no-deps", bare]):
             return 1
         stamp.write_text(wanted, "utf-8")
     return subprocess.call([python, *arguments, *sys.argv[2:]], cwd=directory)

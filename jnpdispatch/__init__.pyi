@@ -77,6 +77,7 @@ from jax.numpy import uint8 as uint8  # type: ignore
 from jax.numpy import unsignedinteger as unsignedinteger  # type: ignore
 from jnpdispatch import extend as extend
 from jnpdispatch import fft as fft
+from jnpdispatch import interop as interop
 from jnpdispatch import lazy as lazy
 from jnpdispatch import lib as lib
 from jnpdispatch import linalg as linalg

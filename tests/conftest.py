@@ -1,4 +1,6 @@
+import importlib
 import os
+import warnings
 from importlib.metadata import version
 
 import jax
@@ -23,6 +25,17 @@ def pytest_configure(config):
     flags += [] if config.option.markexpr == "optimised" else _QUICK_COMPILES
     os.environ.update(XLA_FLAGS=" ".join(flags), JAX_PLATFORMS="cpu")
     jax.config.update("jax_platforms", "cpu")
+
+
+@pytest.fixture
+def scico():
+    """Importing it changes JAX's default precision, which other tests must not see."""
+    with warnings.catch_warnings(action="ignore"):  # about functions that JAX has dropped
+        found = importlib.import_module("scico")
+    for name in "functional", "linop", "loss", "optimize", "solver":
+        importlib.import_module(f"scico.{name}")
+    jax.config.update("jax_default_matmul_precision", None)
+    return found
 
 
 def pytest_runtest_setup(item):

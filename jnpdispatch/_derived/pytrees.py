@@ -21,6 +21,7 @@ def pytree(
     flatten: Callable[[T], tuple[Sequence[Any], Hashable]],
     restore: Callable[[T, Any, Sequence[Any]], None],
     key: Callable[[int], Hashable] = jax.tree_util.FlattenedIndexKey,
+    names: Callable[[Any], Sequence[str] | None] = lambda static: None,
     to_bytes: Callable[[Any], bytes] = lambda static: json.dumps(static).encode(),
     from_bytes: Callable[[bytes], Hashable] | None = None,
 ) -> None:
@@ -36,13 +37,18 @@ def pytree(
       restore: ``restore(blank, static, children)`` sets the fields of an empty instance. It must
         not look at the children.
       key: the entry of a key path for a child's position. Checkpoints hold these, so keep them.
+      names: from the static data, the children's names for key paths, or None to use ``key``.
       to_bytes: serialises the static data for an exported program. By default, as JSON.
       from_bytes: the inverse. Without it, the type cannot be an argument of a serialised export.
     """
 
     def flatten_with_keys(x: T) -> tuple[list[tuple[Hashable, Any]], Hashable]:
         children, static = flatten(x)
-        return [(key(i), child) for i, child in enumerate(children)], static
+        given = names(static)
+        keys = (
+            map(key, range(len(children))) if given is None else map(jax.tree_util.DictKey, given)
+        )
+        return list(zip(keys, children, strict=True)), static
 
     def register(cls: type[T]) -> None:
         def unflatten(static: Hashable, children: Any) -> T:

@@ -70,6 +70,7 @@ class Codec(NamedTuple):
     to_state: Handler
     from_state: Handler
     errors: tuple[type[Exception], ...]
+    when: Callable[[Any], bool] | None
 
 
 def find_class(ref: TypeRef) -> type | None:

@@ -21,6 +21,7 @@ def serializable(
     to_state: Callable[[Any], Any],
     from_state: Callable[[Any], Any],
     errors: tuple[type[Exception], ...] = (ValueError,),
+    when: Callable[[Any], bool] | None = None,
 ) -> None:
     """Let ``np.save``, ``np.savez`` and ``np.load`` handle a container type.
 
@@ -33,22 +34,24 @@ def serializable(
         Files are untrusted, so raise ``ValueError`` for a state that makes no sense.
       errors: the exceptions by which ``from_state`` refuses a state. They become
         ``FileFormatError``, and any other is raised as it is.
+      when: makes this a further name of the type, for the instances that pass the test. An older
+        release then refuses a new kind of state by name, and still reads the rest.
     """
     with table.editing(cls, ("save", "savez")) as draft:
         key = declared(draft, cls)
         for codec in draft.codecs.values():
-            if codec.name == name or codec.ref == key:
+            if codec.name == name or (codec.ref == key and codec.when is when is None):
                 raise RegistrationError(
                     f"{table.type_name(codec.ref)} is already saved under the name {codec.name!r}."
                 )
-        draft.codecs[name] = table.Codec(name, key, to_state, from_state, errors)
+        draft.codecs[name] = table.Codec(name, key, to_state, from_state, errors, when)
 
 
 def _codec_for(value: Any) -> table.Codec:
     snapshot = table.current
     for kind in snapshot.lineage(type(value)):
-        for codec in snapshot.codecs.values():
-            if codec.ref == kind.ref:
+        for codec in sorted(snapshot.codecs.values(), key=lambda codec: codec.when is None):
+            if codec.ref == kind.ref and (codec.when is None or codec.when(value)):
                 return codec
     raise DispatchError(
         f"np.save({type(value).__name__}): this type cannot be saved. Register it with "

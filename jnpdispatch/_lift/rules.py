@@ -93,7 +93,9 @@ def _product(
         x if found == dtype else np.astype(x, dtype)
         for x, found in zip(map(force, factors), dtypes, strict=True)
     )
-    options = {} if precision is None else {"precision": precision}
+    # Importing SCICO sets this default, and a simple rule takes no keywords.
+    is_implied = precision is None or jax.config.jax_default_matmul_precision == "highest"  # type: ignore[attr-defined]
+    options = {} if is_implied else {"precision": precision}
     (inner, batch), ranks = dimension_numbers, [len(shape_of(x)) for x in (a, b)]
     if len(inner[0]) == 1 and not len(batch[0]) and max(ranks) <= 2:
         return _matrix_product(a, inner[0][0], b, inner[1][0], options)

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy
 
 from .. import extend
 from ..containers.block import BlockMatrix
@@ -22,6 +23,8 @@ from .pending import Pending, dense, force, is_zero
 from .sampling import has_entries
 from .step import Step
 
+_PLAIN = jax.Array, jax.ShapeDtypeStruct, numpy.ndarray, numpy.generic, int, float, complex
+
 
 def is_ours(x: Any) -> bool:
     """Whether it is linear in its values, and takes a leading axis of its leaves as its own.
@@ -29,13 +32,13 @@ def is_ours(x: Any) -> bool:
     Neither can be assumed of another type: think of a matrix that is kept as two factors.
     """
     if isinstance(x, BlockMatrix):
-        return all(is_ours(b) or not extend.is_container(b) for row in x.blocks for b in row)
+        return all(is_ours(block) or isinstance(block, _PLAIN) for block in x._present())
     return isinstance(x, SparseArray | DynamicArray | ArrayView | LazyArray)
 
 
 def is_portable(x: Any) -> bool:
     """Whether JAX can pass it in and out of a transform."""
-    return not any(map(extend.is_container, jax.tree.leaves(x)))
+    return not extend.is_container(x) or all(isinstance(y, _PLAIN) for y in jax.tree.leaves(x))
 
 
 def portable(step: Step, x: Any) -> Any:

@@ -12,7 +12,7 @@ from .mirrored import np
 from .modules import export
 
 # Imported on first use: they are slow to import, or rarely needed.
-_ON_DEMAND = ("nn", "random", "scipy", "testing")
+_ON_DEMAND = ("interop", "nn", "random", "scipy", "testing")
 _ARRAY_API = ("__array_api_version__", "__array_namespace_info__")
 
 

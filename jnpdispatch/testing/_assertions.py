@@ -42,6 +42,8 @@ def _compare(check: Callable[..., None], actual: Any, desired: Any, where: str) 
         )
         counts = [len(x) for x in pair if isinstance(x, BlockArray)]
         require(counts[0] == counts[-1], f"Block counts differ: {counts[0]} and {counts[-1]}")
+        names = [x.names for x in pair if isinstance(x, BlockArray) and x._labels is not None]
+        require(len(set(names)) < 2, f"Block names differ: {' and '.join(map(str, names))}")
         for i in range(counts[0]):
             left, right = (x[i] if isinstance(x, BlockArray) else x for x in pair)
             # Only a scalar that stands for the whole is broadcast, not a scalar block.

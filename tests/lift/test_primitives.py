@@ -66,7 +66,7 @@ DENSE = {
     "traced window": lambda A: lax.dynamic_slice(A, (jnp.argmax(A @ X), 1), (2, 1)),
     "empty": lambda A: (jnp.max(A[:0], 0, initial=-1), jnp.concatenate([A[:0], A]), A[:, :0].T),
 }
-KINDS = "sparse dynamic view windows lazy blocks bcoo factored".split()
+KINDS = ["sparse", "dynamic", "view", "windows", "lazy", "blocks", "bcoo", "factored"]
 
 
 @pytest.mark.parametrize("name", STAYS_SPARSE | ONLY_STATIC)

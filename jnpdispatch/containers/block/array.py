@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, overload
 
@@ -13,11 +12,20 @@ import numpy
 from jnpdispatch import extend
 from jnpdispatch.extend import namespace as np
 
+from . import labels
 from .structure import abbreviate, as_block, in_order, listed, on_one_device, positions, summarize
 
 
 def _flat_vector(x: BlockArray) -> Any:
     return np.concatenate(on_one_device([np.ravel(np.to_dense(block)) for block in x.blocks]))
+
+
+class _Names:
+    """The blocks' names, or None."""
+
+    # Not a property, which would stop a subclass from storing a field of this name.
+    def __get__(self, x: BlockArray | None, _: type) -> Any:
+        return self if x is None else labels.names_of(x._labels)
 
 
 @extend.container(
@@ -30,6 +38,7 @@ class BlockArray(extend.Operators):
 
     Args:
       blocks: at least one array, nested list, scalar or container. Shapes and dtypes may differ.
+        A dict gives named blocks, in its order.
 
     Examples:
       >>> x = np.BlockArray([np.ones((2, 3)), np.arange(4.0)])
@@ -37,13 +46,20 @@ class BlockArray(extend.Operators):
       ((2, 3), (4,))
       >>> float(np.sum(2 * x))
       24.0
+      >>> np.sqrt(np.BlockArray({"u": [4.0, 9.0], "p": 1.0}))["u"].tolist()
+      [2.0, 3.0]
     """
 
     __module__ = "jnpdispatch"
-    __slots__ = ("_blocks",)
+    __slots__ = ("_blocks", "_labels")
     _blocks: tuple[Any, ...]
+    _labels: labels.Labels
+    names = _Names()
 
-    def __init__(self, blocks: Iterable[Any]) -> None:
+    def __init__(self, blocks: Iterable[Any] | Mapping[str, Any]) -> None:
+        self._labels = blocks._labels if isinstance(blocks, BlockArray) else None
+        if isinstance(blocks, Mapping):
+            self._labels, blocks = labels.checked_names(blocks), blocks.values()
         self._blocks = tuple(map(as_block, in_order(blocks, "BlockArray")))
         if not self._blocks:
             raise ValueError("A BlockArray needs at least one block.")
@@ -55,16 +71,53 @@ class BlockArray(extend.Operators):
             self._blocks = tuple(jnp.asarray(b) if isinstance(b, int) else b for b in self._blocks)
 
     @classmethod
-    def _unflatten(cls, _: None, blocks: Iterable[Any]) -> Self:
+    def _unflatten(cls, static: labels.Labels, blocks: Iterable[Any]) -> Self:
         new = object.__new__(cls)
-        new._blocks = tuple(blocks)
+        new._labels, new._blocks = static, tuple(blocks)
         return new
 
-    def _restore(self, _: None, blocks: Sequence[Any]) -> None:
-        self._blocks = tuple(blocks)
+    def _restore(self, static: labels.Labels, blocks: Sequence[Any]) -> None:
+        self._labels, self._blocks = static, tuple(blocks)
 
     def _like(self, blocks: Iterable[Any]) -> Self:
-        return self._unflatten(None, blocks)
+        return self._unflatten(self._labels, blocks)
+
+    @classmethod
+    def from_tree(cls, tree: Any) -> Self:
+        """Make one vector of a pytree of arrays and containers, such as a model's parameters.
+
+        The blocks are its leaves, in JAX's order, and their names are its key paths. Results of
+        functions remember the tree, and :meth:`to_tree` gives it back.
+        """
+        leaves, structure = jax.tree.flatten(tree, is_leaf=extend.is_container)
+        blocks = [jnp.asarray(x) if isinstance(x, int) else as_block(x) for x in leaves]
+        for block in blocks:
+            if not (hasattr(block, "shape") or extend.is_container(block)):
+                raise TypeError(
+                    f"BlockArray.from_tree: a {type(block).__name__} is no array. Filter the tree "
+                    "first, as equinox.filter(model, equinox.is_array) does."
+                )
+        return cls._unflatten(labels.Tree(structure), BlockArray(blocks).blocks)
+
+    def to_tree(self) -> Any:
+        """The pytree that :meth:`from_tree` took, with these blocks. Else a dict, or a list."""
+        if labels.is_tree(self._labels):
+            return self._labels.structure.unflatten(self._blocks)
+        return list(self._blocks) if self._labels is None else self.to_dict()
+
+    def to_dict(self) -> dict[str, Any]:
+        """The blocks by name, in order."""
+        if (names := labels.names_of(self._labels)) is None:
+            raise ValueError("BlockArray.to_dict: these blocks have no names. Use x.blocks.")
+        return dict(zip(names, self._blocks, strict=True))
+
+    def _positions(self, index: Any) -> int | range:
+        if not isinstance(index, str):
+            return positions(index, len(self), "BlockArray")
+        if index not in (names := labels.names_of(self._labels) or ()):
+            known = f"Its names are {names}" if names else "Make it from a dict to name its blocks"
+            raise KeyError(f"This BlockArray has no block {index!r}. {known}.")
+        return names.index(index)
 
     @property
     def blocks(self) -> tuple[Any, ...]:
@@ -110,7 +163,7 @@ class BlockArray(extend.Operators):
 
     @property
     def at(self) -> Any:
-        """Functional updates of whole blocks, as in ``x.at[i].set(block)``."""
+        """Functional updates, of blocks as in ``x.at[i].set(b)``, or under a mask."""
         return super().at
 
     def map(self, f: Callable[..., Any], *others: Any) -> Self:
@@ -120,8 +173,12 @@ class BlockArray(extend.Operators):
                 raise ValueError(
                     f"BlockArray.map: the block counts differ ({len(self)} and {len(other)})."
                 )
+        named = [x._labels for x in (self, *others) if isinstance(x, BlockArray)]
+        if problem := labels.conflict(named):
+            raise ValueError(f"BlockArray.map: {problem}")
         columns = [o.blocks if isinstance(o, BlockArray) else [o] * len(self) for o in others]
-        return self._like(np.asarray(f(*row)) for row in zip(self._blocks, *columns, strict=True))
+        rows = zip(self._blocks, *columns, strict=True)
+        return self._unflatten(labels.common(named), (np.asarray(f(*row)) for row in rows))
 
     def __len__(self) -> int:
         return len(self._blocks)
@@ -132,25 +189,47 @@ class BlockArray(extend.Operators):
     @overload
     def __getitem__(self, index: slice) -> Self: ...
     @overload
-    def __getitem__(self, index: int | numpy.integer[Any]) -> Any: ...
+    def __getitem__(self, index: int | numpy.integer[Any] | str | BlockArray) -> Any: ...
     def __getitem__(self, index: Any) -> Any:
-        chosen = positions(index, len(self), "BlockArray")
+        if is_mask(index):
+            return extend.getitem(self, index)
+        chosen = self._positions(index)
         if isinstance(chosen, int):
             return self._blocks[chosen]
-        return self._like(self._blocks[i] for i in chosen)
+        is_whole = self._labels is None or chosen == range(len(self))
+        kept = self._labels if is_whole else tuple(self.to_dict())[index]
+        return self._unflatten(kept, self._blocks[index])
+
+    def __contains__(self, value: Any) -> bool:
+        if isinstance(value, str):
+            return value in (labels.names_of(self._labels) or ())
+        return super().__contains__(value)
 
     def __reduce__(self) -> Any:
-        return self._unflatten, (None, self._blocks)
+        return self._unflatten, (self._labels, self._blocks)
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}([{abbreviate(self._blocks, summarize)}])"
+        if self._labels is None:
+            return f"{type(self).__name__}([{abbreviate(self._blocks, summarize)}])"
+        items = abbreviate([*self.to_dict().items()], lambda x: f"{x[0]!r}: {summarize(x[1])}")
+        return f"{type(self).__name__}({{{items}}})"
+
+    def _values_text(self) -> str:
+        if self._labels is None:
+            return listed(type(self).__name__, self._blocks)
+        items = (f"{name!r}: {block}" for name, block in self.to_dict().items())
+        return listed(type(self).__name__, items, "{}")
 
     def __str__(self) -> str:
-        return extend.show_values(self, functools.partial(listed, type(self).__name__))
+        return extend.show_values(self, BlockArray._values_text)
 
 
-def blockarray(blocks: Iterable[Any]) -> BlockArray:
-    """Make a :class:`BlockArray`."""
+def is_mask(index: object) -> bool:
+    return isinstance(index, BlockArray) and index.dtype == bool
+
+
+def blockarray(blocks: Iterable[Any] | Mapping[str, Any]) -> BlockArray:
+    """Make a :class:`BlockArray`. A dict gives named blocks."""
     return BlockArray(blocks)
 
 
@@ -158,13 +237,21 @@ def _from_state(blocks: list[Any]) -> BlockArray:
     return BlockArray(map(np.asarray, in_order(blocks, "BlockArray")))
 
 
+def _from_named_state(state: dict[str, Any]) -> BlockArray:
+    static, blocks = labels.from_state(state), _from_state(state["blocks"]).blocks
+    if len(labels.names_of(static) or ()) != len(blocks):
+        raise ValueError("it has not one name for each block")
+    return BlockArray._unflatten(static, blocks)
+
+
 extend.pytree(
     BlockArray,
-    flatten=lambda x: (x._blocks, None),
+    flatten=lambda x: (x._blocks, x._labels),
     restore=BlockArray._restore,
     key=jax.tree_util.SequenceKey,
-    to_bytes=lambda _: b"",
-    from_bytes=lambda _: None,
+    names=labels.names_of,
+    to_bytes=labels.to_bytes,
+    from_bytes=labels.from_bytes,
 )
 extend.serializable(
     BlockArray,
@@ -172,4 +259,12 @@ extend.serializable(
     to_state=lambda x: x.blocks,
     from_state=_from_state,
     errors=(TypeError, ValueError, OverflowError),
+)
+extend.serializable(
+    BlockArray,
+    "NamedBlockArray",
+    to_state=lambda x: labels.to_state(x._labels) | {"blocks": x.blocks},
+    from_state=_from_named_state,
+    errors=(LookupError, TypeError, ValueError, OverflowError),
+    when=lambda x: x._labels is not None,
 )

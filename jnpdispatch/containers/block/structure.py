@@ -28,9 +28,15 @@ def as_block(value: Any) -> Any:
     return np.asarray(value) if isinstance(value, (*_NUMBERS, list, tuple, range)) else value
 
 
+def is_operator(block: object) -> bool:
+    """Whether it has only products, as a ``LinearOperator`` or a preconditioner has."""
+    return hasattr(block, "matvec") and hasattr(block, "shape") and not extend.is_container(block)
+
+
 def summarize(block: Any) -> str:
     """A few characters that tell a block's type, dtype and shape."""
-    if extend.is_container(block) or not hasattr(block, "shape") or not hasattr(block, "dtype"):
+    is_array = hasattr(block, "shape") and hasattr(block, "dtype") and not is_operator(block)
+    if extend.is_container(block) or not is_array:
         return repr(block)
     return f"{block.dtype}[{','.join(map(str, block.shape))}]"
 
@@ -41,10 +47,11 @@ def abbreviate(items: Sequence[T], show: Callable[[T], str]) -> str:
     return ", ".join([*map(show, items[:3]), f"... {len(items) - 4} more", show(items[-1])])
 
 
-def listed(name: str, blocks: Iterable[Any]) -> str:
+def listed(name: str, blocks: Iterable[Any], brackets: str = "[]") -> str:
     """``name([...])``, with the values of each block on lines of their own."""
     indent = "\n" + " " * (len(name) + 2)
-    return f"{name}([" + ",\n".join(map(str, blocks)).replace("\n", indent) + "])"
+    lines = ",\n".join(map(str, blocks)).replace("\n", indent)
+    return f"{name}({brackets[0]}{lines}{brackets[1]})"
 
 
 def in_order(blocks: Iterable[T], who: str) -> Iterable[T]:

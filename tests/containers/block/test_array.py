@@ -39,7 +39,7 @@ def test_indexing_and_updates(x):
     assert x.at[1].add(1)[1].tolist() == [6, 7, 8]
     assert_array_equal(x.at[:].set(0.0), 0 * x)
     assert_array_equal(x.map(np.add, x), 2 * x)
-    for index in np.argmax(x), (0, 1), True, x > 0:
+    for index in np.argmax(x), (0, 1), True, x:
         with pytest.raises(TypeError, match=r"np\.ravel"):
             x[index]
     with pytest.raises(IndexError):

@@ -15,9 +15,15 @@ from jnpdispatch import extend
 from jnpdispatch.extend import namespace as np
 
 from ..array import BlockArray
-from ..structure import abbreviate, as_block, in_order, summarize
+from ..structure import abbreviate, as_block, in_order, is_operator, summarize
+from .jacobian import as_grid
 
 Sizes = tuple[int, ...]
+
+ONLY_PRODUCTS = (
+    "a block is a linear operator, so it has only products, a transpose and iterative solves. For "
+    "sums and scaling, use aslinearoperator(M) of jnpdispatch.scipy.sparse.linalg."
+)
 
 
 def spans(sizes: Sizes) -> list[slice]:
@@ -46,6 +52,8 @@ def _zeros_like(like: Any, dtype: Any, shape: tuple[int, ...]) -> Any:
 
 def assemble(matrix: BlockMatrix) -> Any:
     """One matrix, which is sparse if any block is."""
+    if matrix._has_operators:
+        raise extend.DispatchError(f"This BlockMatrix cannot be assembled: {ONLY_PRODUCTS}")
     grid = [list(row) for row in matrix.blocks]
     like = next((block for row in grid for block in row if block is not None), None)
     if like is None:
@@ -60,7 +68,12 @@ def assemble(matrix: BlockMatrix) -> Any:
 
 
 def _to_dense(matrix: BlockMatrix) -> Any:
-    return assemble(matrix.map(np.to_dense))
+    def dense(block: Any) -> Any:
+        if is_operator(block):
+            block = block @ jnp.eye(block.shape[1], dtype=matrix.dtype)
+        return np.to_dense(block)
+
+    return assemble(matrix.map(dense))
 
 
 @extend.container(
@@ -71,7 +84,8 @@ class BlockMatrix(extend.Operators):
 
     Args:
       blocks: rows of matrices of any container type. ``None`` is a zero block. Leading axes,
-        which must be the same in every block, are batch axes.
+        which must be the same in every block, are batch axes. With a ``LinearOperator`` as a
+        block, the matrix has only products, a transpose and iterative solves.
 
     Examples:
       >>> M = np.BlockMatrix([[np.eye(2), np.ones((2, 1))], [np.ones((1, 2)), None]])
@@ -94,9 +108,9 @@ class BlockMatrix(extend.Operators):
             raise TypeError(
                 "A BlockMatrix's blocks must be matrices, and a BlockArray is a vector."
             )
-        shapes = [[None if b is None else np.shape(b) for b in row] for row in self._grid]
+        shapes = [[None if b is None else _shape(b) for b in row] for row in self._grid]
         self._sizes = extend.grid_sizes(shapes, "BlockMatrix")
-        if len(batches := {np.shape(block)[:-2] for block in present}) > 1:
+        if len(batches := {_shape(block)[:-2] for block in present}) > 1:
             raise ValueError(f"BlockMatrix: the blocks' batch axes differ: {sorted(batches)}.")
 
     @classmethod
@@ -107,6 +121,10 @@ class BlockMatrix(extend.Operators):
 
     def _present(self) -> list[Any]:
         return [block for row in self._grid for block in row if block is not None]
+
+    @property
+    def _has_operators(self) -> bool:
+        return any(map(is_operator, self._present()))
 
     def _restore(self, sizes: tuple[Sizes, Sizes], blocks: Sequence[Any]) -> None:
         width = len(sizes[1])
@@ -135,6 +153,19 @@ class BlockMatrix(extend.Operators):
         )
         grid = [[piece(r, c) for c in spans(widths)] for r in spans(heights)]
         return cls._from_grid(grid, heights, widths)
+
+    @classmethod
+    def from_jacobian(cls, jacobian: Any, like: Any) -> Self:
+        """The matrix of what ``jax.jacfwd``, ``jax.jacrev`` or ``jax.hessian`` returns.
+
+        Args:
+          jacobian: their nested result. Each block of the function's value gives a block row.
+          like: the argument that was differentiated in: a ``BlockArray``, or any pytree of arrays.
+            Each of its blocks gives a block column, with the elements in row-major order.
+        """
+        grid, sizes = as_grid(jacobian, like)
+        matrix = cls(grid)
+        return matrix if sizes == tuple(map(list, matrix._sizes)) else cls.partition(matrix, sizes)
 
     def _region(self, rows: slice, columns: slice) -> Any:
         """The elements in a range as one block, or None if they are all in zero blocks."""
@@ -203,7 +234,8 @@ class BlockMatrix(extend.Operators):
     @property
     def dtype(self) -> Any:
         """The dtype of the whole matrix."""
-        return np.result_type(*self._present() or [float])
+        blocks = [(b.dtype or float) if is_operator(b) else b for b in self._present()]
+        return np.result_type(*blocks or [float])
 
     def map(self, f: Callable[[Any], Any]) -> Self:
         """Apply a function that keeps a block's shape to each block that is not ``None``."""

@@ -9,7 +9,8 @@ from jnpdispatch.extend import namespace as np
 
 from ..array import BlockArray
 from .array import BlockMatrix, assemble
-from .rules import add_up, as_blocks, check_sizes, like_operand, rule
+from .rules import add_up, rule
+from .vectors import as_blocks, check_sizes, joined, like_operand
 
 
 def _adjoint(block: Any) -> Any:
@@ -81,7 +82,7 @@ def solve_triangular(call: Call) -> Any:
         solved[i] = np.linalg.solve_triangular(
             diagonal, rest, lower=lower, unit_diagonal=call.options.unit_diagonal
         )
-    return like_operand(solved, b)
+    return like_operand(solved, b, matrix.row_sizes)
 
 
 @rule("linalg.solve", note="assembled first, into a sparse matrix if any block is sparse.")
@@ -89,8 +90,5 @@ def solve(call: Call) -> Any:
     matrix, b = call.operands
     if not _check_right_side(call) or not isinstance(b, BlockArray):
         return call.map(assemble)
-    pieces = as_blocks(call, b, matrix.row_sizes, "row")
-    stacked = like_operand(pieces, pieces[0])
-    return b._like(
-        as_blocks(call, np.linalg.solve(assemble(matrix), stacked), matrix.column_sizes, "column")
-    )
+    x = np.linalg.solve(assemble(matrix), joined(as_blocks(call, b, matrix.row_sizes, "row")))
+    return like_operand(as_blocks(call, x, matrix.column_sizes, "column"), b, matrix.row_sizes)

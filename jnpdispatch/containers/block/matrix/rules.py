@@ -15,16 +15,24 @@ from jnpdispatch.extend import namespace as np
 
 from ..array import BlockArray
 from ..rules.mapping import Rule
-from ..structure import positions, updated_block
-from .array import BlockMatrix, Sizes, assemble, spans
+from ..structure import is_operator, positions, updated_block
+from .array import ONLY_PRODUCTS, BlockMatrix, assemble
+from .vectors import as_blocks, check_sizes, is_one_vector, like_operand
 
 
-def rule(*targets: object, **options: Any) -> Callable[[Rule], Rule]:
+def _refuse_operators(call: Call) -> None:
+    if any(isinstance(x, BlockMatrix) and x._has_operators for x in call.operands):
+        raise call.error(ONLY_PRODUCTS)
+
+
+def rule(*targets: object, takes_operators: bool = False, **options: Any) -> Callable[[Rule], Rule]:
     """Register a rule. Its zeros and slice bounds are not data that the user has to move."""
 
     def register(handler: Rule) -> Rule:
         @functools.wraps(handler)
         def run(call: Call) -> Any:
+            if not (takes_operators or call.has_default):
+                _refuse_operators(call)
             if any(isinstance(x, numpy.ndarray) for x in call.operands):
                 return handler(call)
             with jax.transfer_guard_host_to_device("allow"):
@@ -39,17 +47,6 @@ def add_up(terms: Iterable[Any]) -> Any:
     """A sum in which None is zero."""
     present = [term for term in terms if term is not None]
     return functools.reduce(np.add, present) if present else None
-
-
-def check_sizes(call: Call, left: Sizes, right: Sizes, what: str) -> None:
-    """Raise if two partitions differ, naming the first block row or column that does."""
-    for i, (a, b) in enumerate(itertools.zip_longest(left, right)):
-        if a != b:
-            raise call.error(
-                f"the blocks do not line up at {what} {i}: the sizes are {left} and {right}. "
-                "Re-partition one side with BlockMatrix.partition or np.reshape.",
-                ValueError,
-            )
 
 
 def _zero_block(matrix: BlockMatrix, i: int, j: int) -> Any:
@@ -86,7 +83,7 @@ def _subgrid(matrix: BlockMatrix, rows: Any, columns: Any) -> BlockMatrix:
     )
 
 
-@rule(extend.getitem, note="indexed in blocks.")
+@rule(extend.getitem, takes_operators=True, note="indexed in blocks.")
 def get_blocks(call: Call) -> Any:
     matrix, rows, columns = _chosen(call)
     if isinstance(rows, int) and isinstance(columns, int):
@@ -193,14 +190,20 @@ def elementwise(call: Call) -> Any:
     return like._from_grid(grid, like.row_sizes, like.column_sizes)
 
 
-@rule("transpose", note="the grid and each block are transposed.")
+@rule("transpose", takes_operators=True, note="the grid and each block are transposed.")
 def transpose(call: Call) -> Any:
     (matrix,), axes = call.operands, call.options.axes
     ndim = call.abstract().ndim
     order = [axis % ndim for axis in (range(ndim)[::-1] if axes is None else axes)]
     if order != [*range(ndim - 2), ndim - 1, ndim - 2]:
         return matrix if order == sorted(order) else NotImplemented
-    grid = zip(*matrix.map(np.matrix_transpose).blocks, strict=True)
+
+    def transposed(block: Any) -> Any:
+        if is_operator(block) and not hasattr(block, "T"):
+            raise call.error(f"{block!r} has no transpose. Wrap it in aslinearoperator.")
+        return block.T if is_operator(block) else np.matrix_transpose(block)
+
+    grid = zip(*matrix.map(transposed).blocks, strict=True)
     return matrix._from_grid(grid, matrix.column_sizes, matrix.row_sizes)
 
 
@@ -265,25 +268,7 @@ def reduce(call: Call) -> Any:
     return np.reshape(whole, result.shape).astype(result.dtype)
 
 
-def as_blocks(call: Call, x: Any, sizes: Sizes, what: str) -> list[Any]:
-    """A BlockArray's blocks, or a plain vector's or matrix's rows, in pieces of these sizes."""
-    if isinstance(x, BlockArray):
-        flat = [np.ravel(b) if isinstance(b, BlockArray) or not np.ndim(b) else b for b in x.blocks]
-        check_sizes(call, sizes, tuple(np.shape(b)[-min(2, np.ndim(b))] for b in flat), what)
-        return flat
-    return [x[span] if np.ndim(x) == 1 else x[..., span, :] for span in spans(sizes)]
-
-
-def like_operand(blocks: list[Any], x: Any) -> Any:
-    """The inverse of ``as_blocks``."""
-    return (
-        x._like(blocks)
-        if isinstance(x, BlockArray)
-        else np.concatenate(blocks, -min(2, np.ndim(x)))
-    )
-
-
-@rule("matmul", "dot", note="multiplies blocks, and skips zero blocks.")
+@rule("matmul", "dot", takes_operators=True, note="multiplies blocks, and skips zero blocks.")
 def product(call: Call) -> Any:
     a, b = call.operands
     ranks = [1 if isinstance(x, BlockArray) else np.ndim(x) for x in (a, b)]
@@ -292,9 +277,12 @@ def product(call: Call) -> Any:
     options = {k: v for k, v in call.kwargs.items() if k not in call.operand_names}
 
     def times(left: Any, right: Any) -> Any:
-        return None if left is None or right is None else np.matmul(left, right, **options)
+        if left is None or right is None:
+            return None
+        return left @ right if is_operator(left) else np.matmul(left, right, **options)
 
     if isinstance(a, BlockMatrix) and isinstance(b, BlockMatrix):
+        _refuse_operators(call)
         check_sizes(call, a.column_sizes, b.row_sizes, "column")
         columns = list(zip(*b.blocks, strict=True))
         grid = [[add_up(map(times, row, column)) for column in columns] for row in a.blocks]
@@ -302,6 +290,8 @@ def product(call: Call) -> Any:
     if not isinstance(a, BlockArray) and not isinstance(b, BlockArray):
         call.abstract()
     if not isinstance(a, BlockMatrix):
+        if isinstance(a, BlockArray) and is_one_vector(a, b.row_sizes) and not _is_rows(a):
+            return np.matmul(b.mT, a, **options)
         return _swap(np.matmul(b.mT, _swap(a), **options))
     if ranks[1] == 1 and ranks[0] > 2 and not isinstance(b, BlockArray):
         return np.matmul(a, b[:, None], **options)[..., 0]
@@ -313,7 +303,12 @@ def product(call: Call) -> Any:
             empty = jnp.zeros((*a.shape[:-2], height, 0), dtype)
             rows = np.shape(pieces[0])
             results[i] = empty @ jnp.zeros((*rows[:-2], 0, *rows[1:][-1:]), dtype)
-    return like_operand([np.astype(result, dtype) for result in results], b)
+    return like_operand([np.astype(result, dtype) for result in results], b, a.column_sizes)
+
+
+def _is_rows(x: BlockArray) -> bool:
+    """Whether it is one row vector, which on the left is a matrix."""
+    return all(np.shape(block) == (1, np.size(block)) for block in x.blocks)
 
 
 def _swap(x: Any) -> Any:

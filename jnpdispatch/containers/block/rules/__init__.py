@@ -1,3 +1,3 @@
 """What each function means on a ``BlockArray``."""
 
-from . import creation, functions, reductions
+from . import creation, functions, indexing, reductions

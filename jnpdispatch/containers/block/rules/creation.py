@@ -21,12 +21,12 @@ def _split(flat: Any, sizes: list[int]) -> list[Any]:
 def split_like(flat: Any, like: BlockArray) -> BlockArray:
     """A flat vector, cut into the blocks of another BlockArray."""
     pieces = _split(flat, [np.size(block) for block in like.blocks])
-    return like._like(
-        split_like(piece, block)
-        if isinstance(block, BlockArray)
-        else np.reshape(piece, np.shape(block))
-        for piece, block in zip(pieces, like.blocks, strict=True)
-    )
+    return like._like(map(shaped_like, pieces, like.blocks))
+
+
+def shaped_like(flat: Any, like: Any) -> Any:
+    has_blocks = isinstance(like, BlockArray)
+    return split_like(flat, like) if has_blocks else np.reshape(flat, np.shape(like))
 
 
 def _per_block(call: Call, count: int) -> list[dict[str, Any]]:
@@ -82,4 +82,4 @@ def reshape_to_blocks(call: Call) -> Any:
         )
     pieces = _split(np.ravel(ravel(x, order), order), sizes)
     blocks = [call.apply([piece], shape=item) for piece, item in zip(pieces, shape, strict=True)]
-    return x._like(blocks) if isinstance(x, BlockArray) else BlockArray(blocks)
+    return x._unflatten(None, blocks) if isinstance(x, BlockArray) else BlockArray(blocks)

@@ -9,10 +9,11 @@ from jnpdispatch import extend
 from jnpdispatch.extend import Call
 from jnpdispatch.extend import namespace as np
 
+from .. import labels
 from ..array import BlockArray
-from ..structure import as_block, on_one_device, positions, updated_block
+from ..structure import on_one_device
 from .creation import split_like
-from .mapping import block_by_block, fused, leading, one_each, ravel, rows
+from .mapping import block_by_block, fused, leading, ravel, rows
 
 rule = functools.partial(extend.rule, BlockArray)
 
@@ -169,7 +170,9 @@ def query_dtype(call: Call) -> Any:
 @rule("array_equal", "array_equiv", note="one answer, which is False if the structures differ.")
 def compare(call: Call) -> Any:
     counts = {len(x) if isinstance(x, BlockArray) else None for x in call.operands}
-    if len(counts - {None}) > 1 or (None in counts and call.name == "array_equal"):
+    named = [x._labels for x in call.operands if isinstance(x, BlockArray)]
+    is_mixed = None in counts and call.name == "array_equal"
+    if len(counts - {None}) > 1 or is_mixed or labels.conflict(named):
         return jnp.asarray(False)
     return jnp.all(jnp.stack(on_one_device(block_by_block(call).blocks)))
 
@@ -203,34 +206,3 @@ def product(call: Call) -> Any:
             "np.vdot for the inner product of the whole, or x.map(np.matmul, y)."
         )
     return fused_block_by_block(call)
-
-
-@rule(extend.getitem, note="indexed in blocks.")
-def get_blocks(call: Call) -> Any:
-    x = call.options.array
-    if not isinstance(x, BlockArray) or not call.uses_only():
-        raise call.error("only whole blocks can be indexed. Use np.where, or index np.ravel(x).")
-    return x[call.options.index]
-
-
-@rule(extend.update_at, note="updates whole blocks.")
-def update_blocks(call: Call) -> Any:
-    x, method, values = call.options.array, call.options.method, call.options.values
-    if not isinstance(x, BlockArray) or not call.uses_only():
-        raise call.error("only whole blocks can be updated. Use np.where, or update np.ravel(x).")
-    chosen = positions(call.options.index, len(x), "BlockArray")
-    if isinstance(chosen, int):
-        news = {chosen: values}
-    elif isinstance(values, BlockArray | list | tuple):
-        news = dict(
-            zip(chosen, one_each(call, tuple(values), len(chosen), "the value"), strict=True)
-        )
-    else:
-        news = dict.fromkeys(chosen, values)
-    blocks = list(x.blocks)
-    for i, value in news.items():
-        value = as_block(value)
-        if method == "set" and not extend.is_container(value) and not np.ndim(value):
-            value = np.full_like(blocks[i], value)  # a scalar fills the block
-        blocks[i] = updated_block(blocks[i], method, value)
-    return x._like(blocks)

@@ -10,6 +10,7 @@ import jax
 from jnpdispatch import extend
 from jnpdispatch.extend import namespace as np
 
+from .. import labels
 from ..array import BlockArray
 from ..structure import on_one_device
 
@@ -21,7 +22,7 @@ _GROUP = 128
 
 
 def leading(call: extend.Call) -> BlockArray:
-    """The operand whose type the result takes, once the block counts are seen to match."""
+    """An operand with the result's type and names, once the blocks are seen to match."""
     arrays = [x for x in call.operands if isinstance(x, BlockArray)]
     if len(counts := {len(x) for x in arrays}) > 1:
         raise call.error(
@@ -29,9 +30,12 @@ def leading(call: extend.Call) -> BlockArray:
             "BlockArrays with the same blocks, or flatten them with np.ravel.",
             ValueError,
         )
-    return functools.reduce(
+    if problem := labels.conflict(named := [x._labels for x in arrays]):
+        raise call.error(problem, ValueError)
+    first = functools.reduce(
         lambda a, b: b if type(b) is not type(a) and isinstance(b, type(a)) else a, arrays
     )
+    return first._unflatten(labels.common(named), first.blocks)
 
 
 def rows(operands: Sequence[Any], count: int) -> list[tuple[Any, ...]]:
@@ -96,13 +100,14 @@ class _Groups(BlockArray):
 def _grouped(x: Any) -> Any:
     if not isinstance(x, BlockArray):
         return x
-    return _Groups._unflatten(None, (x[i : i + _GROUP] for i in range(0, len(x), _GROUP)))
+    groups = (x._unflatten(None, x.blocks[i : i + _GROUP]) for i in range(0, len(x), _GROUP))
+    return _Groups._unflatten(None, groups)
 
 
-def _ungrouped(x: Any) -> Any:
+def _ungrouped(like: BlockArray, x: Any) -> Any:
     if not isinstance(x, _Groups):
         return x
-    return x.blocks[0]._like(itertools.chain.from_iterable(x.blocks))
+    return like._like(itertools.chain.from_iterable(x.blocks))
 
 
 def fused(rule: Rule) -> Rule:
@@ -114,7 +119,8 @@ def fused(rule: Rule) -> Rule:
         if len(counts) > 1 or max(counts) <= _MOST_IN_ONE_PROGRAM:
             return rule(call)
         result = rule(call.with_operands(map(_grouped, call.operands)))
-        return jax.tree.map(_ungrouped, result, is_leaf=extend.is_container)
+        ungrouped = functools.partial(_ungrouped, leading(call))
+        return jax.tree.map(ungrouped, result, is_leaf=extend.is_container)
 
     compiled = extend.compiled(in_groups, trace_scalars=True, when=_all_dense)
 

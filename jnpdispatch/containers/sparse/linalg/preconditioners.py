@@ -87,7 +87,8 @@ class Preconditioner:
         arrays, structure = jax.tree.flatten((self._levels, self._inverse))
         weight = sum(level.matrix._pattern.weight for level in self._levels)
         x = extend.run_compiled(_apply, structure, flat, *arrays, weight=2 * weight)
-        return np.reshape(x, np.shape(b))
+        x = np.reshape(x, np.shape(b))
+        return x if isinstance(x, jax.Array) else np.broadcast_arrays(x, b)[0]  # with b's names
 
     __matmul__ = __call__
 

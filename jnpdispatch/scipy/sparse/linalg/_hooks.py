@@ -64,7 +64,7 @@ def _through_the_host(hook: Hook, adjoint: Hook, x: Any, rows: int) -> Any:
 
 def derived_adjoint(hook: Hook, y: Any, length: int, dtype: Any) -> Any:
     """The adjoint of a product that JAX can trace."""
-    dtype = jnp.result_type(dtype, y.dtype, 1.0)
+    dtype = jnp.result_type(*map(jax.dtypes.canonicalize_dtype, (dtype, y.dtype)), 1.0)
     try:
         _, back = jax.vjp(lambda x: dense(hook(x)).astype(dtype).ravel(), jnp.zeros(length, dtype))
     except NEEDS_NUMPY as error:

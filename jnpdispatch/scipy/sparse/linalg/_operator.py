@@ -13,6 +13,9 @@ import scipy.sparse.linalg
 
 from jnpdispatch import extend
 from jnpdispatch.containers.block.array import BlockArray
+from jnpdispatch.containers.block.matrix.array import BlockMatrix
+from jnpdispatch.containers.block.rules.creation import split_like
+from jnpdispatch.containers.block.structure import is_operator as has_only_products
 from jnpdispatch.containers.sparse.dynamic.array import is_any_sparse
 from jnpdispatch.extend import namespace as np
 
@@ -28,7 +31,7 @@ _NOTE = """Its functions may be written for JAX, and may close over traced value
 
 def like_vector(y: Any, x: Any) -> Any:
     """A flat result in the blocks of an operand, if that has blocks and as many elements."""
-    return np.reshape(y, x.shape) if isinstance(x, BlockArray) and y.shape == (np.size(x),) else y
+    return split_like(y, x) if isinstance(x, BlockArray) and y.shape == (np.size(x),) else y
 
 
 def _stack(columns: Sequence[Any]) -> Any:
@@ -324,6 +327,20 @@ class MatrixLinearOperator(_Composite):
         return MatrixLinearOperator(self.A.T)
 
 
+class _BlockLinearOperator(_Composite):
+    """A ``BlockMatrix`` with operators among its blocks."""
+
+    def __init__(self, matrix: BlockMatrix) -> None:
+        ours = matrix.map(lambda b: aslinearoperator(b) if has_only_products(b) else b)
+        super().__init__(ours.dtype, ours.shape, ours)
+
+    def _matmat(self, x: Any) -> Any:
+        return self.args[0] @ x
+
+    def _rmatmat(self, x: Any) -> Any:
+        return (self.args[0].T @ x.conj()).conj()
+
+
 class _AdjointLinearOperator(_Composite):
     def __init__(self, a: LinearOperator) -> None:
         super().__init__(a.dtype, a.shape[::-1], a)
@@ -402,6 +419,8 @@ class _PowerLinearOperator(_Composite):
 
 
 def is_matrix(x: Any) -> bool:
+    if isinstance(x, BlockMatrix):
+        return not x._has_operators
     return (
         isinstance(x, numpy.ndarray | jax.Array | list)
         or is_any_sparse(x)
@@ -416,6 +435,8 @@ def aslinearoperator(A: Any) -> LinearOperator:
     if is_matrix(A):
         matrix = A if extend.is_container(A) and not is_any_sparse(A) else plain(A)
         return MatrixLinearOperator(matrix.reshape(1, -1) if matrix.ndim < 2 else matrix)
+    if isinstance(A, BlockMatrix):
+        return _BlockLinearOperator(A)
     if not (hasattr(A, "shape") and hasattr(A, "matvec")):
         raise TypeError(
             f"aslinearoperator: the type {type(A).__name__} is not understood. For a function, "

@@ -1,0 +1,64 @@
+"""Cutting the other operand of a product or a solve into pieces that line up with the grid."""
+
+import itertools
+from typing import Any
+
+from jnpdispatch.extend import Call
+from jnpdispatch.extend import namespace as np
+
+from ..array import BlockArray
+from ..rules.creation import shaped_like
+from .array import Sizes, spans
+
+
+def check_sizes(call: Call, left: Sizes, right: Sizes, what: str) -> None:
+    """Raise if two partitions differ, naming the first block row or column that does."""
+    for i, (a, b) in enumerate(itertools.zip_longest(left, right)):
+        if a != b:
+            raise call.error(
+                f"the blocks do not line up at {what} {i}: the sizes are {left} and {right}. "
+                "Re-partition one side with BlockMatrix.partition or np.reshape.",
+                ValueError,
+            )
+
+
+def _flat_if_shapeless(block: Any) -> Any:
+    return np.ravel(block) if isinstance(block, BlockArray) or not np.ndim(block) else block
+
+
+def _height(piece: Any) -> int:
+    return int(np.shape(piece)[-min(2, np.ndim(piece))])
+
+
+def is_one_vector(x: BlockArray, sizes: Sizes) -> bool:
+    """Whether shaped blocks are parts of one vector, and not the rows of several."""
+    if tuple(map(np.size, x.blocks)) != sizes:
+        return False
+    pieces = list(map(_flat_if_shapeless, x.blocks))
+    if all(np.ndim(piece) == 1 for piece in pieces):
+        return x._labels is not None  # whose scalars and nested blocks must come back as they were
+    return any(np.shape(piece) != (n, 1) for piece, n in zip(pieces, sizes, strict=True))
+
+
+def as_blocks(call: Call, x: Any, sizes: Sizes, what: str) -> list[Any]:
+    """A BlockArray's blocks, or a plain vector's or matrix's rows, in pieces of these sizes."""
+    if not isinstance(x, BlockArray):
+        return [x[span] if np.ndim(x) == 1 else x[..., span, :] for span in spans(sizes)]
+    pieces = list(map(np.ravel if is_one_vector(x, sizes) else _flat_if_shapeless, x.blocks))
+    check_sizes(call, sizes, tuple(map(_height, pieces)), what)
+    return pieces
+
+
+def joined(pieces: list[Any]) -> Any:
+    return np.concatenate(pieces, -min(2, np.ndim(pieces[0])))
+
+
+def like_operand(pieces: list[Any], x: Any, sizes: Sizes) -> Any:
+    """The inverse of ``as_blocks``. Shapes and names come back if the result has these sizes."""
+    if not isinstance(x, BlockArray):
+        return np.concatenate(pieces, -min(2, np.ndim(x)))
+    if tuple(map(_height, pieces)) != sizes:
+        return x._unflatten(None, pieces)
+    if not is_one_vector(x, sizes) or any(np.ndim(piece) != 1 for piece in pieces):
+        return x._like(pieces)
+    return x._like(map(shaped_like, pieces, x.blocks))

@@ -1,0 +1,131 @@
+"""lineax on our matrices. The oracle is ``jax.numpy`` on the dense matrix."""
+
+import jax
+import jax.numpy as jnp
+import lineax as lx
+import numpy
+import pytest
+
+import jnpdispatch as np
+from jnpdispatch.interop import lineax as glue
+from jnpdispatch.scipy.sparse import linalg
+from tests.helpers import assert_same, holey
+
+pytestmark = pytest.mark.usefixtures("never_densify")
+N = 6
+B = jnp.linspace(1, 2, N, dtype="float32")
+POSITIVE = lx.positive_semidefinite_tag
+
+
+def system(dtype="float32", is_positive=False):
+    dense = holey(numpy.random.default_rng(0), (N, N), dtype=dtype)
+    return (dense + dense.conj().T if is_positive else dense) + 14 * numpy.eye(N, dtype=dtype)
+
+
+MATRICES = {
+    "sparse": np.sparse.asarray,
+    "dynamic": np.sparse.DynamicArray,
+    "view": np.ArrayView,
+    "scipy": lambda a: np.sparse.asarray(a).to_scipy(),
+    "operator": lambda a: linalg.LinearOperator(a.shape, lambda v: a @ v, dtype=a.dtype),
+    "solver": lambda a: np.sparse.factorize(numpy.linalg.inv(a)),
+}
+
+
+@pytest.mark.parametrize("kind", MATRICES)
+def test_products(kind):
+    dense, b = system("complex64"), (B + 1j).astype("complex64")
+    A = glue.operator(MATRICES[kind](dense))
+    forms = A, A.T, lx.conj(A), lx.conj(A.T), 2 * A + A.T
+    expected = dense, dense.T, dense.conj(), dense.conj().T, 2 * dense + dense.T
+    assert_same(jax.jit(lambda b: [x.mv(b) for x in forms])(b), [x @ b for x in expected], 1e-4)
+    with np.options(densify="allow"):
+        assert_same([x.as_matrix() for x in forms], expected, 1e-4)
+    assert_same(lx.diagonal(lx.conj(A)), dense.diagonal().conj(), 1e-4)
+
+
+SOLVERS = {
+    "direct": glue.Direct(),
+    "cg": lx.CG(1e-6, 1e-6),
+    "gmres": lx.GMRES(1e-6, 1e-6),
+    "lsmr": lx.LSMR(1e-6, 1e-6),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "dtype"),
+    [
+        *((name, "sparse", "float32") for name in SOLVERS),
+        ("direct", "sparse", "complex64"),
+        ("direct", "dynamic", "float32"),
+        ("cg", "dynamic", "float32"),
+    ],
+)
+def test_solutions_and_gradients(name, kind, dtype):
+    A, tags = MATRICES[kind](system(dtype, name == "cg")), [POSITIVE] * (name == "cg")
+
+    def ours(A, b):
+        return lx.linear_solve(glue.operator(A, tags), b, SOLVERS[name]).value
+
+    def both(solve):
+        def loss(values, b):
+            return jnp.abs(solve(A.with_values(values), b) * 9 + B).sum()
+
+        return jax.jit(jax.value_and_grad(loss, (0, 1)))(A.values, B.astype(dtype))
+
+    assert_same(both(ours), both(lambda A, b: jnp.linalg.solve(np.to_dense(A), b)), 1e-3)
+
+
+def test_direct_solves_eagerly_and_mapped():
+    A = glue.operator(np.sparse.asarray(system()))
+    found = jax.vmap(lambda b: lx.linear_solve(A.T, b, glue.Direct()).value)(jnp.stack([B, B**2]))
+    assert_same(found, jnp.linalg.solve(system().T, jnp.stack([B, B**2], 1)).T)
+    singular = glue.operator(np.sparse.eye(N, k=1, dtype="float32"))
+    assert lx.linear_solve(singular, B, glue.Direct(), throw=False).result == lx.RESULTS.singular
+    with pytest.raises(np.DispatchError, match=r"Direct needs a matrix's entries.*AddLinear"):
+        lx.linear_solve(A + A, B, glue.Direct())
+
+
+def test_lineaxs_dense_solvers_follow_the_policy():
+    A = np.sparse.diags([1.0, 4.0, 2.0], [-1, 0, 1], (N, N)).astype("float32")
+    expected = jnp.linalg.solve(np.to_dense(A), B)
+    assert_same(lx.linear_solve(glue.operator(A, lx.tridiagonal_tag), B).value, expected)
+    with pytest.raises(np.DensifyError):
+        lx.linear_solve(glue.operator(A), B)
+    with np.options(densify="warn"), pytest.warns(np.DensifyWarning):
+        lifted = np.lift(lambda A: lx.linear_solve(lx.MatrixLinearOperator(A), B).value)(A)
+    assert_same(lifted, expected)
+
+
+def test_blocks():
+    M = np.BlockMatrix.partition(np.sparse.asarray(system()), 4)
+    expected = jnp.linalg.solve(system(), B)
+    plain, named = (
+        np.blockarray([B[:4], B[4:]]),
+        np.blockarray({"u": B[:4].reshape(2, 2), "p": B[4:]}),
+    )
+    for A, b in (glue.operator(M), plain), (glue.operator(M, input_structure=named), named):
+        found = lx.linear_solve(A, b, glue.Direct()).value
+        assert (found.names, found.shape) == (b.names, b.shape)
+        assert_same(found, expected)
+    with pytest.raises(ValueError, match="cannot map 4 elements"):
+        glue.operator(M, input_structure=B[:4])
+    with pytest.raises(TypeError, match="imaginary"):
+        glue.operator(1j * M, input_structure=B)
+
+
+@pytest.mark.parametrize(("sign", "tag"), [(1, POSITIVE), (-1, lx.negative_semidefinite_tag)])
+def test_preconditioners(sign, tag):
+    line = np.sparse.diags([-1.0, 2.0, -1.0], [-1, 0, 1], (24, 24)).astype("float32")
+    eye = np.sparse.eye(24, dtype="float32")
+    K = sign * (np.kron(line, eye) + np.kron(eye, line))
+    A, b = glue.operator(K, tag), jnp.sin(jnp.arange(24 * 24, dtype="float32") ** 2)
+
+    def solve(b, **options):
+        return lx.linear_solve(A, b, lx.CG(1e-3, 1e-3), options=options)
+
+    M = glue.preconditioner(A, "amg")
+    found = solve(b, preconditioner=M)
+    assert found.stats["num_steps"] < solve(b).stats["num_steps"] / 3
+    assert_same(found.value, np.linalg.solve(K, b), 2e-3)
+    assert_same(jax.grad(lambda c: solve(c, preconditioner=M).value @ b)(b), found.value, 2e-3)

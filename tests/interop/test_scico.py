@@ -1,0 +1,123 @@
+"""SCICO 0.0.7, as it ships, on our matrices and blocks. The oracle is SCICO on its own types."""
+
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy
+import pytest
+
+import jnpdispatch as np
+from jnpdispatch.scipy.sparse import linalg
+from tests.helpers import assert_identical, assert_same, holey
+
+pytestmark = pytest.mark.usefixtures("never_densify")
+U, P = numpy.array([[1, 2], [3, 4]], "float32"), numpy.array([5, 6, 7], "float32")
+DENSE = holey(numpy.random.default_rng(0), (7, 7)) + 9 * numpy.eye(7, dtype="float32")
+
+
+@pytest.fixture
+def glue(scico):
+    return np.interop.scico
+
+
+@pytest.fixture
+def x():
+    return np.blockarray({"u": U, "p": P})
+
+
+def test_nothing_else_imports_these_libraries():
+    code = "import sys, jnpdispatch.interop; print({'scico', 'lineax', 'flax'} & {*sys.modules})"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_blocks_both_ways(scico, glue, x):
+    theirs = glue.to_scico({"x": x, "step": 2})
+    assert isinstance(theirs["x"], scico.numpy.BlockArray) and theirs["step"] == 2
+    assert_identical(glue.from_scico(theirs["x"]), np.blockarray(x.blocks))
+    assert_identical(glue.from_scico(theirs["x"], like=[x[:1], x]), x)
+    assert glue.to_scico(np.blockarray([U, P.astype("int8")])).dtype == "float32"
+    with pytest.raises(np.DensifyError):
+        glue.to_scico(np.blockarray([np.sparse.eye(3)]))
+    with pytest.raises(TypeError, match="nested"):
+        glue.to_scico(np.blockarray([x, P]))
+    with pytest.raises(TypeError, match=r"SparseArray.*operator\(A\)"):
+        glue.wrap(scico.solver.cg)(np.sparse.eye(7), x)
+
+
+def test_functionals(scico, glue, x):
+    groups = scico.functional.L21Norm(l2_axis=None)
+    for run in glue.wrap(groups), jax.jit(glue.wrap(groups)):
+        assert run(x) == pytest.approx(30**0.5 + 110**0.5)
+    theirs = scico.numpy.blockarray([U, P])
+    for g in groups, scico.functional.L1Norm(), 2 * scico.functional.SquaredL2Norm():
+        found = glue.wrap(g.prox)(x, 0.5)
+        assert found.names == x.names and glue.wrap(g)(x) == g(theirs)
+        assert_same(found.blocks, g.prox(theirs, 0.5).arrays)
+    assert_same(jax.grad(glue.wrap(groups))(x), x.map(lambda b: b / np.linalg.norm(b)))
+
+
+MATRICES = {
+    "sparse": np.sparse.asarray,
+    "dynamic": np.sparse.DynamicArray,
+    "view": np.ArrayView,
+    "scipy": lambda a: np.sparse.asarray(a).to_scipy(),
+    "operator": linalg.aslinearoperator,
+    "solver": lambda a: np.sparse.factorize(numpy.linalg.inv(a)),
+}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+@pytest.mark.parametrize("kind", MATRICES)
+def test_operators(kind, dtype, scico, glue, rng):
+    dense = holey(rng, (6, 6), dtype=dtype) + 9 * numpy.eye(6, dtype=dtype)
+    A = glue.operator(MATRICES[kind](dense), input_shape=(2, 3), output_shape=6)
+    image = jnp.asarray(holey(rng, (2, 3), 1, dtype))
+    flat = image.ravel()
+    expected = (
+        dense @ flat,
+        (dense.conj().T @ flat).reshape(2, 3),
+        (dense.conj().T @ dense @ flat).reshape(2, 3),
+    )
+    assert_same((A(image), A.H(flat), jax.jit(A.gram)(image)), expected, 1e-3)
+    assert isinstance(A, scico.linop.LinearOperator) and scico.linop.valid_adjoint(A, A.H, 1e-5)
+
+
+def test_operators_on_blocks(scico, glue, x):
+    M = glue.operator(np.BlockMatrix.partition(np.sparse.asarray(DENSE), ((2, 5), (7,))))
+    assert M.shape == (((2,), (5,)), (7,))
+    assert isinstance(y := M(np.ravel(x)), scico.numpy.BlockArray)
+    assert_same(glue.from_scico(y), DENSE @ np.ravel(x))
+    with pytest.raises(ValueError, match=r"cannot map the input_shape \(2, 3\)"):
+        glue.operator(np.sparse.eye(7), (2, 3))
+    with pytest.raises(TypeError, match="takes a matrix"):
+        glue.operator(x)
+
+
+def test_cg(scico, glue, x):
+    K = np.sparse.asarray(DENSE @ DENSE.T)
+    A, M = (glue.operator(a, x.shape, x.shape) for a in (K, np.sparse.preconditioner(K, "jacobi")))
+    found, _ = glue.wrap(scico.solver.cg)(A, x, tol=1e-7, M=M)
+    assert found.names == x.names
+    assert_same(found, numpy.linalg.solve(DENSE @ DENSE.T, np.ravel(x)), 1e-4)
+
+
+@pytest.mark.parametrize("method", ["ADMM", "PDHG"])
+def test_splitting_methods(method, scico, glue, x):
+    """Group-sparse least squares, whose optimality condition is known."""
+    A = glue.operator(np.sparse.asarray(DENSE / 9), x.shape, x.shape)
+    identity = glue.operator(np.lazy.eye(7, dtype="float32"), x.shape, x.shape)
+    f = glue.wrap(scico.loss.SquaredL2Loss)(y=x, A=A)
+    g, options = 2 * scico.functional.L21Norm(l2_axis=None), {"x0": 0 * x, "maxiter": 60}
+    if method == "ADMM":
+        inner = scico.optimize.admm.LinearSubproblemSolver({"tol": 1e-6})
+        solver = glue.wrap(scico.optimize.ADMM)(
+            f, [g], [identity], [1.0], subproblem_solver=inner, **options
+        )
+    else:
+        solver = glue.wrap(scico.optimize.PDHG)(f, g, identity, 0.9, 0.9, **options)
+    found = glue.from_scico(solver.solve(), like=x)
+    slope = DENSE.T / 9 @ (DENSE / 9 @ np.ravel(found) - np.ravel(x))
+    assert found.names == x.names
+    assert_same(found.map(lambda b: -2 * b / np.linalg.norm(b)), slope, 5e-3)
