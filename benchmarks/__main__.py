@@ -6,7 +6,19 @@ import jax
 
 import jnpdispatch as np
 
-from . import blocks, dispatch, eager, graphs, growth, jacobians, race, solves, sparse, views
+from . import (
+    blocks,
+    dispatch,
+    eager,
+    graphs,
+    growth,
+    jacobians,
+    lifted,
+    race,
+    solves,
+    sparse,
+    views,
+)
 
 SUITES = {
     "dispatch": dispatch.run,
@@ -19,6 +31,7 @@ SUITES = {
     "solves": solves.run,
     "iterations": solves.run_iterations,
     "jacobians": jacobians.run,
+    "lift": lifted.run,
     "large-float32": lambda: sparse.run_large("float32"),
     "large-float64": lambda: sparse.run_large("float64"),
     "patterns": sparse.run_dropped_patterns,

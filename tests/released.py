@@ -94,6 +94,7 @@ def containers():
         "range": np.lazy.arange(2, 9, 3, "float32"),
         "matrix": np.BlockMatrix([[small, None], [eye, view]]),
         "blocks": np.blockarray([np.ones((2, 3), "float32"), np.blockarray([small, view])]),
+        "named": np.blockarray({"u": small, "p": np.BlockArray.from_tree({"w": [view, None]})}),
     }
 
 

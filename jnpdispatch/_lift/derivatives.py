@@ -5,7 +5,7 @@ lifted in turn. A derivative has the structure of its value. So a result stays a
 the rule cannot reach outside that structure, since what lay outside would be dropped.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -23,7 +23,7 @@ from .densify import as_call, densified
 from .pending import Pending, dense, is_constant, is_zero
 from .step import Step, setting
 from .structure import common_form, conformed, forms_of, is_ours, outline, portable, zeros_of
-from .tracing import is_traced, trace
+from .tracing import Parted, is_traced, trace
 
 
 def _is_inexact(x: Any) -> bool:
@@ -43,13 +43,14 @@ def _is_aligned(x: Any, y: Any) -> bool:
     )
 
 
+def _rebuilt(like: Any, leaves: Iterable[Any]) -> Any:
+    return jax.tree.unflatten(jax.tree.structure(like), leaves)
+
+
 def _with_tangents(x: Any, tangents: Sequence[Any]) -> Any:
     """The tangent of a dense array or of one of our containers, from those of its leaves."""
-    leaves, structure = jax.tree.flatten(x)
-    return structure.unflatten(
-        _instantiated(tangent) if _is_inexact(leaf) else leaf
-        for leaf, tangent in zip(leaves, tangents, strict=True)
-    )
+    pairs = zip(jax.tree.leaves(x), tangents, strict=True)
+    return _rebuilt(x, [_instantiated(t) if _is_inexact(leaf) else leaf for leaf, t in pairs])
 
 
 def _instantiated(tangent: Any) -> Any:
@@ -142,8 +143,7 @@ class _Call:
         given, self._leaves = self._leaves, []  # JAX keeps the rules, which must hold no tracer
         leaves = function(*given)
         shared = {i: given[j] for i, j in self._forwarded.items()}
-        structure = jax.tree.structure(self.forms)
-        return list(structure.unflatten(shared.get(i, x) for i, x in enumerate(leaves)))
+        return list(_rebuilt(self.forms, (shared.get(i, x) for i, x in enumerate(leaves))))
 
 
 def _may_be_differentiated(operands: Sequence[Any]) -> bool:
@@ -156,7 +156,7 @@ def _may_be_differentiated(operands: Sequence[Any]) -> bool:
 def _tangent_of(step: Step, x: Any, tangents: Sequence[Any]) -> Any:
     if is_ours(x) or not extend.is_container(x):
         return _with_tangents(x, tangents)
-    along = jax.tree.structure(x).unflatten(map(_instantiated, tangents))
+    along = _rebuilt(x, map(_instantiated, tangents))
     return jax.jvp(lambda x: densified(step, [x])[0], (x,), (along,))[1]
 
 
@@ -227,15 +227,15 @@ def _cotangent_leaves(step: Step, x: Any, cotangent: Any) -> list[Any]:
     """Those of any container, by pairing it with the dense array's cotangent."""
     if not extend.is_container(x):
         return dense(step, [cotangent])
-    leaves, structure = jax.tree.flatten(x)
-    floats = {j: leaf for j, leaf in enumerate(leaves) if _is_inexact(leaf)}
+    parted, leaves = Parted(x), jax.tree.leaves(x)
 
-    def paired(floats: dict[int, Any]) -> Any:
-        x = structure.unflatten(floats.get(j, leaf) for j, leaf in enumerate(leaves))
-        return dense(step, [step.lifted(lambda x, y: jnp.sum(x * y), x, cotangent)])[0]
+    def paired(floats: list[Any]) -> Any:
+        total = step.lifted(lambda x, y: jnp.sum(x * y), parted.filled(floats), cotangent)
+        return dense(step, [total])[0]
 
-    total, pullback = jax.vjp(paired, floats)
-    return list(map(pullback(jnp.ones_like(total))[0].get, range(len(leaves))))
+    total, pullback = jax.vjp(paired, parted.take(_is_inexact))
+    found = iter(*pullback(jnp.ones_like(total)))
+    return [next(found) if _is_inexact(leaf) else None for leaf in leaves]
 
 
 def custom_vjp(step: Step, *operands: Any, call_jaxpr: Any, **_: Any) -> Any:

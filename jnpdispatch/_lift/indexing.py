@@ -101,11 +101,11 @@ class _Selection(NamedTuple):
     """A gather as an index.
 
     Attributes:
-      places: for each axis of ``x[index]``, its place in the gather's result, or -1 for none.
+      places: for each axis of ``x[items]``, its place in the gather's result, or -1 for none.
       inside: whether each window was in bounds before it was moved there.
     """
 
-    index: tuple[Any, ...]
+    items: tuple[Any, ...]
     places: list[int]
     inside: Any
 
@@ -165,7 +165,7 @@ def gather(
     x, is_known = _by_elements(x), is_constant(starts)
     if not is_known and isinstance(x, SparseArray) and found.inside.ndim:
         return NotImplemented  # the result's pattern would be traced
-    result = _shaped(step, _permuted(read(x, found.index), numpy.argsort(found.places)))
+    result = _shaped(step, _permuted(read(x, found.items), numpy.argsort(found.places)))
     if mode.name in ("CLIP", "PROMISE_IN_BOUNDS") or (is_known and found.inside.all()):
         return result
     if mode.name != "FILL_OR_DROP":
@@ -180,7 +180,7 @@ def scatter(
     starts: Any,
     values: Any,
     *,
-    dimension_numbers: lax.ScatterDimensionNumbers,
+    dimension_numbers: Any,
     mode: lax.GatherScatterMode,
     update_jaxpr: Any,
     update_consts: Any,
@@ -199,4 +199,4 @@ def scatter(
         lengths_in_order = [1 if place < 0 else given[place] for place in found.places]
         values = np.reshape(values, [lengths_in_order[i] for i in numpy.argsort(found.places)])
         values = _permuted(values, numpy.argsort(numpy.argsort(found.places)))
-    return extend.update_at(x, found.index, UPDATES[step.name], values)
+    return extend.update_at(x, found.items, UPDATES[step.name], values)

@@ -17,6 +17,7 @@ from ..extend import namespace as np
 from . import control, elementwise, primitives, rules
 from .pending import (
     MOST_STEPS,
+    MOVES,
     Pending,
     dense,
     force,
@@ -38,6 +39,15 @@ _SPREADING = {
     "dot_general": ("dimension_numbers", "precision", "preferred_element_type"),
 }
 _CAN_WAIT = frozenset({"iota", *primitives.ELEMENTWISE, *rules.PURE, *control.CALLS})
+_EXACT = (*MOVES, *control.CALLS, "broadcast_in_dim", "pad", "select_n", "convert_element_type")
+
+
+def _is_simple(equation: Any) -> bool:
+    """Whether it can wait, and rounds no differently for being taken out of its ``jit``."""
+    name, dtypes = equation.primitive.name, (x.aval.dtype for x in equation.outvars)
+    return name in _CAN_WAIT and (
+        name in _EXACT or not any(jnp.issubdtype(dtype, jnp.inexact) for dtype in dtypes)
+    )
 
 
 def replay(program: Any, operands: Sequence[Any], caller: Step | SourceInfo) -> list[Any]:
@@ -113,7 +123,7 @@ class _Replayed(Step):
         inner = list(itertools.islice(within(self.equation), MOST_STEPS))
         return (
             len(inner) < MOST_STEPS
-            and all(x.primitive.name in _CAN_WAIT for x in inner)
+            and all(map(_is_simple, inner))
             and not any(isinstance(x, jax.sharding.Sharding) for x in shardings)
         )
 

@@ -31,7 +31,7 @@ from .step import Step
 Shape = tuple[int, ...]
 
 MOST_STEPS = 100  # in one expression, so that reading it needs neither a memo nor a deep stack
-_MOVES = ("transpose", "reshape", "squeeze", "rev", "slice")  # of one number, they give that number
+MOVES = ("transpose", "reshape", "squeeze", "rev", "slice")  # of one number, they give that number
 
 
 class Pending:
@@ -69,7 +69,7 @@ class Pending:
             lengths = dict(zip(step.params["broadcast_dimensions"], cores[0], strict=True))
         elif primitives.is_elementwise(step):
             return jnp.broadcast_shapes(*cores)
-        elif step.name in _MOVES and math.prod(cores[0]) == 1:
+        elif step.name in MOVES and math.prod(cores[0]) == 1:
             lengths = {}
         else:
             return self.shape
@@ -151,7 +151,7 @@ def compact(x: Any) -> Any:
     if x.step.name == "broadcast_in_dim":
         axes = x.step.params["broadcast_dimensions"]
         return lax.broadcast_in_dim(compact(*x.operands), x.core, axes)
-    if x.step.name in _MOVES:
+    if x.step.name in MOVES:
         return jnp.reshape(compact(*x.operands), x.core)
     return primitives.on_elements(x.step, list(map(compact, x.operands)))
 

@@ -11,6 +11,7 @@ import numpy
 from jax import lax
 
 from .. import extend
+from ..containers.sparse.dynamic.array import has_traced_indices, is_dynamic
 from ..extend import namespace as np
 from . import indexing
 from .elementwise import small
@@ -97,6 +98,9 @@ def _product(
     is_implied = precision is None or jax.config.jax_default_matmul_precision == "highest"  # type: ignore[attr-defined]
     options = {} if is_implied else {"precision": precision}
     (inner, batch), ranks = dimension_numbers, [len(shape_of(x)) for x in (a, b)]
+    has_free_axes = min(ranks) > len(inner[0]) + len(batch[0])
+    if has_free_axes and all(map(is_dynamic, (a, b))) and any(map(has_traced_indices, (a, b))):
+        return NotImplemented  # the product's capacity is unknown
     if len(inner[0]) == 1 and not len(batch[0]) and max(ranks) <= 2:
         return _matrix_product(a, inner[0][0], b, inner[1][0], options)
     left, right = string.ascii_letters[: ranks[0]], list(string.ascii_letters[-ranks[1] - 1 : -1])

@@ -56,7 +56,8 @@ class Step(abc.ABC):
     """An equation of ``jaxpr``, which is run by another step or by a line of the user's."""
 
     def __init__(self, equation: Any, jaxpr: Any, caller: Step | SourceInfo) -> None:
-        self.equation, self._jaxpr, self._caller = equation, jaxpr, caller
+        self.equation, self._caller = equation, caller
+        self._file = jaxpr.debug_info.func_filename or _OUR_FOLDER  # a program may hold tracers
         self.name: str = equation.primitive.name
         self.params: dict[str, Any] = equation.params
         self.avals = [x.aval for x in equation.outvars]
@@ -98,8 +99,7 @@ class Step(abc.ABC):
     def _frames(self) -> Iterator[str]:
         """The lines that led to it, innermost first."""
         # JAX keeps a library function's program, and with it the lines of its first caller.
-        defined_in = self._jaxpr.debug_info.func_filename or _OUR_FOLDER
-        if defined_in.startswith(_OUR_FOLDER) or not defined_in.startswith(_library_folders()):
+        if self._file.startswith(_OUR_FOLDER) or not self._file.startswith(_library_folders()):
             yield from _frames_of(self.equation.source_info)
         caller = self._caller
         yield from caller._frames() if isinstance(caller, Step) else _frames_of(caller)

@@ -1,5 +1,6 @@
 """Tracing a function with a dense stand-in for each container among its arguments."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -40,7 +41,9 @@ class Parted:
 
     def filled(self, values: Any) -> Any:
         given = dict(zip(self._places, values, strict=True))
-        return self._structure.unflatten(given.get(i, x) for i, x in enumerate(self._leaves))
+        return jax.tree.unflatten(
+            self._structure, itertools.starmap(given.get, enumerate(self._leaves))
+        )
 
 
 def is_traced(x: Any) -> bool:

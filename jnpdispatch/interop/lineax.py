@@ -86,7 +86,7 @@ class _Operator(lineax.AbstractLinearOperator):  # type: ignore[misc]
         matrix = np.transpose(matrix) if self.is_transposed else matrix
         return np.conj(matrix) if self.is_conjugated else matrix
 
-    def as_matrix(self) -> jax.Array:
+    def as_matrix(self) -> Any:
         return as_dense(self.matrix()).astype(self.outputs.leaves[0].dtype)
 
     def transpose(self) -> "_Operator":

@@ -87,7 +87,8 @@ def test_operators(kind, dtype, scico, glue, rng):
 def test_operators_on_blocks(scico, glue, x):
     M = glue.operator(np.BlockMatrix.partition(np.sparse.asarray(DENSE), ((2, 5), (7,))))
     assert M.shape == (((2,), (5,)), (7,))
-    assert isinstance(y := M(np.ravel(x)), scico.numpy.BlockArray)
+    y = M(np.ravel(x))
+    assert isinstance(y, scico.numpy.BlockArray)
     assert_same(glue.from_scico(y), DENSE @ np.ravel(x))
     with pytest.raises(ValueError, match=r"cannot map the input_shape \(2, 3\)"):
         glue.operator(np.sparse.eye(7), (2, 3))

@@ -20,7 +20,9 @@ def until_large(A):
 
 KEEP = {
     "jit": lambda A: jax.jit(lambda B: jax.jit(jnp.tanh)(B) * 2)(A),
-    "fixed in a scan": lambda A: lax.scan(lambda x, s: (s * A @ x, x.sum()), X, X, reverse=True),
+    "fixed in a scan": lambda A: lax.scan(
+        lambda x, s: (s * A @ x / 5, x.sum()), X, X, reverse=True
+    ),
     "carried": lambda A: lax.fori_loop(0, 3, lambda i, B: jnp.sin(B) * i + B, A),
     "stacked": lambda A: lax.map(lambda s: s * A, X).sum((0, 2)),
     "rows": lambda A: lax.map(lambda row: row @ X, A),

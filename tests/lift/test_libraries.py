@@ -1,6 +1,7 @@
 """Other libraries' code, as they ship it, with sparse inputs and with sparse weights."""
 
 import functools
+import importlib
 import subprocess
 import sys
 
@@ -10,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from flax import nnx, serialization
+from flax import serialization
 from jax.scipy.sparse import linalg
 
 import jnpdispatch as np
@@ -22,6 +23,14 @@ pytestmark = pytest.mark.usefixtures("never_densify")
 both_types = pytest.mark.parametrize("kind", ["sparse", "dynamic"])
 KEY = jax.random.key(0)
 BATCH = jnp.outer(X[:3], X - 1)
+
+
+@pytest.fixture
+def nnx():
+    """It imports JAX's internals, so a new JAX can break it. It must load on the oldest."""
+    if jax.__version__.startswith("0.10."):
+        return importlib.import_module("flax.nnx")
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 
 def check(f, *args):
@@ -48,7 +57,7 @@ def test_linen(kind):
 
 
 @both_types
-def test_nnx(kind):
+def test_nnx(kind, nnx):
     A, model = of_kind(kind), nnx.Linear(N, N, rngs=nnx.Rngs(0))
     assert_same(np.lift(model)(A), model(np.to_dense(A)))
     model.kernel = nnx.Param(A)
@@ -57,7 +66,7 @@ def test_nnx(kind):
     check(lambda state, x: nnx.merge(graph, state)(x), state, BATCH)
 
 
-def test_nnx_state_is_never_dropped_silently():
+def test_nnx_state_is_never_dropped_silently(nnx):
     dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(0))
     with pytest.raises(Exception, match="trace level"):
         np.lift(dropout)(matrix())
@@ -137,6 +146,9 @@ def test_flax_restores_the_pattern_that_was_saved():
     assert_identical(serialization.from_bytes([matrix(1)], saved), [matrix(0)])
     with pytest.raises(ValueError, match="SparseArray is not one"):
         serialization.from_bytes([matrix()], serialization.to_bytes([X]))
+
+
+def test_flax_saves_an_nnx_model(nnx):
     model = nnx.Linear(N, N, rngs=nnx.Rngs(0))
     model.kernel = nnx.Param(matrix())
     state = nnx.to_pure_dict(nnx.state(model))

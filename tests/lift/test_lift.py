@@ -76,6 +76,14 @@ def test_plain_steps_run_as_they_were_written():
     assert "iota" not in primitives(np.lift(lambda A: (jnp.eye(3), A)[1]), matrix())
 
 
+def test_a_jitted_step_with_no_container_rounds_as_it_did():
+    def edges(A):
+        return jnp.linspace(0, A.max(), 11)
+
+    A = np.sparse.asarray([0, 15, 25])
+    assert_same(np.lift(edges)(A), edges(np.to_dense(A)), 0)
+
+
 def test_a_long_chain():
     def f(A, x):
         y = x[:, None] + x

@@ -55,6 +55,7 @@ REDUCES = {
     "sums": lambda A: (A.sum(), A.mean(0), A.max(1), A.min(), jnp.linalg.norm(A), jnp.trace(A)),
 }
 DENSE = {
+    "squared": lambda A: A @ A,
     "cos": lambda A: jnp.cos(A) + 1,
     "out of range": lambda A: jnp.take(A, jnp.array([7, 1]), 0, fill_value=2),
     "dropped": lambda A: A.at[jnp.array([7, 1])].set(2),

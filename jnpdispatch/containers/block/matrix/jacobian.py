@@ -36,7 +36,8 @@ def as_grid(jacobian: Any, like: Any) -> tuple[list[list[Any]], tuple[list[int],
     inputs, structure = jax.tree.flatten(like)
 
     def is_row(x: Any) -> bool:
-        return bool(jax.tree.structure(x) == structure)
+        found: Any = jax.tree.structure(x)
+        return bool(found == structure)
 
     grid = []
     for row in jax.tree.leaves(jacobian, is_row):

@@ -47,7 +47,7 @@ def get_blocks(call: Call) -> Any:
     return np.ravel(x)[_selected(call, x, index)] if is_mask(index) else x[index]
 
 
-def _update_masked(call: Call, x: BlockArray, mask: BlockArray) -> BlockArray:
+def _update_masked(call: Call, x: BlockArray, mask: BlockArray) -> Any:
     method, values = call.options.method, call.options.values
     if isinstance(values, BlockArray):
         raise call.error("a mask takes a scalar or a flat vector. Use np.where(mask, values, x).")
