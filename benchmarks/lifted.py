@@ -1,7 +1,7 @@
 """``np.lift``: against the same code written with ``np``, and the memory of a flax layer."""
 
 import functools
-import resource
+import re
 import subprocess
 import sys
 import time
@@ -72,7 +72,8 @@ def run():
         "layer on 100 rows, eagerly",
         race({k: functools.partial(f, *small) for k, f in eager.items()}),
     )
-    subprocess.run([sys.executable, "-m", "benchmarks.lifted"], check=True)
+    if sys.platform == "linux":
+        subprocess.run([sys.executable, "-m", "benchmarks.lifted"], check=True)
 
 
 def train():
@@ -101,9 +102,8 @@ def train():
         variables, state, value = step(variables, state, X, targets)
         losses.append(float(value))
         times.append(time.perf_counter() - start)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
+    with open("/proc/self/status") as status:  # ru_maxrss would count the parent process
+        peak = 1024 * int(re.search(r"VmHWM:\s*(\d+)", status.read())[1])
     print(
         f"flax Dense({WIDTH}) on {X!r}: loss {losses[0]:.2f} to {losses[-1]:.2f}, "
         f"{spell(numpy.median(times))} a step, peak {peak / 1e6:.0f} MB, target 1 GB: "

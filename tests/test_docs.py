@@ -43,7 +43,9 @@ def run_doctest(text, name, **names):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_pages(page):
+def test_pages(page, request):
+    if page.name == "scico.md":
+        request.getfixturevalue("scico")
     run_doctest(page.read_text().replace("```", ""), page.name)
 
 
@@ -54,6 +56,7 @@ def test_own_docstrings():
         np.SparseArray,
         np.sparse.DynamicArray,
         np.sparse.jacobian,
+        np.lift,
         np.ArrayView,
         np.LazyArray,
         np.lib.stride_tricks.sliding_window_view,

@@ -14,7 +14,7 @@ from ..containers.sparse.jacobian.programs import scan_counts, shapes_of
 from . import derivatives
 from .densify import densified
 from .pending import Pending, dense, force, is_constant, known
-from .step import Rule, Step
+from .step import Rule, Step, varied, varying_axes
 from .structure import common_form, conformed, forms_of, is_ours, outline, portable
 
 Body = Callable[..., list[Any]]
@@ -34,7 +34,8 @@ def _checkpoint(
 
 
 def _in_forms(step: Step, values: Sequence[Any], forms: Sequence[Any]) -> list[Any]:
-    return list(map(functools.partial(conformed, step), values, forms))
+    triples = zip(values, forms, step.avals, strict=False)
+    return [varied(conformed(step, x, form), varying_axes(aval)) for x, form, aval in triples]
 
 
 def _cond(

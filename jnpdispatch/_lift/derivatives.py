@@ -96,7 +96,7 @@ class _Call:
         return {i: at for i, (_, at) in self._parts.items() if any(flags[j] for j in at)}
 
     def on(self, operands: Sequence[Any], chosen: dict[int, Any]) -> list[Any]:
-        return self.step.bind(*(chosen.get(i, x) for i, x in enumerate(operands)))
+        return self.step.bind(*(jnp.asarray(chosen.get(i, x)) for i, x in enumerate(operands)))
 
     def primal(self, *leaves: Any) -> list[Any]:
         results = self.step.call(self._program, *self.operands(leaves))
@@ -213,9 +213,14 @@ def _tangent_leaves(call: _Call, x: Any, tangent: Any) -> list[Any]:
     return [t if _is_inexact(t) else _no_tangent(t) for t in jax.tree.leaves(fitted)]
 
 
+def _pulled_back(pullback: Any, cotangents: Sequence[Any]) -> Any:
+    """A constant among the residuals is NumPy's by now, and the user's rule expects JAX's."""
+    return jax.tree.map(jnp.asarray, pullback)(cotangents)
+
+
 def _is_local(step: Step, pullback: Any, results: Sequence[Any]) -> bool:
     """Whether the backward rule takes each element by itself."""
-    jaxpr = trace(lambda pullback, results: pullback(results), pullback, results).program.jaxpr
+    jaxpr = trace(_pulled_back, pullback, results).program.jaxpr
     return all(
         x.primitive.name in ("jit", "custom_jvp_call", "broadcast_in_dim", *primitives.ELEMENTWISE)
         for equation, _ in live_equations(jaxpr, keeps_effects=True)
@@ -279,7 +284,7 @@ def custom_vjp(step: Step, *operands: Any, call_jaxpr: Any, **_: Any) -> Any:
             _with_tangents(patterns[i], grouped[i]) if i in patterns else _instantiated(*grouped[i])
             for i in inexact
         ]
-        (found,) = step.lifted(lambda pullback, given: pullback(given), pullback, given)
+        (found,) = step.lifted(_pulled_back, pullback, given)
         results: dict[int, Any] = {}
         for i, at in call.places([True] * call.count).items():
             if i in found:

@@ -38,8 +38,16 @@ _SPREADING = {
     "transpose": ("permutation",),
     "dot_general": ("dimension_numbers", "precision", "preferred_element_type"),
 }
-_CAN_WAIT = frozenset({"iota", *primitives.ELEMENTWISE, *rules.PURE, *control.CALLS})
-_EXACT = (*MOVES, *control.CALLS, "broadcast_in_dim", "pad", "select_n", "convert_element_type")
+_CAN_WAIT = frozenset({"iota", "pvary", *primitives.ELEMENTWISE, *rules.PURE, *control.CALLS})
+_EXACT = (
+    *MOVES,
+    "pvary",
+    *control.CALLS,
+    "broadcast_in_dim",
+    "pad",
+    "select_n",
+    "convert_element_type",
+)
 
 
 def _is_simple(equation: Any) -> bool:
@@ -75,6 +83,10 @@ class _Replayed(Step):
         return rebuild(self.call(program, *operands))
 
     def apply(self, operands: Sequence[Any], may_wait: bool = True) -> list[Any]:
+        if self.name == "pvary" and all(
+            isinstance(x, Pending) or has_container(x) or is_constant(x) for x in operands
+        ):
+            return list(operands)  # bind marks them, if it comes to that
         if any(map(extend.is_container, operands)):
             with setting(origin, self):
                 results = self._by_rule(operands, may_wait)

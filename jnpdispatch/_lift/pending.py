@@ -93,7 +93,9 @@ def _are_crossed(a: Any, b: Any) -> bool:
 
 
 def shape_of(x: Any) -> Shape:
-    return tuple(np.shape(x) if extend.is_container(x) else getattr(x, "shape", ()))
+    if hasattr(x, "shape"):
+        return tuple(x.shape)
+    return tuple(np.shape(x)) if extend.is_container(x) else ()
 
 
 def _core_of(x: Any) -> Shape:

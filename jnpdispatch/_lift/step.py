@@ -52,6 +52,23 @@ def setting(variable: contextvars.ContextVar[T], value: T) -> Iterator[None]:
         variable.reset(token)
 
 
+def varying_axes(aval: Any) -> frozenset[Any]:
+    """The axes of a ``shard_map`` over which a value of this type differs."""
+    return frozenset(
+        aval.manual_axis_type.varying if isinstance(aval, jax.core.ShapedArray) else ()
+    )
+
+
+def varied(x: Any, axes: frozenset[Any]) -> Any:
+    """Containers and constants are marked as varying only where JAX insists on it."""
+
+    def mark(leaf: Any) -> Any:
+        missing = axes - varying_axes(jax.typeof(leaf))
+        return jax.lax.pcast(leaf, tuple(missing), to="varying") if missing else leaf
+
+    return jax.tree.map(mark, x) if axes else x
+
+
 class Step(abc.ABC):
     """An equation of ``jaxpr``, which is run by another step or by a line of the user's."""
 
@@ -76,7 +93,8 @@ class Step(abc.ABC):
 
     def bind(self, *operands: Any) -> list[Any]:
         """The results that JAX gives on plain operands."""
-        return evaluate(self.equation, *operands)
+        wanted = (varying_axes(x.aval) for x in self.equation.invars)
+        return evaluate(self.equation, *map(varied, operands, wanted))
 
     def means_only(self, *names: str) -> bool:
         """Whether no other parameter has a say in the values, as one that JAX adds might."""

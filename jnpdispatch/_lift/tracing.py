@@ -9,6 +9,7 @@ import jax
 from .. import extend
 from ..extend import namespace as np
 from .pending import Pending
+from .step import varied, varying_axes
 
 
 def is_lifted(x: Any) -> bool:
@@ -23,6 +24,13 @@ def _stand_in(x: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type)
     is_weak = getattr(x, "weak_type", False)
     return jax.ShapeDtypeStruct(np.shape(x), np.result_type(x), weak_type=is_weak)
+
+
+def _as_varying(stand_in: Any, x: Any) -> Any:
+    if isinstance(x, Pending):
+        return varied(stand_in, varying_axes(x.step.avals[0]))
+    found = (varying_axes(jax.typeof(leaf)) for leaf in jax.tree.leaves(x) if is_traced(leaf))
+    return varied(stand_in, frozenset().union(*found))
 
 
 class Parted:
@@ -62,6 +70,9 @@ def trace(f: Callable[..., Any], *args: Any) -> Traced:
     operands = [part.take(is_lifted) for part in parts]
 
     def on_stand_ins(stand_ins: list[list[Any]]) -> list[Any]:
+        stand_ins = [
+            list(map(_as_varying, *pair)) for pair in zip(stand_ins, operands, strict=True)
+        ]
         triples = zip(args, parts, stand_ins, strict=True)
         result = f(*(part.filled(given) if given else arg for arg, part, given in triples))
         results.append(Parted(result))

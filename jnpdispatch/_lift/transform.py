@@ -1,6 +1,7 @@
 """``np.lift``, and what ``np.explain`` says of its result."""
 
 import functools
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -30,7 +31,17 @@ def _result(x: Any) -> Any:
     return x if extend.is_container(x) else jax.numpy.asarray(force(x))
 
 
+def _unbound(f: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A partial's arguments and a method's owner may hold containers too."""
+    if type(f) is functools.partial:
+        return _unbound(f.func, (*f.args, *args), f.keywords | kwargs)
+    if inspect.ismethod(f):
+        return _unbound(f.__func__, (f.__self__, *args), kwargs)
+    return f, args, kwargs
+
+
 def _run(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    f, args, kwargs = _unbound(f, args, kwargs)
     given = f, *args, *kwargs.values()
     if not any(map(is_lifted, jax.tree.leaves(given, is_lifted))):
         return f(*args, **kwargs)
@@ -53,7 +64,7 @@ def _explain(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
     def run(containers: list[Any]) -> None:
         _run(*rest.filled(containers))
 
-    rest = Parted((f, args, kwargs), is_lifted)
+    rest = Parted(_unbound(f, args, kwargs), is_lifted)
     containers = rest.take(is_lifted)
     leaves = Parted(containers)
     arrays = leaves.take(lambda x: isinstance(x, jax.Array))
@@ -73,7 +84,8 @@ def lift(f: Callable[..., Any]) -> Callable[..., Any]:
 
     Args:
       f: any callable. Containers may be anywhere in the pytrees of its arguments, and in ``f``
-        itself if that is a pytree, such as a model. Everything else is passed on untouched.
+        itself if that is a pytree such as a model, a method of one, or a partial. Everything else
+        is passed on untouched.
 
     Examples:
       >>> import jax

@@ -78,6 +78,20 @@ def test_other_types(kind, scope):
         check_lifted(f, of_kind(kind), eagerly=False)
 
 
+def test_keys_cross_loops_and_custom_derivatives(never_densify):
+    @jax.custom_jvp
+    def noisy(A, key):
+        return A * jax.random.normal(key, (N,), A.dtype)
+
+    noisy.defjvp(lambda primals, tangents: (noisy(*primals), 2 * tangents[0]))
+
+    def step(carry, _):
+        key, used = jax.random.split(carry[0])
+        return (key, noisy(carry[1], used)), None
+
+    check_gradient(lambda A: lax.scan(step, (jax.random.key(0), A), None, 2)[0][1], matrix())
+
+
 def test_batches(never_densify):
     for A in matrix(), of_kind("dynamic"):
         batch = np.sparse.batch([A, -A])

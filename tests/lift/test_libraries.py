@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import optax
 import pytest
 from flax import serialization
+from jax.experimental.ode import odeint
 from jax.scipy.sparse import linalg
 
 import jnpdispatch as np
@@ -126,6 +127,13 @@ def test_iterative_solvers(solve, kind):
     A = np.sparse.DynamicArray(A) if kind == "dynamic" else A
     check_lifted(lambda A, b: solve(A, b)[0], A, X, eagerly=False)
     check_gradient(lambda A, b: solve(A, b, M=lambda r: r / jnp.diag(A).sum())[0], A, X)
+
+
+def test_odeint():
+    def solve(A, y):
+        return odeint(lambda y, t, A: A @ y, y, jnp.array([0, 0.1], y.dtype), A)
+
+    check_gradient(solve, matrix(), X)
 
 
 def test_a_wide_layer_needs_no_dense_features():

@@ -1,6 +1,8 @@
 """Arguments, results, the densify policy and ``np.explain``."""
 
+import functools
 import inspect
+import typing
 import warnings
 
 import jax
@@ -11,7 +13,7 @@ from jax import lax
 
 import jnpdispatch as np
 from jnpdispatch.scipy import sparse
-from tests.helpers import assert_same, primitives
+from tests.helpers import assert_same, dense, primitives
 from tests.lift.checks import N, X, check_lifted, matrix, of_kind
 
 
@@ -34,6 +36,35 @@ def test_other_arguments_and_results_pass_untouched():
     found = np.lift(f)({"A": A, "x": X, "marker": marker}, 2, notes, mode="quick")
     assert (found["name"], found["count"], notes) == ("quick", 2, ["quick"]) and found["A"] is A
     assert_same(found["y"], np.to_dense(A)[:2] @ X)
+
+
+def test_containers_in_a_partial_or_a_methods_owner(never_densify):
+    class Layer(typing.NamedTuple):
+        weight: object
+
+        def apply(self, x):
+            return jnp.dot(self.weight, x)
+
+    A = matrix()
+    for f in Layer(A).apply, functools.partial(jnp.dot, A), functools.partial(Layer(A).apply):
+        assert_same(np.lift(f)(X), A @ X)
+
+
+def test_in_a_shard_map(never_densify):
+    def f(batch, B, x):
+        A = jnp.where(batch[0] > 0, batch[0], 0)
+        start = lax.pcast(jnp.zeros_like(x), "i", to="varying")
+        y = lax.fori_loop(0, 2, lambda _, y: B @ (y + jax.nn.relu(A) @ x), start)
+        return lax.psum(y, "i")
+
+    mesh = jax.make_mesh((2,), ("i",), axis_types=(jax.sharding.AxisType.Auto,))
+    spread = jax.shard_map(mesh=mesh, in_specs=(jax.P("i"), jax.P(), jax.P()), out_specs=jax.P())
+    args = np.sparse.batch([of_kind("dynamic"), -of_kind("dynamic")]), matrix(1), X
+
+    def both(f, *args):
+        return jax.jit(jax.value_and_grad(lambda *args: spread(f)(*args).sum(), 2))(*args)
+
+    assert_same(both(np.lift(f), *args), both(f, *dense(args)))
 
 
 def test_blocks_are_lifted_one_by_one(never_densify):
