@@ -1,7 +1,6 @@
 """Letting ``flax.serialization`` save our pytrees, whether it is imported before us or after."""
 
 import importlib.abc
-import importlib.util
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -56,7 +55,8 @@ def _register_waiting() -> None:
     flax = sys.modules[_MODULE]
     while _waiting:
         node = _waiting.pop()
-        flax.register_serialization_state(node.cls, node.to_state, node.from_state)
+        if not flax.is_serializable(node.cls):
+            flax.register_serialization_state(node.cls, node.to_state, node.from_state)
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):
@@ -65,15 +65,18 @@ class _AfterImport(importlib.abc.MetaPathFinder):
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name != _MODULE:
             return None
-        sys.meta_path.remove(self)
-        spec: Any = importlib.util.find_spec(name)
-        load = spec.loader.exec_module
+        found = (x.find_spec(name, path, target) for x in sys.meta_path if x is not self)
+        if (spec := next(filter(None, found), None)) is None:
+            return None
+        loader: Any = spec.loader
+        load = loader.exec_module
 
         def load_and_register(module: Any) -> None:
             load(module)
             _register_waiting()
+            sys.meta_path[:] = [x for x in sys.meta_path if x is not self]
 
-        spec.loader.exec_module = load_and_register
+        loader.exec_module = load_and_register
         return spec
 
 

@@ -40,6 +40,8 @@ def _support(step: Step, operands: Sequence[Any]) -> Any:
     """A sparse array, outside whose pattern no waiting operand has a say in the result."""
     shape = step.avals[0].shape
     is_sparse = [has_entries(x) and x.shape == shape for x in operands]
+    if step.name == "div" and jnp.issubdtype(step.avals[0].dtype, jnp.integer):
+        return None  # no rule keeps its zeros, and XLA's 0 / 0 is -1
     if step.name != "select_n":
         return next((operands[i] for i in _ABSORBING.get(step.name, ()) if is_sparse[i]), None)
     cases = [x for x, sparse in zip(operands[1:], is_sparse[1:], strict=True) if sparse]

@@ -13,6 +13,7 @@ from .. import extend
 from .._dispatch import policy
 from .._errors import origin
 from .._options import options
+from ..containers.block import BlockMatrix
 from ..containers.sparse import SparseArray
 from ..containers.sparse.interop.convert import asarray, is_scipy
 from ..extend import namespace as np
@@ -24,6 +25,9 @@ from .tracing import Parted, is_lifted, trace
 
 def _plain(x: Any) -> Any:
     """SciPy's matrices, and their namesakes here, give some functions another meaning."""
+    if isinstance(x, BlockMatrix) and not x._has_operators:
+        # In a tangent, integer leaves are taken for indices.
+        return x.map(lambda b: _plain(b if np.result_type(b) == x.dtype else np.astype(b, x.dtype)))
     return asarray(x) if is_scipy(x) or isinstance(x, SparseArray) else x
 
 

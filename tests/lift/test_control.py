@@ -184,6 +184,11 @@ def test_a_derivative_that_leaves_the_pattern(name, kind):
         check_gradient(SPILLING[name], of_kind(kind), X, orders=["grad of jit"])
 
 
+def test_a_block_of_integers_has_no_tangent():
+    M = np.BlockMatrix([[matrix(), jnp.ones((N, 1), "int16")]])
+    check_gradient(lambda M: rounded(M).sum(1), M, orders=["forward"])
+
+
 def test_higher_derivatives(never_densify):
     def f(A, x):
         return jnp.sum(jnp.sin(jax.nn.relu(A * x) @ x))

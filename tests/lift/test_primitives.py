@@ -134,11 +134,12 @@ def test_a_large_product_is_read_only_at_the_entries(never_densify, rng):
 
 def test_primitives_that_differ_from_their_namesakes():
     def f(A):
-        narrow = (40 * A).astype("int8")
+        narrow, counts = (40 * A).astype("int8"), jnp.arange(1, N + 1, dtype="int32")
         return (
             *(g(A, jnp.full_like(A, n)) for g in (lax.div, lax.rem) for n in (-3, 0)),
             *(A // -3, A % 3, lax.shift_right_logical(A, jnp.ones_like(A)), A.astype("uint32") * 2),
             *(lax.reduce_sum(narrow, (0, 1)), lax.reduce_or(A, (0,)), lax.reduce_and(~A, (1,))),
+            *(g(A, counts[:, None] + counts) for g in (lax.div, lax.rem)),
             lax.select_n(abs(A) % 3, A, -A, 2 * A),
             lax.dot(narrow, narrow, preferred_element_type="int32"),
             lax.argmax(A, 1, "int8"),

@@ -68,6 +68,12 @@ def test_a_rectangular_product_has_no_names():
     assert (y.names, y.shape) == (None, ((1,), (3,)))
 
 
+def test_columns_and_rows_stay_matrices():
+    M = np.BlockMatrix([[U, None], [None, P[None]]])
+    assert (M @ np.ones(((1, 3, 1), (1, 2, 1)))).shape == ((1, 2, 1), (1, 1, 1))
+    assert (np.ones(((1, 2), (1, 1))) @ M).shape == ((1, 3), (1, 2))
+
+
 def test_the_wrong_argument():
     x = ARGUMENTS["shaped"]()
     for like in x[::-1], x[:1], ARGUMENTS["named"]():

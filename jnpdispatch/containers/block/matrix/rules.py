@@ -308,7 +308,7 @@ def product(call: Call) -> Any:
 
 def _is_rows(x: BlockArray) -> bool:
     """Whether it is one row vector, which on the left is a matrix."""
-    return all(np.shape(block) == (1, np.size(block)) for block in x.blocks)
+    return all(np.shape(block)[-2:] == (1, np.size(block)) for block in x.blocks)
 
 
 def _swap(x: Any) -> Any:

@@ -37,7 +37,7 @@ def is_one_vector(x: BlockArray, sizes: Sizes) -> bool:
     pieces = list(map(_flat_if_shapeless, x.blocks))
     if all(np.ndim(piece) == 1 for piece in pieces):
         return x._labels is not None  # whose scalars and nested blocks must come back as they were
-    return any(np.shape(piece) != (n, 1) for piece, n in zip(pieces, sizes, strict=True))
+    return tuple(map(_height, pieces)) != sizes or any(np.ndim(piece) == 1 for piece in pieces)
 
 
 def as_blocks(call: Call, x: Any, sizes: Sizes, what: str) -> list[Any]:
