@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
+import jax.extend.core
 import jax.numpy as jnp
 import numpy
 from jax.custom_derivatives import SymbolicZero
@@ -23,7 +24,10 @@ from .densify import as_call, densified
 from .pending import Pending, dense, is_constant, is_zero
 from .step import Step, setting
 from .structure import common_form, conformed, forms_of, is_ours, outline, portable, zeros_of
-from .tracing import Parted, is_traced, trace
+from .tracing import Parted, trace
+
+with jax.core.eval_context():
+    _UNTRACED = jax.extend.core.get_opaque_trace_state()
 
 
 def _is_inexact(x: Any) -> bool:
@@ -146,11 +150,9 @@ class _Call:
         return list(_rebuilt(self.forms, (shared.get(i, x) for i, x in enumerate(leaves))))
 
 
-def _may_be_differentiated(operands: Sequence[Any]) -> bool:
-    return any(
-        _may_be_differentiated(x.operands) if isinstance(x, Pending) else is_traced(x)
-        for x in jax.tree.leaves(operands)
-    )
+def _may_be_differentiated() -> bool:
+    """The leaves cannot tell: a container that is no pytree hides its tracers."""
+    return bool(jax.extend.core.get_opaque_trace_state() != _UNTRACED)
 
 
 def _tangent_of(step: Step, x: Any, tangents: Sequence[Any]) -> Any:
@@ -171,7 +173,7 @@ def _form_with_tangent(step: Step, x: Any, tangent: Any, aval: Any) -> Any:
 
 
 def custom_jvp(step: Step, *operands: Any, call_jaxpr: Any, **_: Any) -> Any:
-    if not _may_be_differentiated(operands):
+    if not _may_be_differentiated():
         return step.call(call_jaxpr, *operands)
     call = _Call(step, operands, call_jaxpr)
 
@@ -244,7 +246,7 @@ def _cotangent_leaves(step: Step, x: Any, cotangent: Any) -> list[Any]:
 
 
 def custom_vjp(step: Step, *operands: Any, call_jaxpr: Any, **_: Any) -> Any:
-    if not _may_be_differentiated(operands):
+    if not _may_be_differentiated():
         return step.call(call_jaxpr, *operands)
     call = _Call(step, operands, call_jaxpr)
     inexact = [i for i, aval in enumerate(step.avals) if _is_inexact(aval.dtype)]

@@ -184,6 +184,15 @@ def test_a_derivative_that_leaves_the_pattern(name, kind):
         check_gradient(SPILLING[name], of_kind(kind), X, orders=["grad of jit"])
 
 
+def test_a_type_that_is_no_pytree_keeps_custom_derivatives(scope):
+    @np.extend.container(layer="lazy", materialize=lambda box: box.values)
+    class Box(np.extend.Operators):
+        def __init__(self, values):
+            self.values = values
+
+    assert_same(jax.grad(lambda x: np.lift(rounded)(Box(x)).sum())(X), jnp.full_like(X, 3))
+
+
 def test_a_block_of_integers_has_no_tangent():
     M = np.BlockMatrix([[matrix(), jnp.ones((N, 1), "int16")]])
     check_gradient(lambda M: rounded(M).sum(1), M, orders=["forward"])
