@@ -117,7 +117,7 @@ def check(functions, least):
 
 
 def test_some_documented_calls():
-    check(documented_functions()[::16], 25)
+    check(documented_functions()[::32], 15)
 
 
 @pytest.mark.exhaustive

@@ -19,8 +19,8 @@ def checked_names(names: Iterable[Any]) -> tuple[str, ...]:
     for name in found:
         if not isinstance(name, str):
             raise TypeError(
-                f"BlockArray: a block's name must be a string, not {name!r}, since integers count "
-                "blocks. Pass blocks.values(), or use BlockArray.from_tree."
+                "BlockArray takes a sequence of blocks, or a dict of named ones. A name must be a "
+                f"string, not {name!r}. Pass blocks.values(), or use BlockArray.from_tree."
             )
     return found
 
