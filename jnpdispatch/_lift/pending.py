@@ -26,7 +26,7 @@ from .. import extend
 from ..extend import namespace as np
 from . import primitives
 from .densify import densified
-from .step import Step
+from .step import Step, on_host
 
 Shape = tuple[int, ...]
 
@@ -160,5 +160,5 @@ def compact(x: Any) -> Any:
 
 def known(x: Any) -> numpy.ndarray[Any, Any]:
     """The compact form of a constant, on the host."""
-    with extend.probing():
+    with on_host():
         return numpy.asarray(compact(x))

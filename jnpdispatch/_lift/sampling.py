@@ -18,7 +18,7 @@ from ..extend import namespace as np
 from . import primitives
 from .densify import densified, unreported
 from .pending import Pending, force, has_match, is_zero, known, shape_of
-from .step import Step
+from .step import Step, on_host
 
 
 def has_entries(x: Any) -> bool:
@@ -32,7 +32,7 @@ def sample(x: Pending, like: Any) -> Any:
     coords = [*(c[..., None] for c in numpy.indices(batch, sparse=True)), *like.coords]
     entries = jnp.broadcast_shapes(*(c.shape for c in coords))
     if x.is_constant and x.dtype == bool and isinstance(like, SparseArray):
-        with extend.probing():  # so that the result stores only what the mask keeps
+        with on_host():  # so that the result stores only what the mask keeps
             mask = numpy.broadcast_to(_elements(x.step, x, coords, like), entries)
             return like.with_values(mask).prune()
     return like.with_values(jnp.broadcast_to(_elements(x.step, x, coords, like), entries))

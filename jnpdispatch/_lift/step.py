@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 import jax
 from jax.extend.source_info_util import SourceInfo, summarize
 
+from .. import extend
 from ..containers.sparse.jacobian.programs import evaluate
 
 T = TypeVar("T")
@@ -27,6 +28,7 @@ Rule = Callable[..., Any]
 _MOST_FRAMES = 200
 _HINTS = frozenset({"sharding", "out_sharding", "indices_are_sorted", "unique_indices"})
 _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_is_on_host = contextvars.ContextVar("is_on_host", default=False)
 
 
 @functools.cache
@@ -52,6 +54,13 @@ def setting(variable: contextvars.ContextVar[T], value: T) -> Iterator[None]:
         variable.reset(token)
 
 
+@contextlib.contextmanager
+def on_host() -> Iterator[None]:
+    """Evaluate constants at once, outside any ``jit`` or ``shard_map``."""
+    with extend.probing(), setting(_is_on_host, True):
+        yield
+
+
 def varying_axes(aval: Any) -> frozenset[Any]:
     """The axes of a ``shard_map`` over which a value of this type differs."""
     return frozenset(
@@ -66,7 +75,7 @@ def varied(x: Any, axes: frozenset[Any]) -> Any:
         missing = axes - varying_axes(jax.typeof(leaf))
         return jax.lax.pcast(leaf, tuple(missing), to="varying") if missing else leaf
 
-    return jax.tree.map(mark, x) if axes else x
+    return jax.tree.map(mark, x) if axes and not _is_on_host.get() else x
 
 
 class Step(abc.ABC):
