@@ -1,5 +1,6 @@
 import importlib
 import os
+import time
 import warnings
 from importlib.metadata import version
 
@@ -68,11 +69,17 @@ def never_densify():
         yield
 
 
+@pytest.fixture(scope="session")
+def _last_count():
+    return [time.monotonic()]
+
+
 @pytest.fixture(autouse=True)
-def _release_programs():
+def _release_programs(_last_count):
     """Each compiled program maps memory, and Linux allows a process 65,530 mappings."""
     yield
-    if os.path.exists("/proc/self/maps"):
+    if time.monotonic() > _last_count[0] + 3 and os.path.exists("/proc/self/maps"):
+        _last_count[0] = time.monotonic()  # counting takes longer than many a test
         with open("/proc/self/maps", "rb") as maps:
             if maps.read().count(b"\n") > _MOST_MAPPINGS:
                 jax.clear_caches()

@@ -5,6 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy
+import pytest
 
 import jnpdispatch as np
 from jnpdispatch import extend
@@ -44,6 +45,10 @@ def of_kind(kind):
         "bcoo": A.to_bcoo,
         "factored": factored,
     }[kind]()
+
+
+def slow(*names):
+    return [pytest.param(name, marks=pytest.mark.exhaustive) for name in names]
 
 
 def check_lifted(f, *args, kind=None, eagerly=True):

@@ -9,7 +9,7 @@ from jax import lax
 
 import jnpdispatch as np
 from tests.helpers import assert_same, temporaries
-from tests.lift.checks import N, X, check_gradient, check_lifted, matrix, of_kind
+from tests.lift.checks import N, X, check_gradient, check_lifted, matrix, of_kind, slow
 
 ORDERS = "grad", "jit of grad", "grad of jit"
 
@@ -68,7 +68,9 @@ def test_what_has_no_one_structure_densifies(name):
         check_lifted(FILL[name], matrix())
 
 
-@pytest.mark.parametrize("kind", ["dynamic", "windows", "lazy", "blocks", "bcoo", "factored"])
+@pytest.mark.parametrize(
+    "kind", ["dynamic", "factored", *slow("windows", "lazy", "blocks", "bcoo")]
+)
 def test_other_types(kind, scope):
     def f(A):
         negated = lax.map(lambda _: -A, X)
@@ -166,7 +168,7 @@ def test_custom_derivatives_are_kept(name, kind, never_densify):
     check_gradient(LOCAL[name], of_kind(kind), X, orders=orders + ("forward",) * (name == "jvp"))
 
 
-@pytest.mark.parametrize("kind", ["view", "windows", "lazy", "blocks", "bcoo", "factored"])
+@pytest.mark.parametrize("kind", ["windows", "factored", *slow("view", "lazy", "blocks", "bcoo")])
 def test_custom_derivatives_of_other_types(kind, scope):
     def f(A, x):
         return [g(A, x) for g in (*list(LOCAL.values())[:-1], *SPILLING.values())]

@@ -10,7 +10,7 @@ from jax import lax
 import jnpdispatch as np
 from jnpdispatch._lift import primitives, rules
 from tests.helpers import assert_same
-from tests.lift.checks import N, X, check_gradient, check_lifted, matrix, of_kind
+from tests.lift.checks import N, X, check_gradient, check_lifted, matrix, of_kind, slow
 
 ROWS = numpy.array([3, -1, 3, 0])
 
@@ -67,7 +67,7 @@ DENSE = {
     "traced window": lambda A: lax.dynamic_slice(A, (jnp.argmax(A @ X), 1), (2, 1)),
     "empty": lambda A: (jnp.max(A[:0], 0, initial=-1), jnp.concatenate([A[:0], A]), A[:, :0].T),
 }
-KINDS = ["sparse", "dynamic", "view", "windows", "lazy", "blocks", "bcoo", "factored"]
+KINDS = ["sparse", "dynamic", "blocks", "factored", *slow("view", "windows", "lazy", "bcoo")]
 
 
 @pytest.mark.parametrize("name", STAYS_SPARSE | ONLY_STATIC)

@@ -82,10 +82,10 @@ def sweep(functions):
         for f, x in documented_calls(function):
             A = np.sparse.asarray(x)
             try:
-                expected = jax.jit(f)(np.to_dense(A))
+                jax.eval_shape(f, x)
             except (TypeError, ValueError, IndexError, NotImplementedError):
                 continue  # jit cannot trace it
-            if jax.tree.leaves(expected):
+            if jax.tree.leaves(expected := f(np.to_dense(A))):
                 lifted = functools.partial(jax.jit(np.lift(f)), A)
                 ours[outcome(lifted, expected)].append(function.__name__)
                 theirs[outcome(functools.partial(sparsified, f, A), expected)] += 1

@@ -74,7 +74,7 @@ def test_results_keep_names(f, x):
     for result in f(x), jax.jit(f)(x):
         assert result.names == x.names
         assert_same(result, expected)
-    assert list(f(np.BlockArray.from_tree(Pair(*x))).to_tree()._asdict()) == ["left", "right"]
+    assert isinstance(jax.eval_shape(f, np.BlockArray.from_tree(Pair(*x))).to_tree(), Pair)
 
 
 def test_names_with_many_blocks():
