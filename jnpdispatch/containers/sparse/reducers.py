@@ -3,6 +3,7 @@
 import abc
 import functools
 import math
+import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -233,3 +234,22 @@ def softmax(x: Grouped) -> Any:
     weights = host.each(jnp.exp, values - x.spread(x.reduce("max", fixed, -math.inf)))
     totals = x.spread(x.total(weights))
     return cast(weights / _where(totals != 0, totals, 1), dtype)  # an unused slot's total is zero
+
+
+def has_negative_order(call: Call) -> bool:
+    order = call.options.ord
+    return isinstance(order, numbers.Real) and -math.inf < float(order) < 0
+
+
+def derived(call: Call) -> Any:
+    """``extend.derived``, but for a vector norm of negative order, where it would densify."""
+    if not has_negative_order(call) or call.name == "linalg.matrix_norm":
+        return extend.derived(call)
+    (x,), order = call.operands, call.options.ord
+    if call.name == "linalg.norm" and len(call.options.all_axes(x.ndim)) != 1:
+        return extend.derived(call)
+    size = np.abs(x.astype(jax.eval_shape(jnp.mean, jax.ShapeDtypeStruct((1,), x.dtype)).dtype))
+    powers = size.map(lambda v: jnp.where(v == 0, 0, jnp.where(v == 0, 1, v) ** order))
+    over = {"axis": call.options.axis, "keepdims": call.options.keepdims}
+    has_zero = np.min(size, initial=1, **over) == 0
+    return np.where(has_zero, 0, np.power(np.sum(powers, **over), 1 / order))

@@ -4,6 +4,7 @@ The answer is a list of terms, each of which numbers some of the sparse operands
 nonzero only where, for some term, all of those have an entry.
 """
 
+import math
 from collections.abc import Callable, Sequence
 
 import jax
@@ -14,23 +15,15 @@ from jnpdispatch import extend
 from jnpdispatch.extend import Call
 from jnpdispatch.extend import namespace as np
 
+from .array import SparseArray
 from .assembly import is_host_scalar, is_host_zero
 
 Terms = Sequence[Sequence[int]]
 IsSparse = Callable[[object], bool]
 
-# Zero wherever the first operand is, whatever the second.
-_ZERO_WITH_FIRST = (
-    "divide",
-    "floor_divide",
-    "remainder",
-    "fmod",
-    "divmod",
-    "ldexp",
-    "left_shift",
-    "right_shift",
-    "copysign",
-)
+DIVISIONS = ("divide", "floor_divide", "remainder", "fmod", "divmod")
+# Zero wherever the first operand stores nothing and the second has any value.
+_ZERO_WITH_FIRST = (*DIVISIONS, "ldexp", "left_shift", "right_shift", "copysign")
 
 
 def result_shape(call: Call) -> tuple[int, ...]:
@@ -54,8 +47,30 @@ def keeps_zero(call: Call, is_sparse: IsSparse) -> bool:
     if not all(is_sparse(x) or is_host_scalar(x) for x in call.operands):
         return False
     with extend.probing():
-        at_zero = call.map(lambda x: numpy.zeros((), x.dtype))
-    return not any(numpy.asarray(leaf) != 0 for leaf in jax.tree.leaves(at_zero))
+        return _is_zero(call.map(lambda x: numpy.zeros((), x.dtype)))
+
+
+def _is_zero(results: object) -> bool:
+    return not any(numpy.asarray(leaf) != 0 for leaf in jax.tree.leaves(results))
+
+
+def may_have_gaps(x: object) -> bool:
+    """Whether an operand is a container that is not known to store every element."""
+    if isinstance(x, SparseArray):
+        return x.nnz < math.prod(x._state.pattern.shape)
+    return extend.is_container(x)
+
+
+def divides_by_gaps(call: Call) -> bool:
+    """Whether an unstored zero may be divided by another, and give something other than zero.
+
+    That is NaN for floats. Only a remainder of integers is zero.
+    """
+    if call.name not in DIVISIONS or not all(map(may_have_gaps, call.operands)):
+        return False
+    dtypes = list(map(np.result_type, call.operands))
+    with extend.probing():
+        return not _is_zero(call.apply(numpy.zeros((), dtype) for dtype in dtypes))
 
 
 def terms(call: Call, is_sparse: IsSparse) -> Terms:

@@ -91,11 +91,26 @@ def _evaluate(call: Call, terms: vanishing.Terms) -> Any:
     return jax.tree.map(lambda x: DynamicArray._new(slots, kernels.used(slots, x)), results)
 
 
+def _as_dense_division(call: Call) -> Any:
+    """Leave the call to the densify policy, which makes only the ``DynamicArray`` operands dense.
+
+    So a numerator of another type is converted first. Over a dense divisor it would stay sparse.
+    """
+    top, bottom = call.operands
+    if is_dynamic(top):
+        return NotImplemented
+    return call.apply(
+        [as_dynamic(top, str(call)) if np.ndim(top) > 1 else np.to_dense(top), bottom]
+    )
+
+
 @rule(
     extend.ELEMENTWISE,
     note="sparse when zeros stay zeros, judging by the function and its Python scalars.",
 )
 def elementwise(call: Call) -> Any:
+    if vanishing.divides_by_gaps(call):
+        return _as_dense_division(call)
     unified = _unified(call) if call.name != "select" else None
     if unified is None or not vanishing.keeps_zero(unified, is_dynamic):
         return NotImplemented

@@ -152,7 +152,7 @@ def _stays_sparse(call: Call, batch: Shape) -> bool:
 rule(*reducers.NAMES, note="counts unstored zeros; sparse only over the whole batch.")(
     extend.compiled(_reduce)
 )
-extend.derive(DynamicArray, "sum")
+extend.derive(DynamicArray, "sum", wrap=lambda _: reducers.derived)
 
 
 @kernel("axes")

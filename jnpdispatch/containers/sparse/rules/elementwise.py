@@ -91,7 +91,7 @@ _planned_result = planned(_plan, _evaluate, trace_scalars=True)
     note="sparse when zeros stay zeros, judging by the function and its Python scalars.",
 )
 def elementwise(call: Call) -> Any:
-    if not vanishing.keeps_zero(call, is_sparse):
+    if not vanishing.keeps_zero(call, is_sparse) or vanishing.divides_by_gaps(call):
         return NotImplemented
     if call.kwargs.get("device") is not None:
         return jax.device_put(call.apply(device=None), call.options.device)

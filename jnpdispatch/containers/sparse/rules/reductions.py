@@ -71,9 +71,8 @@ def through_reductions(call: Call) -> Any:
 
     Otherwise those steps would be plain ``jnp``, which compiles for each length.
     """
-    order = call.options.ord
-    if not host.is_running() or (isinstance(order, int | float) and -math.inf < order < 0):
-        return extend.derived(call)  # a negative order has steps that do not keep zeros
+    if not host.is_running() or reducers.has_negative_order(call):
+        return reducers.derived(call)  # a negative order has steps that do not keep zeros
     disguised: list[str] = []
     token = _disguised.set(disguised)
     try:

@@ -11,6 +11,7 @@ from jnpdispatch import extend
 from jnpdispatch.extend import Call
 from jnpdispatch.extend import namespace as np
 
+from .. import vanishing
 from ..array import is_sparse
 from ..assembly import concrete, is_host_zero
 from ..coordinates import Indices, locate
@@ -42,6 +43,8 @@ def _plan(call: Call, is_zero: bool) -> _Update:
     selection = Selection(items, x.shape, clamp=False)
     given = extend.checked_update(call, selection.shape)
     reached = selection.read(selection.candidates(x._pattern, x._batch))
+    if method == "divide" and vanishing.may_have_gaps(given):
+        return NotImplemented  # type: ignore[no-any-return]
     if method in ("multiply", "divide"):
         return _Update(selection.shape, x._pattern, None, reached.source, reached)
     skips_zeros = method in ("set", "add", "subtract")
