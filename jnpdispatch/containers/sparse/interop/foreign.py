@@ -13,6 +13,7 @@ from jnpdispatch import extend
 from jnpdispatch.extend import Call
 from jnpdispatch.extend import namespace as np
 
+from .. import vanishing
 from ..array import SparseArray, is_sparse, to_coo
 from ..assembly import is_host_scalar
 from ..kernels import products
@@ -140,7 +141,9 @@ def natively(call: Call) -> Any:
         return product
     if not any(map(is_sparse, call.operands)):
         return _mapped(call) if _maps_values(call) else _sparsified(call)
-    if call.name in _NATIVE and any(_is_bcoo(x) and bcoo.is_traced(x) for x in call.operands):
+    # A numerator must be made dense with its divisor: over a dense one it would stay sparse.
+    needs_one_type = call.name in _NATIVE or vanishing.divides_by_gaps(call)
+    if needs_one_type and any(_is_bcoo(x) and bcoo.is_traced(x) for x in call.operands):
         return call.apply(x.to_bcoo() if is_sparse(x) else x for x in call.operands)
     return NotImplemented
 
