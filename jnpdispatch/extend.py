@@ -59,6 +59,7 @@ from ._namespace.mirrored import getitem, update_at
 from ._namespace.mirrored import np as namespace
 from ._namespace.modules import mirror
 from ._namespace.support import support_matrix
+from ._narrowing import check_fits
 from ._operators import Operators
 from ._options import get_options
 
@@ -173,6 +174,7 @@ __all__ = [
     "accumulator",
     "as_einsum",
     "batch_shape",
+    "check_fits",
     "checked_shape",
     "checked_update",
     "claim",

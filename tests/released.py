@@ -6,15 +6,21 @@ installed and on its oldest JAX. Never change a value here, nor regenerate a fix
 
 import hashlib
 import inspect
+import io
 import json
 import pickle
 import sys
+import tempfile
 import zipfile
+from pathlib import Path
 
 import jax
 import numpy
+import scipy.sparse
+from jax.experimental.sparse import BCOO, BCSR
 
 import jnpdispatch as np
+from jnpdispatch.scipy import sparse as spelled
 
 
 def numbered(rows, columns, shape):
@@ -102,6 +108,83 @@ def sharded():
     return np.sparse.shard(containers()["sparse"], jax.make_mesh((1,), ("x",)))
 
 
+def more_containers():
+    """Those that the earliest fixtures lack."""
+    small = containers()["sparse"]
+    values = numpy.arange(16, dtype="float32").reshape(4, 4) % 3
+    return {
+        **{
+            name: getattr(spelled, name)(values)
+            for name in ("csr_array", "csc_matrix", "coo_array", "bsr_array", "dia_array")
+        },
+        "empty": np.sparse.zeros((2, 3), "float32"),
+        "batch": jax.vmap(lambda t: t * small)(numpy.arange(2, dtype="float32")),
+        "windows": np.lib.stride_tricks.sliding_window_view(np.arange(6, dtype="float32"), 3),
+    }
+
+
+def savable():
+    """What ``np.savez`` is given."""
+    values = numpy.array([[0, 1.5], [2, 0]], "float32")
+    foreign = {
+        "BCOO": BCOO.fromdense(values),
+        "BCSR": BCSR.fromdense(values),
+        "sparray": scipy.sparse.csr_array(values),
+        "spmatrix": scipy.sparse.coo_matrix(values),
+    }
+    return containers() | more_containers() | foreign | {"sharded": sharded()}
+
+
+def system():
+    """A positive definite matrix that is large enough for two levels of multigrid."""
+    return np.sparse.diags([-1, 3, -1], [-1, 0, 1], (600, 600)).astype("float32")
+
+
+SOLVERS = {
+    "lu": lambda: np.sparse.factorize(system()),
+    "positive": lambda: np.sparse.factorize(system(), "pos"),
+    "dynamic": lambda: np.sparse.factorize(np.sparse.DynamicArray(system())),
+    "splu": lambda: spelled.linalg.splu(spelled.csc_array(system())),
+    "jacobi": lambda: np.sparse.preconditioner(system(), "jacobi"),
+    "amg": lambda: np.sparse.preconditioner(system(), "amg"),
+}
+
+
+def applied(solver):
+    return getattr(solver, "solve", solver)(np.arange(600, dtype="float32") % 7)
+
+
+def training_state():
+    """What the checkpoints hold."""
+    spelling = more_containers()["csc_matrix"]
+    others = {"spelled": spelling, "sharded": sharded(), "plain": np.arange(3, dtype="float32")}
+    return containers() | others
+
+
+def checkpoints():
+    """Each file of each library's checkpoint, by its path."""
+    import equinox
+    import flax.serialization
+    import flax.training.checkpoints
+    import orbax.checkpoint
+
+    state = training_state()
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        with orbax.checkpoint.StandardCheckpointer() as checkpointer:
+            checkpointer.save(folder / "orbax", state)
+        flax.training.checkpoints.save_checkpoint(folder / "flax", state, step=0)
+        (folder / "flax.msgpack").write_bytes(flax.serialization.to_bytes(state))
+        equinox.tree_serialise_leaves(folder / "leaves.eqx", state)
+        if np.__version__ != "0.4.0":
+            spec = np.interop.checkpoints.serialise_spec(state)
+            equinox.tree_serialise_leaves(folder / "checked.eqx", state, spec)
+        for mark in folder.rglob("commit_success.txt"):
+            mark.write_text("")  # it names this folder
+        files = sorted(path for path in folder.rglob("*") if path.is_file())
+        return {f"checkpoints/{p.relative_to(folder).as_posix()}": p.read_bytes() for p in files}
+
+
 def program(x):
     """What is exported: it reads every value, and returns a container too."""
     return 2 * x, np.to_dense(x).ravel()[::-1]
@@ -142,8 +225,12 @@ def write(path):
         "names.json": json.dumps(public_names()),
         "leaves.json": json.dumps({name: leaf_record(make()) for name, make in LAYOUTS.items()}),
         "sharded.pickle": pickle.dumps(sharded()),
-    }
-    for name, x in containers().items():
+    } | checkpoints()
+    np.savez(stream := io.BytesIO(), **savable())
+    members["all.npz"] = stream.getvalue()
+    for name, make in SOLVERS.items():
+        members[f"{name}.solver"] = pickle.dumps((solver := make(), applied(solver)))
+    for name, x in (containers() | more_containers()).items():
         members[f"{name}.pickle"] = pickle.dumps(x)
         members[f"{name}.export"] = jax.export.export(jax.jit(program))(x).serialize()
     with zipfile.ZipFile(path, "x") as archive:

@@ -56,7 +56,80 @@ def through_export(x):
 def test_round_trips(trip):
     batch = jax.vmap(lambda t: t * np.sparse.eye(2))(np.arange(3.0))
     for x in (*everything().values(), batch, np.sparse.eye(5000, k=1).T):
-        assert_identical(trip(x), x)
+        found = trip(x)
+        assert type(found) is type(x)
+        assert_same(found, x, 0)
+        # A file cuts a view's base down, and a pickle blanks what is out of its reach.
+        holds_view = "ArrayView" in repr(x)
+        if not (holds_view and trip is through_a_file):
+            assert jax.tree.structure(found) == jax.tree.structure(x)
+        if not holds_view or trip in (through_export, copy.deepcopy):
+            assert_identical(found, x)
+
+
+def views_of(base):
+    windows = np.lib.stride_tricks.sliding_window_view
+    flat, image = np.ArrayView(base), np.ArrayView(base.reshape(40, 25))
+    return {
+        "start": flat[:2],
+        "nothing": flat[5:5],
+        "backwards": flat[900:100:-70],
+        "column": image[:, 3],
+        "repeated": np.broadcast_to(image[7, :3], (10**4, 3)),
+        "windows with gaps": windows(flat[500:560:3], 8),
+        "patches of a crop": windows(image[3:19, 2:17], (6, 6))[:, ::-1],
+        "traced offset": jax.jit(lambda i: windows(image[i, :20], 5))(4),
+        "batch of offsets": jax.vmap(lambda i: image[i, :2])(np.array([3, 9])),
+        "batch of bases": jax.vmap(lambda x: np.ArrayView(x)[1:3])(base.reshape(4, 250)),
+    }
+
+
+@pytest.mark.parametrize("name", views_of(numpy.arange(1000)))
+def test_a_stored_view_holds_only_what_it_can_reach(name):
+    view = views_of(np.arange(1.0, 1001))[name]
+    shown = numpy.unique(np.to_dense(view))
+    np.save(stream := io.BytesIO(), np.blockarray([view]))
+    for data, load in (stream.getvalue(), np.load), (pickle.dumps([view]), pickle.load):
+        (loaded,) = load(io.BytesIO(data))
+        assert_same(loaded, view, 0)
+        assert numpy.setdiff1d(loaded.base, [0]).tolist() == shown.tolist()
+        assert len(data) < 2500
+
+
+WIDE = {
+    "blocks": lambda x: np.blockarray([np.blockarray({"u": x})]),
+    "matrix": lambda x: np.BlockMatrix([[x]]),
+    "sparse": np.sparse.asarray,
+    "dynamic": np.sparse.DynamicArray,
+    "view": np.ArrayView,
+    "lazy": lambda x: np.lazy.full((2, 2), x[0, 0]),
+}
+
+
+@pytest.mark.parametrize("value", [2**40 + 5, 1e300, 1e300j])
+@pytest.mark.parametrize("name", WIDE)
+def test_values_too_large_for_32_bits(name, value):
+    streams = io.BytesIO(), io.BytesIO()
+    with jax.enable_x64(True):
+        for stream, x in zip(streams, (value, value * 0 + 3), strict=True):
+            np.save(stream, WIDE[name](np.array([[x]])))
+    with jax.enable_x64(False):
+        with pytest.raises(OverflowError, match=r"np\.load.*jax_enable_x64"):
+            np.load(io.BytesIO(streams[0].getvalue()))
+        assert np.max(np.abs(np.load(io.BytesIO(streams[1].getvalue())))) == 3
+
+
+def test_a_lazy_range_too_large_for_32_bits():
+    with jax.enable_x64(True):
+        np.save(stream := io.BytesIO(), np.lazy.arange(2**40, 2**40 + 3))
+    with jax.enable_x64(False), pytest.raises(OverflowError, match="jax_enable_x64"):
+        np.load(io.BytesIO(stream.getvalue()))
+
+
+def test_large_coordinates_need_no_x64():
+    with jax.enable_x64(False):
+        x = np.sparse.from_coo([1.0], (numpy.array([2**40 + 5]),), (2**41,))
+        assert through_a_file(x).coords[0].tolist() == [2**40 + 5]
 
 
 def test_views_with_batches_and_traced_offsets():

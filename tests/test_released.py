@@ -1,11 +1,17 @@
 """What each release named and stored still works. ``released.py`` wrote the fixtures."""
 
+import functools
+import io
 import json
 import pickle
 import zipfile
 from pathlib import Path
 
+import equinox
+import flax.serialization
+import flax.training.checkpoints
 import jax
+import orbax.checkpoint
 import pytest
 
 import jnpdispatch as np
@@ -15,9 +21,14 @@ from tests.helpers import assert_identical, assert_same
 FIXTURES = [zipfile.Path(p) for p in sorted(Path(__file__).parent.glob("data/release-*.zip"))]
 LEAVES = json.loads((FIXTURES[0] / "leaves.json").read_text())
 EXPORTED = [path for root in FIXTURES for path in root.iterdir() if path.suffix == ".export"]
+WHOLE = [root for root in FIXTURES if (root / "all.npz").exists()]  # the earliest hold less
 
 
-@pytest.fixture(params=FIXTURES, ids=lambda root: Path(root.root.filename).stem)
+def name_of(root):
+    return Path(root.root.filename).stem
+
+
+@pytest.fixture(params=FIXTURES, ids=name_of)
 def release(request):
     return request.param
 
@@ -29,8 +40,10 @@ def test_the_order_and_shape_of_a_sparse_leaf(name):
 
 @pytest.mark.parametrize("path", EXPORTED, ids=lambda path: path.stem)
 def test_pickles_and_exports(path):
-    x = released.containers()[path.stem]
-    assert_identical(pickle.loads((path.parent / f"{path.stem}.pickle").read_bytes()), x)
+    x = (released.containers() | released.more_containers())[path.stem]
+    loaded = pickle.loads((path.parent / f"{path.stem}.pickle").read_bytes())
+    assert jax.tree.structure(loaded) == jax.tree.structure(x)
+    assert_same(loaded, x, 0)
     exported = jax.export.deserialize(bytearray(path.read_bytes()))
     doubled, values = exported.call(x)
     assert_identical(doubled, 2 * x)
@@ -42,12 +55,43 @@ def test_a_pickled_sharded_matrix(release):
     assert_identical(loaded, released.containers()["sparse"])
 
 
-@pytest.mark.parametrize(
-    "path", ["construct\nasarray", "construct\nextract", "files\nload", "solve\nfactorize"]
-)
-def test_pickled_functions(path):
-    found = pickle.loads(f"cjnpdispatch.containers.sparse.{path}\n.".encode())
-    assert found is getattr(np.sparse, path.split()[1])
+@pytest.mark.parametrize("root", WHOLE, ids=name_of)
+def test_saved_files(root):
+    loaded, saved = np.load(io.BytesIO((root / "all.npz").read_bytes())), released.savable()
+    assert list(loaded) == list(saved)
+    for name, x in saved.items():
+        assert_same(loaded[name], x, 0)
+
+
+@pytest.mark.parametrize("name", released.SOLVERS)
+@pytest.mark.parametrize("root", WHOLE, ids=name_of)
+def test_pickled_solvers(root, name):
+    solver, expected = pickle.loads((root / f"{name}.solver").read_bytes())
+    assert_same(released.applied(solver), expected)
+
+
+@pytest.mark.parametrize("root", WHOLE, ids=name_of)
+def test_checkpoints(root, tmp_path):
+    root.root.extractall(tmp_path)
+    folder, state = tmp_path / "checkpoints", released.training_state()
+    blank = jax.tree.map(np.zeros_like, state)
+    assert_identical(equinox.tree_deserialise_leaves(folder / "leaves.eqx", blank), state)
+    packed = (folder / "flax.msgpack").read_bytes()
+    assert_identical(flax.serialization.from_bytes(blank, packed), state)
+    has_digests = (folder / "checked.eqx").exists()
+    if has_digests:
+        spec = np.interop.checkpoints.deserialise_spec(blank)
+        loaded = equinox.tree_deserialise_leaves(folder / "checked.eqx", blank, spec)
+        assert_identical(loaded, state)
+    for restore in (
+        lambda target: orbax.checkpoint.StandardCheckpointer().restore(folder / "orbax", target),
+        lambda target: flax.training.checkpoints.restore_checkpoint(folder / "flax", target),
+    ):
+        ways = [restore, functools.partial(np.interop.checkpoints.restore_old, restore)]
+        right, wrong = ways if has_digests else ways[::-1]
+        assert_identical(right(blank), state)
+        with pytest.raises(ValueError, match=r"interop.checkpoints|do not match|restore it dir"):
+            wrong(blank)
 
 
 def test_names_and_arguments(release):

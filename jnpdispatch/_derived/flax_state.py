@@ -1,51 +1,88 @@
-"""Letting ``flax.serialization`` save our pytrees, whether it is imported before us or after."""
+"""Letting ``flax.serialization`` save our pytrees, whether it is imported before us or after.
 
+A state holds the static data too, since leaves alone lack a pattern.
+"""
+
+import functools
 import importlib.abc
+import operator
 import sys
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy
 
+from .._narrowing import check_fits
+from .nodes import Node
+
 _MODULE = "flax.serialization"
-_STRUCTURE = "structure"
+_STRUCTURE, _DIGEST = "structure", "digest"
 
 
-class Node(NamedTuple):
-    """A pytree type. Its state holds the static data too, since leaves alone lack a pattern."""
+class _Static(numpy.ndarray):
+    """Static data as bytes. Until it is written out, it knows the object that it came from."""
 
-    cls: type
-    flatten: Callable[[Any], tuple[Sequence[Any], Hashable]]
-    unflatten: Callable[[Hashable, Sequence[Any]], Any]
-    to_bytes: Callable[[Any], bytes]
-    from_bytes: Callable[[bytes], Hashable] | None
+    source: int | None = None
 
-    def to_state(self, x: Any) -> dict[str, Any]:
-        children, static = self.flatten(x)
-        state: dict[str, Any] = sys.modules[_MODULE].to_state_dict(list(children))
-        if self.from_bytes:
-            state[_STRUCTURE] = numpy.frombuffer(self.to_bytes(static), "uint8")
+
+def _as_array(data: bytes, source: object) -> _Static:
+    array = numpy.frombuffer(data, "uint8").view(_Static)
+    array.source = id(source)
+    return array
+
+
+def _to_state(node: Node, x: Any) -> dict[str, Any]:
+    children, static = node.flatten(x)
+    state: dict[str, Any] = sys.modules[_MODULE].to_state_dict(list(children))
+    if node.from_bytes:
+        state[_STRUCTURE] = _as_array(node.to_bytes(static), x)
+    elif digest := node.digest(static):
+        state[_DIGEST] = _as_array(digest.encode(), x)
+    return state
+
+
+def _from_state(node: Node, target: Any, state: Any) -> Any:
+    name = node.cls.__name__
+    if isinstance(state, node.cls):  # as flax leaves a type that it does not know
         return state
+    if not isinstance(state, dict) or bool(node.from_bytes) != (_STRUCTURE in state):
+        raise ValueError(
+            f"flax.serialization: what was saved for this {name} is not one. Restore into a "
+            "target of the type that was saved."
+        )
+    (children, static), state = node.flatten(target), dict(state)
+    saved = state.pop(_STRUCTURE if node.from_bytes else _DIGEST, None)
+    children = sys.modules[_MODULE].from_state_dict(list(children), state)
+    data = None if saved is None else numpy.asarray(saved).tobytes()
+    if node.from_bytes and data is not None:
+        static, data = node.from_bytes(data), None
+    is_another = data is not None and data.decode() != node.digest(static)
+    if is_another or (node.meaning and _was_skipped(target, saved, children)):
+        raise ValueError(
+            f"flax: the checkpoint holds no {name} with the pattern or layout of this target. "
+            "Restore into the one that was saved. If jnpdispatch 0.4 or earlier wrote the "
+            "checkpoint, use np.interop.checkpoints.restore_old."
+        )
+    return node.unflatten(static, jax.tree.map(_on_device, children))
 
-    def from_state(self, target: Any, state: Any) -> Any:
-        if isinstance(state, self.cls):  # as flax leaves a type that it does not know
-            return state
-        if not isinstance(state, dict) or bool(self.from_bytes) != (_STRUCTURE in state):
-            raise ValueError(
-                f"flax.serialization: what was saved for this {self.cls.__name__} is not one. "
-                "Restore into a target of the type that was saved."
-            )
-        (children, static), state = self.flatten(target), dict(state)
-        if self.from_bytes:
-            static = self.from_bytes(numpy.asarray(state.pop(_STRUCTURE)).tobytes())
-        children = sys.modules[_MODULE].from_state_dict(list(children), state)
-        return self.unflatten(static, jax.tree.map(_on_device, children))
+
+def _was_skipped(target: Any, saved: object, children: Any) -> bool:
+    """Whether this state is of a copy of the target that still has the target's own arrays.
+
+    ``flax.training.checkpoints`` makes one, silently, for a key that the checkpoint lacks.
+    """
+    if getattr(saved, "source", None) in (None, id(target)):
+        return False
+    own, restored = jax.tree.leaves(target), jax.tree.leaves(children)
+    return bool(own) and all(map(operator.is_, own, restored))
 
 
 def _on_device(leaf: Any) -> Any:
-    return jnp.asarray(leaf) if isinstance(leaf, numpy.ndarray) else leaf
+    if not isinstance(leaf, numpy.ndarray):
+        return leaf
+    check_fits(leaf, "flax.serialization: the saved values")
+    return jnp.asarray(leaf)
 
 
 _waiting: list[Node] = []
@@ -56,7 +93,8 @@ def _register_waiting() -> None:
     while _waiting:
         node = _waiting.pop()
         if not flax.is_serializable(node.cls):
-            flax.register_serialization_state(node.cls, node.to_state, node.from_state)
+            handlers = (functools.partial(f, node) for f in (_to_state, _from_state))
+            flax.register_serialization_state(node.cls, *handlers)
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):

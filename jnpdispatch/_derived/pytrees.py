@@ -10,6 +10,7 @@ import jax
 
 from . import flax_state
 from .leaves import UnreadableLeaf
+from .nodes import NODES, Node
 
 T = TypeVar("T")
 
@@ -22,6 +23,7 @@ def pytree(
     restore: Callable[[T, Any, Sequence[Any]], None],
     key: Callable[[int], Hashable] = jax.tree_util.FlattenedIndexKey,
     names: Callable[[Any], Sequence[str] | None] = lambda static: None,
+    meaning: Callable[[Any], bytes] | None = None,
     to_bytes: Callable[[Any], bytes] = lambda static: json.dumps(static).encode(),
     from_bytes: Callable[[bytes], Hashable] | None = None,
 ) -> None:
@@ -38,25 +40,21 @@ def pytree(
         not look at the children.
       key: the entry of a key path for a child's position. Checkpoints hold these, so keep them.
       names: from the static data, the children's names for key paths, or None to use ``key``.
+      meaning: for static data that decides which array the leaves stand for, as a sparse pattern
+        does. It returns bytes that identify that data, and must do so alike in every release. Their
+        digest joins each key, so that a checkpoint does not restore into a target with other data.
       to_bytes: serialises the static data for an exported program. By default, as JSON.
       from_bytes: the inverse. Without it, the type cannot be an argument of a serialised export.
     """
-
-    def flatten_with_keys(x: T) -> tuple[list[tuple[Hashable, Any]], Hashable]:
-        children, static = flatten(x)
-        given = names(static)
-        keys = (
-            map(key, range(len(children))) if given is None else map(jax.tree_util.DictKey, given)
-        )
-        return list(zip(keys, children, strict=True)), static
 
     def register(cls: type[T]) -> None:
         def unflatten(static: Hashable, children: Any) -> T:
             restore(blank := object.__new__(cls), static, children)
             return blank
 
-        jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
-        flax_state.register(flax_state.Node(cls, flatten, unflatten, to_bytes, from_bytes))
+        node = NODES[cls] = Node(cls, flatten, unflatten, key, names, meaning, to_bytes, from_bytes)
+        jax.tree_util.register_pytree_with_keys(cls, node.flatten_with_keys, unflatten, flatten)
+        flax_state.register(node)
         if from_bytes is not None:
             with contextlib.suppress(ValueError):  # a class defined twice, as in a notebook
                 jax.export.register_pytree_node_serialization(

@@ -9,6 +9,7 @@ import numpy
 from .._dispatch import table
 from .._dispatch.register import declared
 from .._errors import DispatchError, FileFormatError, RegistrationError
+from .._narrowing import check_fits, fits
 
 MOST_DEPTH = 100
 
@@ -106,6 +107,16 @@ def _rebuild(name: str, state: object) -> object:
             "or upgrade jnpdispatch"
         )
     try:
-        return codec.from_state(state)
+        value = codec.from_state(state)
     except codec.errors as error:
         raise FileFormatError(f"its {name} is corrupt ({type(error).__name__}: {error})") from error
+    for wide in (array for array in _arrays_in(state) if not fits(array)):
+        # It may be kept on the host, as a sparse array's coordinates are.
+        if not any(numpy.array_equal(wide, kept) for kept in _arrays_in(codec.to_state(value))):
+            check_fits(wide, f"np.load: the values of a saved {name}")
+    return value
+
+
+def _arrays_in(state: object) -> list[numpy.ndarray]:
+    leaves = jax.tree.leaves(state, is_leaf=table.is_container)
+    return [leaf for leaf in leaves if isinstance(leaf, numpy.ndarray)]

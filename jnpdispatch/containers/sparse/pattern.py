@@ -82,6 +82,7 @@ class Pattern:
 
     @functools.cached_property
     def digest(self) -> bytes:
+        """Checkpoints' keys hold this, so it must be the same in every release."""
         digest = hashlib.sha256(repr((self.shape, self.nnz)).encode())
         for array in self._arrays:
             digest.update(array.data)

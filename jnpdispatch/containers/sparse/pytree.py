@@ -51,6 +51,7 @@ extend.pytree(
     flatten=_flatten,
     restore=_restore,
     key=lambda _: jax.tree_util.GetAttrKey("values"),
+    meaning=lambda pattern: pattern.digest,
     to_bytes=_pattern_to_bytes,
     from_bytes=_pattern_from_bytes,
 )

@@ -7,6 +7,7 @@ whole. Here they are leaves, so that each device holds only its share.
 from __future__ import annotations
 
 import functools
+import json
 import math
 from typing import Any, NamedTuple
 
@@ -217,6 +218,7 @@ extend.pytree(
     flatten=lambda x: (x._leaves, x._static),
     restore=ShardedMatrix._restore,
     key=_KEYS.__getitem__,
+    meaning=lambda static: json.dumps([static.shape, static.nnz, static.transposed]).encode(),
 )
 extend.container(
     ShardedMatrix,

@@ -110,9 +110,11 @@ def _to_state(x: LazyArray) -> dict[str, Any]:
 
 
 def _from_state(state: dict[str, Any]) -> LazyArray:
-    return LazyArray._of(
-        state["scale"], *LazyArray._static_from_json(state["formula"], state["map"])
-    )
+    formula, index_map = LazyArray._static_from_json(state["formula"], state["map"])
+    if formula.kind == "arange" and numpy.dtype(formula.dtype).itemsize == 8:
+        ends = [formula.start + formula.step * at for at in index_map.reach()]
+        extend.check_fits(numpy.array(ends), "np.load: the values of a lazy range", formula.dtype)
+    return LazyArray._of(state["scale"], formula, index_map)
 
 
 register_pytree(LazyArray)
@@ -128,5 +130,5 @@ extend.serializable(
     "LazyArray",
     to_state=_to_state,
     from_state=_from_state,
-    errors=(LookupError, TypeError, ValueError, OverflowError),
+    errors=(LookupError, TypeError, ValueError),
 )

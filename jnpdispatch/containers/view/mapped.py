@@ -100,6 +100,7 @@ def register_pytree(cls: type[Mapped]) -> None:
         cls,
         flatten=lambda x: (x._leaves, (x._source, x._map)),
         restore=Mapped._restore,
+        meaning=lambda static: json.dumps(static).encode(),
         from_bytes=lambda data: cls._static_from_json(*json.loads(data)),
     )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import operator
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ from jnpdispatch import extend
 from jnpdispatch.extend import checked_shape
 from jnpdispatch.extend import namespace as np
 
-from . import frame
+from . import frame, reach
 from .index_map import IndexMap, Shape, row_major_strides
 from .mapped import Mapped, axis_indices, position, register_pytree
 
@@ -185,6 +186,23 @@ class ArrayView(Mapped):
         """The values, as nested lists."""
         return _to_dense(self).tolist()
 
+    def __reduce__(self) -> Any:
+        """It holds only the elements in reach. The rest of the base comes back as zeros."""
+        leaf, *shifts = self._leaves
+        if not isinstance(leaf, jax.Array):
+            return super().__reduce__()
+        layout = leaf.shape, leaf.shape[: -1 - len(self._source)], self._map, shifts
+        mask = reach.reached_in_leaf(*layout)
+        if mask.all():
+            return super().__reduce__()
+        return _unpickle, (type(self), leaf[mask], *layout)
+
+    def __copy__(self) -> Self:
+        return self._new(self._leaves, self._source, self._map)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self._new(copy.deepcopy(self._leaves, memo), self._source, self._map)
+
     def __repr__(self) -> str:
         strides = tuple(stride for (stride,) in self._map.strides)
         offset = self._map.offset[0] if len(self._leaves) == 1 else "traced"
@@ -192,6 +210,19 @@ class ArrayView(Mapped):
             f"{type(self).__name__}({self._summary()}, base_shape={self._source}, "
             f"element_strides={strides}, offset={offset})"
         )
+
+
+def _unpickle(
+    cls: type[ArrayView],
+    values: jax.Array,
+    shape: Shape,
+    batch: Shape,
+    index_map: IndexMap,
+    shifts: Sequence[Any],
+) -> ArrayView:
+    mask = reach.reached_in_leaf(shape, batch, index_map, shifts)
+    leaf = jnp.zeros_like(values, shape=shape).at[mask].set(values)
+    return cls._new([leaf, *shifts], shape[len(batch) + 1 :], index_map)
 
 
 def _read_one(view: ArrayView) -> Any:
@@ -231,9 +262,25 @@ def _to_dense(view: ArrayView) -> jax.Array:
     return values
 
 
+def _without_the_rest(view: ArrayView) -> ArrayView:
+    """The same array, on a base that holds nothing which the view cannot read."""
+    mask, moving = reach.reached(view._map), view._map.moving_axes()
+    if mask.all() and len(mask) == math.prod(view._source):
+        return view
+    distinct = tuple(n if axis in moving else min(n, 1) for axis, n in enumerate(view.shape))
+    if math.prod(distinct) <= len(mask):
+        copied = ArrayView(_to_dense(view._with_map(view._map._replace(shape=distinct))))
+        return copied._with_map(copied._map.broadcast_to(view.shape))
+    # Overlapping windows: a copy would be larger than the stretch of the base that they lie in.
+    start = int(view.offset) + view._map.reach()[0] - view._map.offset[0]
+    stretch = numpy.asarray(view.base).ravel()[start : start + len(mask)].copy()
+    stretch[~mask] = 0
+    return ArrayView(stretch, view.shape, view.element_strides, int(view.offset) - start)
+
+
 def _to_state(view: ArrayView) -> dict[str, Any]:
     unbatched = view._unbatched()
-    view = ArrayView(_to_dense(view)) if unbatched is None else unbatched
+    view = ArrayView(_to_dense(view)) if unbatched is None else _without_the_rest(unbatched)
     return {
         "base": view.base,
         "shape": view.shape,

@@ -250,7 +250,7 @@ def test_saving_and_pickling(dtype, rng):
     np.sparse.save(stream := io.BytesIO(), A[0].astype("float32"))
     assert_same(np.sparse.load(io.BytesIO(stream.getvalue())), A[0].astype("float32"))
     paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(A)]
-    assert paths == [".values", ".rows", ".columns", ".nnz"]
+    assert [path.split("_")[0] for path in paths] == [".values", ".rows", ".columns", ".nnz"]
     assert [x.shape for x in jax.tree.leaves(jax.eval_shape(lambda A: A, A).mT)] == [
         *[(2, 1, 17)] * 3,
         (2, 1, 1),

@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import io
+import lzma
 import tarfile
 import zipfile
 
@@ -211,3 +212,44 @@ def test_an_array_without_axes_is_refused(tmp_path):
     with pytest.raises(ValueError, match=r"np.sparse.save: .*without axes"):
         np.sparse.save(tmp_path / "a", np.sparse.asarray(1.0))
     assert not list(tmp_path.iterdir())
+
+
+def written(write, *args, **kwargs):
+    write(stream := io.BytesIO(), *args, **kwargs)
+    return io.BytesIO(stream.getvalue())
+
+
+@pytest.mark.parametrize("named", [{}, {"format": "coo"}])
+def test_a_file_of_pydatas_sparse(named):
+    members = {"coords": [[0], [1]], "data": [2.0], "shape": [2, 2], **named}
+    loaded = np.sparse.load(written(numpy.savez, fill_value=0.0, **members))
+    assert np.to_dense(loaded).tolist() == [[0, 2], [0, 0]]
+    for fill in 1, numpy.nan:
+        with pytest.raises(np.FileFormatError, match=f"fill value is {fill}"):
+            np.sparse.load(written(numpy.savez, fill_value=fill, **members))
+
+
+def test_other_formats_are_named_with_their_reader():
+    matrix = scipy.sparse.csc_array(numpy.array([[1.5, 0], [0, 2]]))
+    scipy.io.hb_write(text := io.StringIO(), matrix)
+    with zipfile.ZipFile(zipped := io.BytesIO(), "w") as archive:
+        archive.writestr("README", "")
+        archive.writestr("a/b.mtx", MARKET)
+    for data, message in [
+        (written(scipy.io.savemat, {"A": matrix}).read(), "MATLAB.*loadmat"),
+        (written(scipy.io.savemat, {"A": matrix}, format="4").read(), "MATLAB 4.*loadmat"),
+        (text.getvalue().encode(), "Harwell-Boeing.*hb_read"),
+        (gzip.compress(text.getvalue().replace("\n", "\r\n").encode()), "hb_read"),
+        (zipped.getvalue(), r"zip archive.*open\('a/b.mtx'\)"),
+        (written(numpy.save, matrix.toarray()).read(), r"np\.load"),
+        (written(np.save, np.sparse.eye(2)).read(), r"np\.load"),
+        (lzma.compress(MARKET.encode()), r"lzma\.open"),
+        (("x" + "é" * 200).encode(), "does not start with %%MatrixMarket"),
+    ]:
+        with pytest.raises(np.FileFormatError, match=message):
+            np.sparse.load(io.BytesIO(data))
+    for stream in (
+        zipfile.ZipFile(zipped).open("a/b.mtx"),
+        lzma.open(io.BytesIO(lzma.compress(MARKET.encode()))),
+    ):
+        assert np.to_dense(np.sparse.load(stream)).tolist() == [[1.5, -2], [-2, 0]]

@@ -281,6 +281,7 @@ extend.pytree(
     flatten=lambda m: ([block for row in m._grid for block in row], m._sizes),
     restore=BlockMatrix._restore,
     key=jax.tree_util.SequenceKey,
+    meaning=lambda sizes: json.dumps(sizes).encode(),
     from_bytes=lambda data: tuple(map(tuple, json.loads(data))),
 )
 extend.serializable(

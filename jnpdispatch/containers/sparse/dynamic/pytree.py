@@ -79,6 +79,7 @@ extend.pytree(
     flatten=_flatten,
     restore=_restore,
     key=lambda i: jax.tree_util.GetAttrKey(_LEAVES[i]),
+    meaning=lambda static: json.dumps(static).encode(),
     from_bytes=lambda data: tuple(json.loads(data)),
 )
 extend.container(

@@ -15,7 +15,7 @@ from jnpdispatch import extend
 
 from ..array import SparseArray, from_coo, to_scipy_coo
 from ..coordinates import group, linearize
-from . import market, npz
+from . import market, npz, other_formats
 from .convert import asarray
 
 File = str | os.PathLike[str] | IO[Any]
@@ -23,7 +23,6 @@ File = str | os.PathLike[str] | IO[Any]
 _OPENERS: dict[bytes, Callable[[IO[bytes]], Any]] = {b"\x1f\x8b": gzip.open, b"BZ": bz2.open}
 _ALWAYS_ALLOWED = 2**28  # bytes; a constant array compresses a thousandfold
 _MOST_EXPANSION = 50  # the text of a matrix compresses 3 to 15 times
-_TAR_MAGIC = slice(257, 262)
 
 
 def _expanded(data: bytes, most_bytes: int) -> bytes:
@@ -42,33 +41,21 @@ def _expanded(data: bytes, most_bytes: int) -> bytes:
 
 def _parse(data: bytes, most_bytes: int) -> Any:
     data = _expanded(data, most_bytes)
-    if data[_TAR_MAGIC] == b"ustar" and b"\0" in data[:100]:
-        raise ValueError("it is a tar archive. Unpack it, and load the .mtx file in it")
+    other_formats.refuse(data)
     return npz.read(data, most_bytes) if data.startswith(b"PK") else (market.read(data),) * 2
 
 
 def _narrowed(matrix: Any, name: object) -> SparseArray:
     """Add up duplicates without narrowing them, and see that the sums fit in JAX's."""
-    dtype = jax.dtypes.canonicalize_dtype(matrix.dtype.newbyteorder("="))
+    stored = matrix.dtype.newbyteorder("=")
     order, firsts, _ = group(linearize(matrix.coords, matrix.shape, matrix.nnz))
     values = matrix.data[order]
-    if dtype.kind in "iu" and len(firsts) < len(values):
+    if stored.kind in "iu" and len(firsts) < len(values):
         values = values.astype(object)  # Python's integers do not wrap
     values = numpy.add.reduceat(values, firsts, dtype=values.dtype.type)
-    if dtype.kind in "iu":
-        fits = (
-            numpy.iinfo(dtype).min <= values.min(initial=0)
-            and values.max(initial=0) <= numpy.iinfo(dtype).max
-        )
-    else:
-        with numpy.errstate(over="ignore"):
-            narrow = values.astype(dtype)
-        parts = (narrow.real, values.real), (narrow.imag, values.imag)
-        fits = all((numpy.isinf(new) == numpy.isinf(old)).all() for new, old in parts)
-    if not fits:
-        remedy = "They need jax_enable_x64." if dtype != matrix.dtype else "Save them as floats."
-        raise OverflowError(f"np.sparse.load: the values in {name} do not fit in {dtype}. {remedy}")
-    return from_coo(values.astype(dtype), [c[order[firsts]] for c in matrix.coords], matrix.shape)
+    extend.check_fits(values, f"np.sparse.load: the values in {name}", stored)
+    values = values.astype(jax.dtypes.canonicalize_dtype(stored))
+    return from_coo(values, [c[order[firsts]] for c in matrix.coords], matrix.shape)
 
 
 def load(file: File, *, max_bytes: int | None = None) -> SparseArray:

@@ -46,7 +46,7 @@ class _Header(NamedTuple):
 
 
 def _banner(line: bytes) -> tuple[str, str, str]:
-    words = line[:200].decode().split()
+    words = line[:200].decode(errors="replace").split()
     if words[:1] not in (["%%matrixmarket"], ["%matrixmarket"]):
         raise ValueError("it does not start with %%MatrixMarket")
     if words[1:2] == ["vector"]:

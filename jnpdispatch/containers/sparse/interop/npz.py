@@ -24,6 +24,7 @@ _BROKEN_MATRIX = (AttributeError, LookupError, NotImplementedError, OverflowErro
 def _arrays(data: bytes, most_bytes: int) -> dict[str, Any]:
     """The members, once it is seen that they are as large as they say and within the limit."""
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        _check_is_numpys(archive.namelist())
         check_size(sum(info.file_size for info in archive.infolist()), most_bytes)
         if not {info.compress_type for info in archive.infolist()} <= _NUMPYS_METHODS:
             raise ValueError("it is compressed in a way that NumPy never uses")
@@ -43,6 +44,17 @@ def _arrays(data: bytes, most_bytes: int) -> dict[str, Any]:
     return arrays
 
 
+def _check_is_numpys(names: list[str]) -> None:
+    if "jnpdispatch.json" in names:
+        raise ValueError("np.save or np.savez wrote it. Read it with np.load")
+    if names and not any(name.endswith(".npy") for name in names):
+        member = next((name for name in names if ".mtx" in name.lower()), names[0])
+        raise ValueError(
+            f"it is a zip archive of other files. Unpack it, or pass "
+            f"zipfile.ZipFile(path).open({member!r}) in place of the path"
+        )
+
+
 def check_size(size: int, most_bytes: int) -> None:
     if size > most_bytes:
         raise ValueError(
@@ -53,7 +65,14 @@ def check_size(size: int, most_bytes: int) -> None:
 def _matrix(arrays: dict[str, Any], most_bytes: int) -> Any:
     import scipy.sparse
 
-    kind, shape = arrays["format"].astype(str).item(), tuple(arrays["shape"].tolist())
+    if numpy.any(arrays.get("fill_value", 0) != 0):
+        raise ValueError(
+            f"its fill value is {arrays['fill_value']}, and a sparse array's is 0. Read it with "
+            "pydata's sparse.load_npz, and subtract the fill value"
+        )
+    # pydata's sparse names no format.
+    kind = arrays["format"].astype(str).item() if "format" in arrays else "coo"
+    shape = tuple(arrays["shape"].tolist())
     interface = "array" if arrays.get("_is_array") or len(shape) != 2 else "matrix"
     cls = {name: getattr(scipy.sparse, f"{name}_{interface}") for name in _FORMATS}[kind]
     if kind == "coo":
