@@ -1,4 +1,4 @@
-"""The types registered by ``extend.pytree``, and the keys under which checkpoints hold their leaves.
+"""The types of ``extend.pytree``, and the keys under which checkpoints hold their leaves.
 
 A checkpoint holds leaves by key path and no static data. Where the static data says what the leaves
 mean, as a sparse pattern does, a digest of it goes into each key. Then a checkpoint does not fit a

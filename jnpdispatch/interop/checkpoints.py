@@ -107,7 +107,7 @@ def _read(path: KeyPath, file: IO[bytes], like: Any) -> Any:
 
 
 def serialise_spec(tree: Any) -> Any:
-    """The ``filter_spec`` with which ``equinox.tree_serialise_leaves`` records patterns' digests."""
+    """The ``filter_spec`` with which ``equinox.tree_serialise_leaves`` records each digest."""
     return jax.tree.map_with_path(lambda path, _: functools.partial(_write, path), tree)
 
 

@@ -1,5 +1,7 @@
 """A checkpoint of leaves restores the array that was saved, or is refused."""
 
+import traceback
+
 import equinox
 import flax.serialization
 import flax.training.checkpoints
@@ -85,7 +87,7 @@ def test_a_file_without_digests_says_so(tmp_path):
     equinox.tree_serialise_leaves(tmp_path / "plain", S(A))
     with pytest.raises(RuntimeError) as caught:
         equinox.tree_deserialise_leaves(tmp_path / "plain", S(A), deserialise_spec(S(A)))
-    assert "without serialise_spec" in str(caught.value.__cause__)
+    assert "without serialise_spec" in "".join(traceback.format_exception(caught.value))
 
 
 def test_a_matrix_with_no_entries(tmp_path):

@@ -18,6 +18,7 @@ from .dynamic import reductions as dynamic
 from .dynamic.array import DynamicArray, as_dynamic, either, is_any_sparse, is_dynamic
 from .dynamic.assembly import checked_capacity
 from .dynamic.contraction import multiply_pair
+from .dynamic.failures import spreading
 from .kernels import host, leaves, moves, tiers
 from .pattern import Pattern
 from .plan.groups import Groups
@@ -55,8 +56,7 @@ def softmax(x: Any, axis: int | tuple[int, ...] | None = -1) -> Any:
     axes = tuple(sorted(range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim, who)))
     if not is_dynamic(x):
         return SparseArray._new(x._pattern, x._run(_softmax_over(axes)))
-    slots, values = x._unsorted()
-    return DynamicArray._new(slots, dynamic.softmax(slots, values, axes))
+    return x._derived(lambda x: (x._parts[0], dynamic.softmax(*x._unsorted(), axes)))
 
 
 def batch(matrices: Iterable[Any]) -> Any:
@@ -106,4 +106,5 @@ def matmul(a: Any, b: Any, *, capacity: int | None = None) -> Any:
     a, b = (as_dynamic(_sparse(x, who, remedy), who) for x in (a, b))
     if a.shape[-1] != b.shape[-2] or not can_broadcast(a.shape[:-2], b.shape[:-2]):
         raise ValueError(f"{who}: the shapes {a.shape} and {b.shape} do not multiply.")
-    return multiply_pair(a, b, checked_capacity(capacity, who), who)
+    multiply = functools.partial(multiply_pair, capacity=checked_capacity(capacity, who), who=who)
+    return spreading(DynamicArray, multiply, a, b)

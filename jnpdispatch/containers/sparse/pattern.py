@@ -11,7 +11,16 @@ from typing import Any
 
 import numpy
 
-from .coordinates import Coords, Indices, Shape, delinearize, index_dtype, linearize
+from .coordinates import (
+    LONGEST_SUM,
+    Coords,
+    Indices,
+    Shape,
+    delinearize,
+    index_dtype,
+    linearize,
+    repeats_often,
+)
 from .layout import Layout
 
 _alive: weakref.WeakValueDictionary[bytes, Pattern] = weakref.WeakValueDictionary()
@@ -135,6 +144,19 @@ class Pattern:
     @property
     def keys(self) -> Indices:
         return linearize(self.coords, self.shape, self.nnz)
+
+    @functools.cached_property
+    def has_long_rows(self) -> bool:
+        """Whether a matrix may have a row of more than ``LONGEST_SUM`` entries."""
+        if min(self.nnz, self.shape[1]) <= LONGEST_SUM:
+            return False
+        if self._pointers is None:
+            return repeats_often(self._axes[0])
+        return bool(numpy.diff(self._pointers).max() > LONGEST_SUM)
+
+    @functools.cached_property
+    def has_long_columns(self) -> bool:
+        return self.shape[0] > LONGEST_SUM and repeats_often(self.trailing[0])
 
     @functools.cached_property
     def layout(self) -> Layout:

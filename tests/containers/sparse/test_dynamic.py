@@ -334,3 +334,33 @@ def test_a_graph_on_each_device(kind, rng):
     with jax.set_mesh(mesh):
         found = jax.jit(gradient)(jax.device_put(A, jax.P("x")), x)
     assert_same(jax.device_get(found), expected)
+
+
+def overflowing(values, rows):
+    return from_coo(values, (rows, rows), (4, 4), capacity=2)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda A, x: A @ x,
+        lambda A, x: x @ A,
+        lambda A, x: np.to_dense(A) * x,
+        lambda A, x: A.max(1) * x,
+        lambda A, x: A[3, 3] * x,
+        lambda A, x: np.diagonal(A.T.prune().with_capacity(9)) * x,
+        lambda A, x: (A + np.sparse.eye(4))[2:] @ x,
+        lambda A, x: np.sparse.softmax(np.sparse.matmul(A, A.T, capacity=8)) @ x,
+        lambda A, x: jax.jit(lambda A: np.vstack([A, A]).sum(0))(A.T) * x,
+    ],
+)
+def test_an_exported_overflow_spoils_every_result(use):
+    def f(values, rows, x):
+        result, pull_back = jax.vjp(lambda v, x: use(overflowing(v, rows), x), values, x)
+        return result, pull_back(jnp.ones_like(result))
+
+    ones, rows = jnp.ones(4), jnp.arange(4)
+    program = jax.export.export(jax.jit(f))(ones, rows, ones)
+    for found in jax.tree.leaves(program.call(ones, rows, ones)):
+        assert numpy.isnan(found).all()
+    assert_same(program.call(ones, rows // 2, ones), f(ones, rows // 2, ones))

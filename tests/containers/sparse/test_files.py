@@ -248,8 +248,7 @@ def test_other_formats_are_named_with_their_reader():
     ]:
         with pytest.raises(np.FileFormatError, match=message):
             np.sparse.load(io.BytesIO(data))
-    for stream in (
-        zipfile.ZipFile(zipped).open("a/b.mtx"),
-        lzma.open(io.BytesIO(lzma.compress(MARKET.encode()))),
-    ):
-        assert np.to_dense(np.sparse.load(stream)).tolist() == [[1.5, -2], [-2, 0]]
+    packed = io.BytesIO(lzma.compress(MARKET.encode()))
+    with zipfile.ZipFile(zipped).open("a/b.mtx") as member, lzma.open(packed) as unpacked:
+        for stream in member, unpacked:
+            assert np.to_dense(np.sparse.load(stream)).tolist() == [[1.5, -2], [-2, 0]]

@@ -19,6 +19,7 @@ from ..interop import bcoo, convert
 from ..spellings import SciPyMethods
 from . import assembly, entrywise
 from . import slots as kernels
+from .failures import spreading
 from .slots import Parts, Slots, kernel
 
 
@@ -198,14 +199,17 @@ class DynamicArray(SciPyMethods):
             )
         return DynamicArray._new(slots, _marked(slots, values, self._batch))
 
+    def _derived(self, change: Callable[[DynamicArray], Parts]) -> DynamicArray:
+        return spreading(DynamicArray, lambda x: DynamicArray._new(*change(x)), self)
+
     def with_capacity(self, capacity: int) -> DynamicArray:
         """The same entries in more or fewer slots. Too few is an error."""
         who = "DynamicArray.with_capacity"
-        return DynamicArray._new(*_resized(*self._unsorted(), capacity, who))
+        return self._derived(lambda x: _resized(*x._unsorted(), capacity, who))
 
     def prune(self) -> DynamicArray:
         """Drop the entries that are zero, and keep the capacity."""
-        return DynamicArray._new(*_pruned(*self._unsorted()))
+        return self._derived(lambda x: _pruned(*x._unsorted()))
 
     def map(self, f: Callable[..., Any], *others: Any) -> DynamicArray:
         """Apply an elementwise function to the stored values, and to those of ``others``.
@@ -272,7 +276,8 @@ def as_dynamic(x: Any, who: str) -> DynamicArray:
 
 def _converted(x: Any, capacity: int | None, default: Callable[[int], int], who: str) -> Parts:
     if is_dynamic(x):
-        return _resized(*x._unsorted(), x.capacity if capacity is None else capacity, who)
+        wanted = x.capacity if capacity is None else capacity
+        return x._derived(lambda x: _resized(*x._unsorted(), wanted, who))._parts
     if has_traced_indices(x):
         assembly.check_matrix(x.shape, who)
         x = bcoo.as_matrices(x)
@@ -288,8 +293,8 @@ def _converted(x: Any, capacity: int | None, default: Callable[[int], int], who:
         else:
             entries = nonzeros(x)
     values, coords, shape = entries
-    wanted = default if capacity is None else capacity
-    return assembly.from_host(as_values(values, who), coords, shape, wanted, who)
+    size = default if capacity is None else capacity
+    return assembly.from_host(as_values(values, who), coords, shape, size, who)
 
 
 def _from_traced_dense(x: jax.Array, capacity: int | None, who: str) -> Parts:

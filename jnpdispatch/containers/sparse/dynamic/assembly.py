@@ -103,7 +103,7 @@ def _from_traced(values: Any, coords: Any, where: Any, shape: Shape, capacity: i
     # A bad entry is kept, so that an export has somewhere to put its NaN.
     rows, columns = jnp.clip(rows, 0, shape[0] - 1), jnp.clip(columns, 0, shape[1] - 1)
     coords = jnp.where(where, rows, -1)[None], columns[None]
-    slots, values = kernels.assemble(values[..., None, :], coords, shape, capacity)
+    slots, values = kernels.assemble_given(values[..., None, :], coords, shape, capacity)
     return slots, values, [*findings, kernels.excess(slots)]
 
 
@@ -155,11 +155,11 @@ def from_dense(dense: Any, is_entry: Any, capacity: int) -> Parts:
         for x in (dense, jnp.broadcast_to(is_entry, jnp.broadcast_shapes(is_entry.shape, shape)))
     )
     coords = jnp.where(is_entry, rows, -1), columns
-    return kernels.assemble(values, coords, shape, capacity, is_ordered=True)
+    return kernels.assemble_given(values, coords, shape, capacity, is_ordered=True)
 
 
 @kernel("capacity")
 def from_bcoo(x: Any, capacity: int) -> Parts:
     """Of a canonical ``BCOO`` whose last two axes are its sparse ones."""
     coords = [as_int32(x.indices[..., None, :, axis]) for axis in range(2)]
-    return kernels.assemble(x.data[..., None, :], coords, x.shape[-2:], capacity)
+    return kernels.assemble_given(x.data[..., None, :], coords, x.shape[-2:], capacity)

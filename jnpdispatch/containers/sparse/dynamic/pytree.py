@@ -2,7 +2,8 @@
 
 import functools
 import json
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -18,9 +19,11 @@ from ..kernels import host, moves
 from . import assembly
 from . import slots as kernels
 from .array import DynamicArray, _unpickle, as_dynamic, has_traced_indices
+from .failures import spreading
 from .slots import Slots
 
 _LEAVES = ("values", "rows", "columns", "nnz")
+Rule = Callable[[extend.Call], Any]
 
 
 def _flatten(x: DynamicArray) -> tuple[tuple[Any, ...], Shape]:
@@ -74,6 +77,24 @@ def _from_state(state: dict[str, Any]) -> DynamicArray:
     return _unpickle(DynamicArray, shape, as_values(values, who), rows, columns, nnz)
 
 
+def rule(*functions: Any, **options: Any) -> Callable[[Rule], Rule]:
+    """``extend.rule`` for a ``DynamicArray``, whose results show an operand's failure."""
+
+    def register(answer: Rule) -> Rule:
+        @functools.wraps(answer)
+        def guarded(call: extend.Call) -> Any:
+            def run(*operands: Any) -> Any:
+                is_same = all(map(operator.is_, operands, call.operands))
+                return answer(call if is_same else call.with_operands(operands))
+
+            return spreading(DynamicArray, run, *call.operands)
+
+        extend.rule(DynamicArray, *functions, **options)(guarded)
+        return answer
+
+    return register
+
+
 extend.pytree(
     DynamicArray,
     flatten=_flatten,
@@ -84,12 +105,13 @@ extend.pytree(
 )
 extend.container(
     DynamicArray,
-    materialize=lambda x: kernels.to_dense(*x._unsorted()),
+    materialize=functools.partial(
+        spreading, DynamicArray, lambda x: kernels.to_dense(*x._unsorted())
+    ),
     to_coo=_to_coo,
     from_coo=_from_coo,
     outranks=[SparseArray, BCOO, BCSR, *SCIPY],
 )
-rule = functools.partial(extend.rule, DynamicArray)
 extend.serializable(
     DynamicArray,
     "DynamicArray",

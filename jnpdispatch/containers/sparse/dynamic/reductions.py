@@ -82,7 +82,7 @@ class Numbered(reducers.Grouped):
 
     def _sums(self, values: Any) -> Any:
         if (lines := self._lines(values)) is None:
-            return add_at(jnp.zeros_like(values, shape=self.count), self.ids, values)
+            return xla_listed.total_by(values, self.ids, self.count)
         one = jnp.ones((1, 1), values.dtype)
         return products.multiply(lines, values.reshape(self.leaf), one).ravel()
 

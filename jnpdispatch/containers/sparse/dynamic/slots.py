@@ -16,7 +16,7 @@ import jax.numpy as jnp
 
 from jnpdispatch.extend import accumulator
 
-from ..coordinates import Shape
+from ..coordinates import MOST, Shape
 from ..kernels import checks, listings, xla_listed
 from ..kernels.moves import mapped
 from ..kernels.xla_listed import places
@@ -101,12 +101,15 @@ def take(values: Any, at: Any) -> Any:
     return mapped(lambda values, at: xla_listed.get(values[0], at), values, at)
 
 
-def collect(values: Any, targets: Any, length: int) -> Any:
-    """Add values up by their targets, and drop those that are out of range."""
+def collect(values: Any, targets: Any, length: int, may_repeat: bool = False) -> Any:
+    """Put values at their targets, and drop those that are out of range."""
 
     def one(values: Any, targets: Any) -> Any:
         terms = values[0].astype(accumulator(values.dtype))
-        total = xla_listed.add_at(jnp.zeros_like(terms, shape=length), targets[0], terms)
+        if may_repeat:
+            total = xla_listed.total_by(terms, targets[0], length)
+        else:
+            total = xla_listed.add_at(jnp.zeros_like(terms, shape=length), targets[0], terms)
         return total[None].astype(values.dtype)
 
     return mapped(one, values, targets)
@@ -133,9 +136,19 @@ def assemble(
     return slots, collect(values, targets, capacity)
 
 
+def assemble_given(
+    values: Any, coords: Sequence[Any], shape: Shape, capacity: int, is_ordered: bool = False
+) -> Parts:
+    """The same for a user's entries, which may not fit. Unless ordered, they may repeat."""
+    slots, targets = order(coords, shape, capacity, is_ordered)
+    values = spoiled(values, has_failed([slots]))  # before some are lost, for their derivatives
+    return slots, collect(values, targets, capacity, may_repeat=not is_ordered)
+
+
 @kernel()
 def upright(slots: Slots, values: Any) -> Parts:
-    return assemble(values, slots.coords, slots.shape, slots.capacity)
+    ordered = assemble(values, slots.coords, slots.shape, slots.capacity)
+    return marked(*ordered, has_failed([slots]))
 
 
 def select(slots: Slots, keep: Any, capacity: int) -> tuple[Slots, Any]:
@@ -202,7 +215,27 @@ def resized(slots: Slots, values: Any, capacity: int) -> Parts:
         return jax.lax.pad(x, jnp.asarray(fill, x.dtype), edges)
 
     rows, columns = map(fit, slots.listing, slots.shape)
-    return dataclasses.replace(slots, rows=rows, columns=columns), fit(values, 0)
+    changed = dataclasses.replace(slots, rows=rows, columns=columns)
+    return changed, fit(spoiled(values, has_failed([changed])), 0)
+
+
+@kernel()
+def has_failed(patterns: Sequence[Slots]) -> jax.Array:
+    """Whether one of these failed a check in an exported program. Elsewhere it is constant."""
+    excesses = [jnp.any(slots.count > slots.capacity) for slots in patterns]
+    return checks.if_exported(jnp.any(jnp.stack(excesses)))
+
+
+@kernel()
+def spoiled(x: jax.Array, is_spoiled: jax.Array) -> jax.Array:
+    """``x``, or NaN. It is a product, so that the derivatives are NaN too."""
+    return x * jnp.where(is_spoiled, jnp.nan, 1.0) if jnp.issubdtype(x.dtype, jnp.inexact) else x
+
+
+def marked(slots: Slots, values: Any, is_spoiled: jax.Array) -> Parts:
+    """An array that has failed has a count past its capacity. See ``failures.py``."""
+    count = jnp.where(is_spoiled, min(slots.capacity + 1, MOST), slots.count)
+    return dataclasses.replace(slots, count=count), spoiled(values, is_spoiled)
 
 
 def checked(slots: Slots, values: Any, findings: dict[checks.Problem, Any]) -> Parts:
@@ -212,10 +245,7 @@ def checked(slots: Slots, values: Any, findings: dict[checks.Problem, Any]) -> P
         passed = checks.passes(found, problem, can_mark)
         if isinstance(passed, jax.core.Tracer):
             # Every use of the array reads the count. Only an export gets past a failed check.
-            count = jnp.where(passed, slots.count, jnp.minimum(slots.count, slots.capacity))
-            slots = dataclasses.replace(slots, count=count)
-            if can_mark:
-                values = jnp.where(passed, values, jnp.nan)
+            slots, values = marked(slots, values, ~passed)
     return slots, values
 
 

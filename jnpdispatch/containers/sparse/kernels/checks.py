@@ -21,6 +21,7 @@ from . import binding, library, native
 NOTHING = numpy.int32(-(2**31))
 
 _check = jax.extend.core.Primitive("sparse_check")
+_if_exported = jax.extend.core.Primitive("if_exported")
 
 
 class Problem(NamedTuple):
@@ -39,6 +40,16 @@ def finding(is_bad: Any, numbers: Any) -> jax.Array:
 def passes(found: Any, problem: Problem, can_mark: bool) -> Any:
     """True, unless something was found. Only a program that uses the result makes the check."""
     return _check.bind(found, problem=problem, can_mark=can_mark, is_native=native.is_wanted())
+
+
+def if_exported(flag: jax.Array) -> jax.Array:
+    """The flag in an exported program. Anywhere else it is False, a constant that XLA folds."""
+    result: jax.Array = _if_exported.bind(flag)
+    return result
+
+
+def _lower_if_exported(ctx: Any, flag: Any) -> Any:
+    return [flag] if binding.is_exported(ctx) else mlir.lower_fun(jnp.zeros_like, False)(ctx, flag)
 
 
 def _raise_if_found(problem: Problem, found: Any) -> Any:
@@ -96,3 +107,8 @@ ad.primitive_jvps[_check] = _jvp
 batching.primitive_batchers[_check] = _batch
 mlir.register_lowering(_check, _lower_in_jax)
 mlir.register_lowering(_check, _lower_for_cpu, platform="cpu")
+
+_if_exported.def_impl(jnp.zeros_like)
+_if_exported.def_abstract_eval(lambda flag: flag)
+batching.primitive_batchers[_if_exported] = lambda flags, axes: (if_exported(*flags), axes[0])
+mlir.register_lowering(_if_exported, _lower_if_exported)

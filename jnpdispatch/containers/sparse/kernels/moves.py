@@ -9,8 +9,8 @@ import numpy
 from jax import lax
 from jax.typing import DTypeLike
 
-from ..coordinates import MOST, Coords, Indices, index_dtype
-from . import host
+from ..coordinates import MOST, Coords, Indices, index_dtype, repeats_often
+from . import host, sums
 
 _UNCHECKED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 _FOLDED_BELOW = 256
@@ -112,16 +112,25 @@ def sample(dense: Any, coords: Coords, count: int, batch_rank: int = 0) -> Any:
 
 
 def add_at(target: Any, coords: Coords, values: Any, **hints: Any) -> Any:
-    """``target.at[coords].add(values)``, for a fresh target. For booleans, adding is "or"."""
+    """``target.at[coords].add(values)``, for a fresh target. For booleans, adding is "or".
+
+    If the positions are traced, the caller must see to long sums.
+    """
     if not values.size:
         return target
+    is_long = sums.can_drift(target.dtype, len(values))
     if not len(coords):
-        return target + values.sum(0, dtype=target.dtype)
-    if host.is_running():
-        numpy.add.at(target, tuple(coords), values)
-        return target
-    at = target.at[tuple(map(as_index, coords, target.shape))]
-    return (at.max if target.dtype == bool else at.add)(values, **_UNCHECKED, **hints)
+        return target + sums.in_double(is_long, lambda x: x.sum(0, dtype=x.dtype), values)
+
+    def add(target: Any, values: Any) -> Any:
+        if host.is_running():
+            numpy.add.at(target, tuple(coords), values)
+            return target
+        at = target.at[tuple(map(as_index, coords, target.shape))]
+        return (at.max if target.dtype == bool else at.add)(values, **_UNCHECKED, **hints)
+
+    is_known = all(isinstance(indices, numpy.ndarray) for indices in coords)
+    return sums.in_double(is_long and is_known and repeats_often(*coords), add, target, values)
 
 
 def is_nonzero(values: Any) -> Any:
@@ -150,6 +159,10 @@ def update(values: Any, at: Indices, method: str, updates: Any, promoted: DTypeL
     """``values.at[at].method(updates)``. ``promoted`` is the dtype of the two together."""
     if not len(at):
         return values
+    is_sum = method in ("add", "subtract") and promoted == values.dtype
+    if is_sum and sums.can_drift(values.dtype, len(at)) and repeats_often(at):
+        terms = host.xp().broadcast_to(cast(updates, promoted), (len(at), *values.shape[1:]))
+        return add_at(values.copy(), [at], terms if method == "add" else -terms)
     # JAX has its own errors and warnings for an update that does not fit the dtype.
     fits = promoted == values.dtype and (method, values.dtype) != ("subtract", bool)
     if not (host.is_running() and fits):

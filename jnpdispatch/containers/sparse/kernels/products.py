@@ -1,5 +1,6 @@
 """Products of unbatched leaves: the primitive in a program, or its stand-ins on the host."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,10 +9,10 @@ import numpy
 
 from jnpdispatch.extend import accumulator
 
-from ..coordinates import Shape, locate
+from ..coordinates import Indices, Shape, locate
 from ..pattern import Pattern
 from ..plan import matrices
-from . import forms, host, leaves, native
+from . import forms, host, leaves, native, sums
 from .moves import mapped, take
 from .primitives import contract
 
@@ -36,7 +37,12 @@ def multiply(pattern: Pattern, leaf: Any, x: Any, transposed: bool) -> Any:
     if slots is not None and uses_native(x.dtype, len(data), *pattern.shape):
         shape = 1, pattern.shape[transposed], x.shape[1]
         return native.matrix(pattern).contract(output, data[None, :, None], x[None], shape)[0]
-    return matrices.as_scipy(pattern, leaves.unpack(pattern, leaf), transposed) @ x
+    return sums.in_double(
+        pattern.has_long_columns if transposed else pattern.has_long_rows,
+        lambda values, x: matrices.as_scipy(pattern, values, transposed) @ x,
+        leaves.unpack(pattern, leaf),
+        x,
+    )
 
 
 def multiply_listed(
@@ -59,7 +65,10 @@ def sampled(pattern: Pattern, y: Any, x: Any) -> Any:
     for start in range(0, pattern.nnz, step):
         part = slice(start, start + step)
         factors = take(y, rows[part], -2), take(x, columns[part], -2)
-        numpy.einsum("...ij,...ij->...i", *factors, out=values[..., part])
+        if sums.can_drift(x.dtype, x.shape[-1]):
+            values[..., part] = numpy.multiply(*factors).sum(-1)  # which adds pairwise
+        else:
+            numpy.einsum("...ij,...ij->...i", *factors, out=values[..., part])
     return leaves.pack(pattern, values)
 
 
@@ -80,10 +89,16 @@ def multiply_pair(patterns: tuple[Pattern, Pattern, Pattern], left: Any, right: 
         handle, shape = native.pair(patterns, is_packed=False), (1, c.nnz, 1)
         values = handle.contract(forms.PRODUCT, left[None, :, None], right[None, :, None], shape)
         return leaves.pack(c, values.ravel())
+    multiply_values = functools.partial(_pair_in_scipy, patterns)
+    return leaves.pack(c, sums.in_double(a.has_long_rows, multiply_values, left, right))
+
+
+def _pair_in_scipy(patterns: Sequence[Pattern], left: Indices, right: Indices) -> Any:
+    a, b, c = patterns
     found = matrices.as_scipy(a, left) @ matrices.as_scipy(b, right)
     found.sort_indices()
     if found.nnz == c.nnz:
-        return leaves.pack(c, found.data)
+        return found.data
     values = numpy.zeros(c.nnz, left.dtype)  # SciPy has dropped the sums that are zero
     values[locate(Pattern.of_rows(found.indptr, found.indices, c.shape).keys, c.keys)] = found.data
-    return leaves.pack(c, values)
+    return values

@@ -17,7 +17,7 @@ from ..coordinates import Indices, Shape
 from ..layout import Chunks, Diagonals, Part, RowMajor
 from ..pattern import Pattern
 from ..plan.matrices import transposition
-from . import binding, leaves
+from . import binding, leaves, sums
 from .forms import VALUES, X, Y
 from .moves import add_at, as_index, constant, take, take_or
 
@@ -131,15 +131,15 @@ def _diagonals_outer(part: Diagonals, x: jax.Array, y: jax.Array) -> jax.Array:
 
 def _chunks_forward(part: Chunks, data: jax.Array, x: jax.Array) -> Any:
     """Each group is a few whole-array gathers, which XLA fuses into one parallel loop."""
-    columns, start, sums = as_index(part.columns, part.shape[1]), 0, []
+    columns, start, totals = as_index(part.columns, part.shape[1]), 0, []
     for width, count in part.groups:
         values, at = (
             a[start : start + width * count].reshape(count, width) for a in (data, columns)
         )
-        sums.append(_total(_column(values[:, j], x) * take(x, at[:, j]) for j in range(width)))
+        totals.append(_total(_column(values[:, j], x) * take(x, at[:, j]) for j in range(width)))
         start += width * count
     # Without the barriers XLA pulls the gathers into the serial loop of the scatter.
-    partial = lax.optimization_barrier(jnp.concatenate(lax.optimization_barrier(sums)))
+    partial = lax.optimization_barrier(jnp.concatenate(lax.optimization_barrier(totals)))
     # One chunk of each row is gathered, in parallel. Only the others are scattered.
     chunk_of_row = numpy.full(part.shape[0], -1)
     chunk_of_row[part.rows] = numpy.arange(len(part.rows))
@@ -224,13 +224,19 @@ def matrix(pattern: Pattern, output: int, first: jax.Array, second: jax.Array) -
     )
 
 
-def _segment_sum(terms: jax.Array, at: jax.Array, length: int) -> jax.Array:
+def _segment_sum(terms: jax.Array, at: jax.Array, length: int) -> Any:
     """JAX's, with explicitly sharded columns left as they are."""
-    if not binding.is_explicitly_sharded([terms]):
-        return jax.ops.segment_sum(terms, at, length)
-    sharding = jax.typeof(terms).sharding
-    total = jnp.zeros((length, *terms.shape[1:]), terms.dtype, out_sharding=sharding)
-    return total.at[at].add(terms, mode="drop", wrap_negative_indices=False, out_sharding=sharding)
+
+    def add_up(terms: jax.Array) -> jax.Array:
+        if not binding.is_explicitly_sharded([terms]):
+            return jax.ops.segment_sum(terms, at, length)
+        sharding = jax.typeof(terms).sharding
+        total = jnp.zeros((length, *terms.shape[1:]), terms.dtype, out_sharding=sharding)
+        return total.at[at].add(
+            terms, mode="drop", wrap_negative_indices=False, out_sharding=sharding
+        )
+
+    return sums.in_double(sums.can_drift(terms.dtype, len(at)), add_up, terms)
 
 
 def shard(

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..coordinates import MOST, Shape
+from . import sums
 
 Listing = Sequence[Any]
 
@@ -32,6 +33,12 @@ def add_at(target: Any, at: Any, values: Any) -> Any:
         return target
     update = target.at[at].max if target.dtype == bool else target.at[at].add
     return update(values, mode="drop", wrap_negative_indices=False)
+
+
+def total_by(values: Any, at: Any, length: int) -> Any:
+    """The sums of the values by their places, of which any number may coincide."""
+    is_long = sums.can_drift(values.dtype, len(values))
+    return sums.in_double(is_long, lambda x: add_at(jnp.zeros_like(x, shape=length), at, x), values)
 
 
 def used_rows(listing: Listing, fill: int) -> Any:
@@ -130,10 +137,14 @@ def product_pattern(a: Listing, b: Listing, shape: Shape, capacity: int) -> list
 def pair(listings: Sequence[Listing], shape: Shape, output: int, first: Any, second: Any) -> Any:
     a, b, c = listings
 
-    def add(total: Any, left: Any, right: Any, where: Listing) -> Any:
-        at = [left, right, _merged(c, where, shape[::2])[3][len(c[0]) :]]
-        target = used_rows((at.pop(output), *where[1:]), -1)
-        return add_at(total, target, get(first, at[0]) * get(second, at[1]))
+    def add_up(first: Any, second: Any) -> Any:
+        def add(total: Any, left: Any, right: Any, where: Listing) -> Any:
+            at = [left, right, _merged(c, where, shape[::2])[3][len(c[0]) :]]
+            target = used_rows((at.pop(output), *where[1:]), -1)
+            return add_at(total, target, get(first, at[0]) * get(second, at[1]))
 
-    zeros = jnp.zeros_like(first, shape=len(listings[output][0]))
-    return _over_products(a, b, len(c[0]), add, zeros)
+        zeros = jnp.zeros_like(first, shape=len(listings[output][0]))
+        return _over_products(a, b, len(c[0]), add, zeros)
+
+    terms = min(shape[(2, 0, 1)[output]], len(first), len(second))
+    return sums.in_double(sums.can_drift(first.dtype, terms), add_up, first, second)

@@ -1,5 +1,6 @@
 """The product of two sparse matrices in plain JAX, in memory that follows operands and result."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from jax import lax
 from ..coordinates import Indices, linearize, locate, ranges
 from ..pattern import Pattern
 from ..plan.products import scalar_products
-from . import forms
+from . import forms, sums
 from .moves import add_at, as_index, take
 
 _LISTED_PER_ENTRY = 2  # scalar products, up to which their three slots are simply listed
@@ -19,6 +20,12 @@ _BLOCK = 2**16  # scalar products
 
 
 def pair(patterns: Sequence[Pattern], output: int, first: jax.Array, second: jax.Array) -> Any:
+    a, b, _ = patterns
+    is_long = (b.has_long_rows, a.has_long_columns, a.has_long_rows)[output]
+    return sums.in_double(is_long, functools.partial(_pair, patterns, output), first, second)
+
+
+def _pair(patterns: Sequence[Pattern], output: int, first: jax.Array, second: jax.Array) -> Any:
     a, b, c = patterns
     starts, counts = scalar_products(a, b)
     result = jnp.zeros_like(first, shape=(patterns[output].layout.size,))

@@ -1,9 +1,10 @@
 // Kernels for a run of chunks: pieces of rows that all have one width.
 #pragma once
 
+#include <algorithm>
 #include <utility>
 
-#include "numbers.h"
+#include "sums.h"
 
 namespace jnpdispatch {
 
@@ -15,6 +16,15 @@ struct Chunks {
   const int32_t* columns;  // by entry
   int64_t slot, count;     // the first slot, and the number of chunks
   int width;
+
+  // Calls f with runs of these, each of up to `length` chunks.
+  template <typename F>
+  void ForPieces(int64_t length, F f) const {
+    for (int64_t i = 0; i < count; i += length) {
+      f(Chunks{rows + i, columns + i * width, slot + i * width, std::min(length, count - i),
+               width});
+    }
+  }
 };
 
 // Calls f with the width as a constant, so that the loop over a chunk is unrolled.

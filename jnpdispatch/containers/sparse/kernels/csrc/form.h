@@ -11,8 +11,8 @@
 #include <stdexcept>
 #include <vector>
 
-#include "numbers.h"
 #include "parallel.h"
+#include "sums.h"
 
 namespace jnpdispatch {
 

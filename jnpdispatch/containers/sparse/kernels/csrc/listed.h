@@ -34,8 +34,7 @@ class Listed final : public Form {
   }
 
  private:
-  static constexpr int64_t kAhead = 16;  // entries to prefetch
-  static constexpr int64_t kPiece = 1000;
+  static constexpr int64_t kAhead = 16;    // entries to prefetch
   static constexpr int64_t kLongRow = 14;  // from which its end is worth a mispredicted branch
 
   static int64_t BlockLength(int64_t k) { return kPiece * std::max<int64_t>(16 / (k / 2 + 1), 2); }
@@ -64,6 +63,9 @@ class Listed final : public Form {
       if (k == 1)
         return add([=](int64_t, int64_t row, int64_t column) { return y[row] * x[column]; });
       Vectorized([=] {
+        if (k > kLongestSum) {
+          return add([=](int64_t, int64_t i, int64_t j) { return Dot(y + i * k, x + j * k, k); });
+        }
         ForWideTiles<T>(k, [=](auto zeros, int64_t at) {
           add([=](int64_t e, int64_t row, int64_t column) {
             const int64_t next = std::min(e + kAhead, a.count - 1);
@@ -157,19 +159,23 @@ class Listed final : public Form {
   static bool Add(const Listing a, int64_t begin, int64_t end, int64_t low, int64_t high,
                   const T* data, const T* x, T* y, int64_t k) {
     std::fill(y + low * k, y + high * k, T{});
+    Carries<T> carries(y, 0, k, end - begin);
     bool fits = true;
     for (int64_t e = begin; e < end && fits; e += kPiece) {
       const Listing piece{a.rows + e, a.columns + e, std::min(kPiece, end - e), a.height, a.width};
       if (k == 1) {
         fits = AddPiece(piece, low, high, data + e, x, y);
-        continue;
-      }
-      Vectorized([=, &fits] {
-        ForWideTiles<T>(k, [&](auto zeros, int64_t at) {
-          fits &= AddTile(piece, low, high, data + e, x + at, y + at, k, zeros);
+      } else {
+        Vectorized([=, &fits] {
+          ForWideTiles<T>(k, [&](auto zeros, int64_t at) {
+            fits &= AddTile(piece, low, high, data + e, x + at, y + at, k, zeros);
+          });
         });
-      });
+      }
+      const int64_t row = piece.rows[carries.Choose(piece.count)];
+      if (IsBelow(row - low, high - low)) carries.Show(row);
     }
+    carries.GiveBack();
     return fits;
   }
 

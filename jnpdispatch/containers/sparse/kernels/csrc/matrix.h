@@ -39,7 +39,7 @@ class Matrix final : public Form {
         const Block& block = blocks_[i];
         if (o.output == 2) {
           diagonals_.Multiply<T>(false, false, data, x, y, k, block.begin, block.end);
-          for (const Chunks& chunks : block.chunks) Gather<T>(chunks, data, x, y, k);
+          Forward<T>(block, data, x, y, k);
         } else {
           diagonals_.Sample<T>(data, x, y, k, block.begin, block.end);
           for (const Chunks& chunks : block.chunks) Sample<T>(chunks, data, x, y, k);
@@ -100,6 +100,22 @@ class Matrix final : public Form {
     }
   }
 
+  template <typename T>
+  static void Forward(const Block& block, const T* data, const T* x, T* y, int64_t k) {
+    for (const Chunks& chunks : block.chunks) {
+      if (chunks.width < kWidestChunk) {  // a row has only one of these
+        Gather(chunks, data, x, y, k);
+        continue;
+      }
+      Carries<T> carries(y, 0, k, chunks.count);
+      chunks.ForPieces(kPiece, [&](const Chunks& piece) {
+        Gather(piece, data, x, y, k);
+        carries.Show(piece.rows[carries.Choose(piece.count)]);
+      });
+      carries.GiveBack();
+    }
+  }
+
   // Rows scatter to any column. So each share of them adds up by itself, and the shares are then
   // added in a fixed order. The first share uses the result itself.
   template <typename T>
@@ -128,10 +144,17 @@ class Matrix final : public Form {
       } else {
         std::fill(x, x + width_ * k, T{});
       }
+      T* sums = s ? share.sums.get() : x;
+      Carries<T> carries(sums, share.low, k, height_ > kLongestSum ? entries_ : 0);
       for (const Block* b = first; b < last; ++b) {
-        for (const Chunks& c : b->chunks)
-          Scatter(c, data, s ? share.sums.get() : x, share.low, y, k);
+        for (const Chunks& chunks : b->chunks) {
+          chunks.ForPieces(kPiece / chunks.width, [&](const Chunks& piece) {
+            Scatter(piece, data, sums, share.low, y, k);
+            carries.Show(piece.columns[carries.Choose(piece.count * piece.width)]);
+          });
+        }
       }
+      carries.GiveBack();
     });
     const int64_t step = std::max<int64_t>(256, 4096 / std::max<int64_t>(k, 1));
     const int64_t work = (diagonals_.size() + width_ * count) * k;

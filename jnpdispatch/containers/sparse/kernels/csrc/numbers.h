@@ -116,16 +116,6 @@ void ForWideTiles(int64_t k, F f) {
   ForTiles<T>(k - column, [&](auto lanes, int64_t at) { f(lanes, column + at); });
 }
 
-template <typename T>
-T Dot(const T* y, const T* x, int64_t k) {
-  T sum{};
-  ForTiles<T>(k, [&](auto lanes, int64_t column) {
-    lanes.AddProducts(y + column, x + column);
-    sum += lanes.Sum();
-  });
-  return sum;
-}
-
 // The value or zero, even for a NaN. Unlike a branch, this is sure to be vectorised.
 template <typename Real>
 Real Masked(Real value, bool keep) {

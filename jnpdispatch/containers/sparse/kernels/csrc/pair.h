@@ -19,6 +19,13 @@ struct Rows {
   int64_t height() const { return pointers.size() - 1; }
   int64_t nnz() const { return columns.size(); }
 
+  bool HasLongColumn() const {
+    if (height() <= kLongestSum) return false;
+    std::vector<uint16_t> counts(width);
+    return std::any_of(columns.begin(), columns.end(),
+                       [&](int32_t column) { return ++counts[column] > kLongestSum; });
+  }
+
   int64_t width;
   std::vector<int64_t> pointers;
   std::vector<int32_t> columns;
@@ -34,6 +41,7 @@ struct Factors {
         work += 1 + b.pointers[a.columns[e] + 1] - b.pointers[a.columns[e]];
       }
       before[row + 1] = ++work;
+      has_long_row |= a.pointers[row + 1] - a.pointers[row] > kLongestSum;
     }
     bounds = CutRows(a.height(), [&](int64_t row) { return before[row]; });
   }
@@ -114,6 +122,7 @@ struct Factors {
 
   Rows a, b;
   int64_t work = 0;
+  bool has_long_row = false;  // of A
   std::vector<int64_t> bounds;
 };
 
@@ -151,7 +160,10 @@ class Pair final : public Form {
       if (!result.slots.empty() && result.size > int64_t(result.slots.size())) {
         std::fill_n((T*)o.data[o.output], Length(o.output), zero);  // for the padding
       }
-      if (o.output == 1) return IntoB<T>(a, b, c, pool);
+      if (o.output == 1) {
+        return factors_.a.HasLongColumn() ? IntoB<T, Wide<T>>(a, b, c, pool)
+                                          : IntoB<T, T>(a, b, c, pool);
+      }
       std::vector<T> by_rows;  // B is read many times
       by_rows.reserve(storage_[1].slots.size());
       PreferHugePages(by_rows.data(), by_rows.capacity() * sizeof(T));
@@ -172,14 +184,19 @@ class Pair final : public Form {
   template <typename T>
   void IntoC(const T* a, const T* b, T* c, const Pool& pool) const {
     const int32_t* columns = factors_.b.columns.data();
-    factors_.ForRows<T>(pool, c_.width, [&](int64_t row, T* dense) {
+    auto add_row = [&](int64_t row, auto* dense) {
+      using Sum = std::decay_t<decltype(*dense)>;
       factors_.ForEntries(row, b, [&](int64_t e, int64_t f, int64_t end) {
-        for (const T factor = a[storage_[0][e]]; f < end; ++f) dense[columns[f]] += factor * b[f];
+        for (const T factor = a[storage_[0][e]]; f < end; ++f) {
+          dense[columns[f]] += As<Sum>(factor * b[f]);
+        }
       });
       for (int64_t g = c_.pointers[row]; g < c_.pointers[row + 1]; ++g) {
-        c[storage_[2][g]] = std::exchange(dense[c_.columns[g]], T{});
+        c[storage_[2][g]] = As<T>(std::exchange(dense[c_.columns[g]], Sum{}));
       }
-    });
+    };
+    if (factors_.has_long_row) return factors_.ForRows<Wide<T>>(pool, c_.width, add_row);
+    factors_.ForRows<T>(pool, c_.width, add_row);
   }
 
   template <typename T>
@@ -188,37 +205,39 @@ class Pair final : public Form {
     factors_.ForRows<T>(pool, c_.width, [&](int64_t row, T* dense) {
       Spread(c, row, dense);
       factors_.ForEntries(row, b, [&](int64_t e, int64_t f, int64_t end) {
-        T sum{};
-        for (; f < end; ++f) sum += b[f] * dense[columns[f]];
-        a[storage_[0][e]] = sum;
+        auto add_up = [&](auto sum) {
+          for (; f < end; ++f) sum += As<decltype(sum)>(b[f] * dense[columns[f]]);
+          return As<T>(sum);
+        };
+        a[storage_[0][e]] = end - f > kLongestSum ? add_up(Wide<T>{}) : add_up(T{});
       });
     });
   }
 
   // Any row can add to any entry of B. So shares of the rows add up apart, and then in order.
-  template <typename T>
+  template <typename T, typename Sum>
   void IntoB(const T* a, T* b, const T* c, const Pool& pool) const {
     const int64_t nnz = factors_.b.nnz(), blocks = factors_.blocks();
     const int64_t count = std::min(pool.ThreadsFor(Work()), 1 + Work() / (2 * nnz + 1));
     const int32_t* columns = factors_.b.columns.data();
-    std::vector<std::vector<T>> shares(count);
+    std::vector<std::vector<Sum>> shares(count);
     pool.Run(count, Work(), [&](int64_t s, int64_t) {
       shares[s].resize(nnz);
       std::vector<T> dense(c_.width);
-      T* sums = shares[s].data();
+      Sum* sums = shares[s].data();
       const int64_t stop = factors_.bounds[blocks * (s + 1) / count];
       for (int64_t row = factors_.bounds[blocks * s / count]; row < stop; ++row) {
         Spread(c, row, dense.data());
         factors_.ForEntries(row, sums, [&](int64_t e, int64_t f, int64_t end) {
           for (const T factor = a[storage_[0][e]]; f < end; ++f)
-            sums[f] += factor * dense[columns[f]];
+            sums[f] += As<Sum>(factor * dense[columns[f]]);
         });
       }
     });
     for (int64_t f = 0; f < nnz; ++f) {
-      T sum{};
-      for (const std::vector<T>& share : shares) sum += share[f];
-      b[storage_[1][f]] = sum;
+      Sum sum{};
+      for (const std::vector<Sum>& share : shares) sum += share[f];
+      b[storage_[1][f]] = As<T>(sum);
     }
   }
 

@@ -28,17 +28,33 @@ class Shard final : public Form {
       T *data = (T*)o.data[0], *x = (T*)o.data[1], *y = (T*)o.data[2];
       const int64_t k = o.columns;
       std::fill_n((T*)o.data[o.output], Length(o.output) * (o.output ? k : 1), zero);
-      if (k == 1) return Loop(o.output, data, x, y, std::integral_constant<int64_t, 1>{});
-      Vectorized([&] { Loop(o.output, data, x, y, k); });
+      const int64_t chunks = rows_.size, depth = chunks ? columns_.size / chunks : 0;
+      if (!depth) return;
+      const bool by_column = o.output == 1;
+      const int64_t step = by_column ? kPiece / depth + 1 : kPiece;
+      Carries<T> carries((T*)o.data[o.output], 0, k, o.output ? columns_.size : 0);
+      for (int64_t begin = 0; begin < chunks; begin += step) {
+        const int64_t end = std::min(begin + step, chunks);
+        if (k == 1) {
+          Loop(o.output, begin, end, data, x, y, std::integral_constant<int64_t, 1>{});
+        } else {
+          Vectorized([&] { Loop(o.output, begin, end, data, x, y, k); });
+        }
+        const int64_t chunk = begin + carries.Choose(end - begin);
+        const int64_t line =
+            by_column ? columns_[chunk + chunks * carries.Choose(depth)] : rows_[chunk];
+        if (uint64_t(line) < uint64_t(Length(o.output))) carries.Show(line);
+      }
+      carries.GiveBack();
     });
   }
 
  private:
   template <typename T, typename Count>
-  void Loop(int output, T* data, T* x, T* y, Count k) const {
+  void Loop(int output, int64_t begin, int64_t end, T* data, T* x, T* y, Count k) const {
     const int64_t chunks = rows_.size, size = columns_.size, width = width_;
     const int32_t* columns = columns_.data;
-    for (int64_t i = 0; i < chunks; ++i) {
+    for (int64_t i = begin; i < end; ++i) {
       if (uint64_t(int64_t(rows_[i])) >= uint64_t(height_)) continue;
       T* row = y + rows_[i] * k;
       auto entries = [&](auto f) {
