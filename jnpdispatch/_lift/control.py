@@ -10,27 +10,44 @@ import jax.numpy as jnp
 from jax import lax
 
 from .. import extend
-from ..containers.sparse.jacobian.programs import scan_counts, shapes_of
+from .._jaxpr import Called, Cond, LinearSolve, Scan, While, opened, shapes_of
 from . import derivatives
 from .densify import densified
 from .pending import Pending, dense, force, is_constant, known
-from .step import Rule, Step, varied, varying_axes
+from .step import Step, varied, varying_axes
 from .structure import common_form, conformed, forms_of, is_ours, outline, portable
 
 Body = Callable[..., list[Any]]
 
 
-def _call(step: Step, *operands: Any, jaxpr: Any = None, call_jaxpr: Any = None, **_: Any) -> Any:
-    return step.call(call_jaxpr if jaxpr is None else jaxpr, *operands)
+def rebuilt(step: Step, inner: object) -> Any:
+    """The results of a step that holds programs, as ``_jaxpr.nested`` has unpacked it."""
+    match inner:
+        case Called() if step.name in ("checkpoint", "remat2"):
+            return _checkpoint(step, inner)
+        case Called() if step.name == "custom_jvp_call":
+            return derivatives.custom_jvp(step, inner.program, inner.operands)
+        case Called() if step.name == "custom_vjp_call":
+            return derivatives.custom_vjp(step, inner.program, inner.operands)
+        case Called():
+            return step.call(inner.program, *inner.operands)
+        case Cond():
+            return _cond(step, inner)
+        case While():
+            return _while(step, inner)
+        case Scan():
+            return _scan(step, inner)
+        case LinearSolve():
+            return _linear_solve(step, inner)
+    return NotImplemented
 
 
-def _checkpoint(
-    step: Step, *operands: Any, jaxpr: Any, prevent_cse: Any, differentiated: bool, policy: Any
-) -> Any:
+def _checkpoint(step: Step, call: Called[Any]) -> Any:
     def run() -> list[Any]:
-        return [portable(step, x) for x in step.call(jaxpr, *operands)]
+        return [portable(step, x) for x in step.call(call.program, *call.operands)]
 
-    return jax.checkpoint(run, prevent_cse=prevent_cse is not False, policy=policy)()
+    prevent_cse = step.params["prevent_cse"] is not False
+    return jax.checkpoint(run, prevent_cse=prevent_cse, policy=step.params["policy"])()
 
 
 def _in_forms(step: Step, values: Sequence[Any], forms: Sequence[Any]) -> list[Any]:
@@ -38,9 +55,9 @@ def _in_forms(step: Step, values: Sequence[Any], forms: Sequence[Any]) -> list[A
     return [varied(conformed(step, x, form), varying_axes(aval)) for x, form, aval in triples]
 
 
-def _cond(
-    step: Step, index: Any, *operands: Any, branches: Any, branches_platforms: Any = None
-) -> Any:
+def _cond(step: Step, cond: Cond[Any]) -> Any:
+    index, operands, branches = cond.index, cond.operands, cond.branches
+    branches_platforms = step.params.get("branches_platforms")
     if branches_platforms is not None:  # no container reaches the kernel language
         kept = [platforms != ("mosaic",) for platforms in branches_platforms]
         branches = list(itertools.compress(branches, kept))
@@ -91,22 +108,28 @@ def _carry_forms(step: Step, body: Body, init: Sequence[Any], *forms_of_rest: An
     return forms
 
 
-def _while(
-    step: Step,
-    *operands: Any,
-    cond_jaxpr: Any,
-    cond_nconsts: int,
-    body_jaxpr: Any,
-    body_nconsts: int,
-) -> Any:
-    count = cond_nconsts + body_nconsts
-    fixed, init = list(map(_outside_loop, operands[:count])), operands[count:]
+def _where_running(is_running: jax.Array, new: list[Any], old: list[Any]) -> list[jax.Array]:
+    def choose(new: jax.Array, old: jax.Array) -> jax.Array:
+        return lax.select(
+            lax.broadcast_in_dim(is_running, new.shape, range(is_running.ndim)), new, old
+        )
+
+    return list(map(choose, new, old))
+
+
+def _while(step: Step, loop: While[Any]) -> Any:
+    tested, fixed = (list(map(_outside_loop, xs)) for xs in (loop.tested, loop.fixed))
+    init, is_batched = loop.carry, shapes_of(opened(loop.test).outvars) != [()]
+
+    def test(carry: list[Any]) -> Any:
+        return dense(step, step.call(loop.test, *tested, *carry))[0]
 
     def goes_on(carry: list[Any]) -> Any:
-        return dense(step, step.call(cond_jaxpr, *fixed[:cond_nconsts], *carry))[0]
+        return jnp.any(test(carry)) if is_batched else test(carry)
 
     def body(carry: list[Any]) -> list[Any]:
-        return step.call(body_jaxpr, *fixed[cond_nconsts:], *carry)
+        new = step.call(loop.body, *fixed, *carry)
+        return step.lifted(_where_running, test(carry), new, carry) if is_batched else new
 
     forms = _carry_forms(step, body, init)
     return lax.while_loop(
@@ -119,29 +142,9 @@ def _is_batch(x: Any) -> bool:
     return not extend.is_container(x) or (is_ours(x) and bool(getattr(x, "_batch", ())))
 
 
-def _scan(
-    step: Step,
-    *operands: Any,
-    jaxpr: Any,
-    length: int,
-    reverse: bool,
-    unroll: int,
-    num_consts: Any = None,
-    num_carry: Any = None,
-    ft_in: Any = None,
-    ft_out: Any = None,
-) -> Any:
-    first, count = scan_counts(step.equation)
-    outer, inner = step.equation, jaxpr.jaxpr
-    mapped = [(length, *shape) for shape in shapes_of(inner.invars)[first + count :]]
-    stacked = [(length, *shape) for shape in shapes_of(inner.outvars)[count:]]
-    if (mapped, stacked) != (
-        shapes_of(outer.invars)[first + count :],
-        shapes_of(outer.outvars)[count:],
-    ):
-        return NotImplemented
-    fixed, init = list(map(_outside_loop, operands[:first])), operands[first:][:count]
-    xs = list(map(force, operands[first + count :]))
+def _scan(step: Step, loop: Scan[Any]) -> Any:
+    fixed, init, count = list(map(_outside_loop, loop.fixed)), loop.carry, len(loop.carry)
+    xs, length = list(map(force, loop.xs)), loop.length
     batches = [x if _is_batch(x) else jnp.arange(length) for x in xs]
 
     def body(carry: list[Any], items: list[Any]) -> list[Any]:
@@ -149,7 +152,7 @@ def _scan(
             item if _is_batch(x) else step.lifted(lambda x, i: x[i], x, item)
             for x, item in zip(xs, items, strict=True)
         ]
-        return step.call(jaxpr, *fixed, *carry, *rows)
+        return step.call(loop.body, *fixed, *carry, *rows)
 
     def one_step(carry: list[Any], items: list[Any]) -> tuple[list[Any], list[Any]]:
         results = body(carry, items)
@@ -158,45 +161,29 @@ def _scan(
 
     item = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), batches)
     forms = _carry_forms(step, body, init, item)
-    carry, ys = lax.scan(one_step, _in_forms(step, init, forms), batches, length, reverse, unroll)
+    start, unroll = _in_forms(step, init, forms), step.params["unroll"]
+    carry, ys = lax.scan(one_step, start, batches, length, loop.reverse, unroll)
     return [*carry, *ys]
 
 
-def _linear_solve(step: Step, *operands: Any, const_lengths: Any, jaxprs: Any) -> Any:
-    ends = itertools.accumulate(const_lengths, initial=0)
-    fixed = {
-        name: list(map(_outside_loop, operands[start:stop]))
-        for name, (start, stop) in zip(jaxprs._fields, itertools.pairwise(ends), strict=True)
-    }
-    b = dense(step, operands[sum(const_lengths) :])
+def _linear_solve(step: Step, system: LinearSolve[Any]) -> Any:
+    fixed = {name: list(map(_outside_loop, xs)) for name, xs in system.fixed.items()}
+    programs, b = system.programs, dense(step, system.b)
 
     def run(name: str, x: list[Any]) -> list[Any]:
-        return dense(step, step.call(getattr(jaxprs, name), *fixed[name], *x))
+        return dense(step, step.call(programs[name], *fixed[name], *x))
 
     def solve(name: str, _: Any, x: list[Any]) -> tuple[list[Any], list[Any]]:
         results = run(name, x)
         return results[: len(b)], results[len(b) :]
 
-    is_transposable = jaxprs.transpose_solve is not None
+    is_transposable = "transpose_solve" in programs
     x, aux = lax.custom_linear_solve(
         functools.partial(run, "matvec"),
         b,
         functools.partial(solve, "solve"),
         functools.partial(solve, "transpose_solve") if is_transposable else None,
-        symmetric=jaxprs.vecmat is jaxprs.matvec,
+        symmetric=programs.get("vecmat") is programs["matvec"],
         has_aux=True,
     )
     return [*x, *aux]
-
-
-CALLS = ("jit", "pjit", "closed_call", "eval_jaxpr")
-RULES: dict[str, Rule] = {
-    **dict.fromkeys(CALLS, _call),
-    **dict.fromkeys(["checkpoint", "remat2"], _checkpoint),
-    "cond": _cond,
-    "while": _while,
-    "scan": _scan,
-    "custom_linear_solve": _linear_solve,
-    "custom_jvp_call": derivatives.custom_jvp,
-    "custom_vjp_call": derivatives.custom_vjp,
-}

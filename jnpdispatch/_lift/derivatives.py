@@ -17,8 +17,8 @@ from jax.custom_derivatives import SymbolicZero
 from .. import extend
 from .._dispatch.table import kind_of
 from .._errors import origin
+from .._jaxpr import Program, live_equations, within
 from ..containers.block import BlockMatrix
-from ..containers.sparse.jacobian.programs import live_equations, within
 from . import primitives
 from .densify import as_call, densified
 from .pending import Pending, dense, is_constant, is_zero
@@ -72,7 +72,7 @@ def _no_tangent(leaf: Any) -> Any:
 class _Call:
     """A step as a function of leaves. Constants stay out of those, and so stay known."""
 
-    def __init__(self, step: Step, operands: Sequence[Any], program: Any) -> None:
+    def __init__(self, step: Step, operands: Sequence[Any], program: Program) -> None:
         self.step, self._program = step, program
         self._constants = {i: x for i, x in enumerate(operands) if is_constant(x)}
         self._leaves: list[Any] = []
@@ -172,10 +172,10 @@ def _form_with_tangent(step: Step, x: Any, tangent: Any, aval: Any) -> Any:
     return common_form(forms_of(step, lambda: [x, tangent]), aval)
 
 
-def custom_jvp(step: Step, *operands: Any, call_jaxpr: Any, **_: Any) -> Any:
+def custom_jvp(step: Step, program: Program, operands: Sequence[Any]) -> Any:
     if not _may_be_differentiated():
-        return step.call(call_jaxpr, *operands)
-    call = _Call(step, operands, call_jaxpr)
+        return step.call(program, *operands)
+    call = _Call(step, operands, program)
 
     def differentiate(operands: list[Any], tangents: dict[int, Any]) -> Any:
         chosen = {i: operands[i] for i in tangents}
@@ -245,10 +245,10 @@ def _cotangent_leaves(step: Step, x: Any, cotangent: Any) -> list[Any]:
     return [next(found) if _is_inexact(leaf) else None for leaf in leaves]
 
 
-def custom_vjp(step: Step, *operands: Any, call_jaxpr: Any, **_: Any) -> Any:
+def custom_vjp(step: Step, program: Program, operands: Sequence[Any]) -> Any:
     if not _may_be_differentiated():
-        return step.call(call_jaxpr, *operands)
-    call = _Call(step, operands, call_jaxpr)
+        return step.call(program, *operands)
+    call = _Call(step, operands, program)
     inexact = [i for i, aval in enumerate(step.avals) if _is_inexact(aval.dtype)]
 
     def differentiate(operands: list[Any], numbers: list[int]) -> Any:

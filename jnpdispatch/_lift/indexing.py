@@ -34,13 +34,13 @@ def along(axis: int, item: Any) -> tuple[Any, ...]:
     return (*[slice(None)] * axis, item)
 
 
-def _by_elements(x: Any) -> Any:
+def by_elements(x: Any) -> Any:
     """A ``BlockMatrix`` is indexed in blocks."""
     return np.block(x) if isinstance(x, BlockMatrix) else x
 
 
 def read(x: Any, index: tuple[Any, ...]) -> Any:
-    return extend.getitem(_by_elements(x), index)
+    return extend.getitem(by_elements(x), index)
 
 
 def _span(start: int, size: int, length: int) -> slice:
@@ -60,11 +60,21 @@ def static_slice(
     )
 
 
+def _signed(indices: Any, dtype: type) -> Any:
+    """An unsigned index that does not fit stays too large, where a cast would make it negative."""
+    signed = indices.astype(dtype)
+    if not jnp.issubdtype(indices.dtype, jnp.unsignedinteger):
+        return signed
+    return signed.__array_namespace__().where(signed < 0, jnp.iinfo(signed.dtype).max, signed)
+
+
 def _window(start: Any, size: int, length: int) -> Any:
     """XLA moves a window that would stick out back inside."""
     if is_constant(start) or size == length:
-        return _span(min(max(small(start), 0), length - size) if size < length else 0, size, length)
-    start = jnp.clip(np.to_dense(force(start)).astype(int), 0, length - size)
+        return _span(
+            min(max(int(small(start)), 0), length - size) if size < length else 0, size, length
+        )
+    start = jnp.clip(_signed(np.to_dense(force(start)), int), 0, length - size)
     return start if size == 1 else jax.ds(start, size)
 
 
@@ -81,13 +91,13 @@ def _shaped(step: Step, x: Any) -> Any:
 
 def _target(x: Any, values: Any) -> Any:
     """What to update, or None. A view's ``.at`` would write through to its other elements."""
-    x = _by_elements(zeros_as_sparse(x) if has_sparse([values]) else x)
+    x = by_elements(zeros_as_sparse(x) if has_sparse([values]) else x)
     kind = kind_of(type(x))
     return x if kind and kind.layer in ("storage", "wrapper") else None
 
 
 def _values(x: Any) -> Any:
-    return small(x) if is_uniform(x) else _by_elements(force(x))
+    return small(x) if is_uniform(x) else by_elements(force(x))
 
 
 def update_slice(step: Step, x: Any, values: Any, *starts: Any) -> Any:
@@ -117,9 +127,9 @@ def _selection(
         return None
     is_known, rank = is_constant(starts), len(shape_of(starts)) - 1
     if is_known:
-        starts = numpy.broadcast_to(known(starts), shape_of(starts)).astype(numpy.int64)
+        starts = numpy.broadcast_to(_signed(known(starts), numpy.int64), shape_of(starts))
     else:
-        starts = jnp.asarray(force(starts)).astype(int)
+        starts = _signed(jnp.asarray(force(starts)), int)
     index: list[Any] = [_span(0, size, length) for size, length in zip(sizes, shape, strict=True)]
     inside = numpy.ones(starts.shape[:-1], bool)
     for column, axis in enumerate(numbers.start_index_map):
@@ -162,7 +172,7 @@ def gather(
     found = _selection(shape_of(x), starts, slice_sizes, dimension_numbers)
     if found is None or not extend.is_container(x):
         return NotImplemented
-    x, is_known = _by_elements(x), is_constant(starts)
+    x, is_known = by_elements(x), is_constant(starts)
     if not is_known and isinstance(x, SparseArray) and found.inside.ndim:
         return NotImplemented  # the result's pattern would be traced
     result = _shaped(step, _permuted(read(x, found.items), numpy.argsort(found.places)))
@@ -183,7 +193,6 @@ def scatter(
     dimension_numbers: Any,
     mode: lax.GatherScatterMode,
     update_jaxpr: Any,
-    update_consts: Any,
 ) -> Any:
     is_apply = step.name == "scatter" and update_jaxpr is not None
     if (x := _target(x, values)) is None or not is_constant(starts) or is_apply:

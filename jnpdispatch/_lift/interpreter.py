@@ -6,15 +6,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.extend.core
 import jax.numpy as jnp
 from jax.extend.source_info_util import SourceInfo
 
 from .. import extend
 from .._errors import origin
-from ..containers.sparse.jacobian.programs import live_equations, within
+from .._jaxpr import PLAIN_CALLS, Equation, Program, nested, walk, within
 from ..extend import namespace as np
-from . import control, elementwise, primitives, rules
+from . import control, elementwise, nans, primitives, rules
 from .pending import (
     MOST_STEPS,
     MOVES,
@@ -32,17 +31,12 @@ from .step import Step, setting
 from .tracing import trace
 
 _LARGEST_PRODUCT = 2**26  # elements
-_SPREADING = {
-    "iota": ("dtype", "shape", "dimension"),
-    "broadcast_in_dim": ("shape", "broadcast_dimensions"),
-    "transpose": ("permutation",),
-    "dot_general": ("dimension_numbers", "precision", "preferred_element_type"),
-}
-_CAN_WAIT = frozenset({"iota", "pvary", *primitives.ELEMENTWISE, *rules.PURE, *control.CALLS})
+_SPREADING = ("iota", "broadcast_in_dim", "transpose", "dot_general")
+_CAN_WAIT = frozenset({"iota", "pvary", *primitives.ELEMENTWISE, *rules.PURE, *PLAIN_CALLS})
 _EXACT = (
     *MOVES,
     "pvary",
-    *control.CALLS,
+    *PLAIN_CALLS,
     "broadcast_in_dim",
     "pad",
     "select_n",
@@ -50,7 +44,7 @@ _EXACT = (
 )
 
 
-def _is_simple(equation: Any) -> bool:
+def _is_simple(equation: Equation) -> bool:
     """Whether it can wait, and rounds no differently for being taken out of its ``jit``."""
     name, dtypes = equation.primitive.name, (x.aval.dtype for x in equation.outvars)
     return name in _CAN_WAIT and (
@@ -58,42 +52,46 @@ def _is_simple(equation: Any) -> bool:
     )
 
 
-def replay(program: Any, operands: Sequence[Any], caller: Step | SourceInfo) -> list[Any]:
-    jaxpr = getattr(program, "jaxpr", program)
-    values = dict(zip(jaxpr.constvars, getattr(program, "consts", ()), strict=True))
-    values.update(zip(jaxpr.invars, operands, strict=True))
+def replay(
+    program: Program, operands: Sequence[Any], caller: Step | SourceInfo, exact: nans.Sites
+) -> list[Any]:
+    """``exact`` has the steps that must give NaN at unstored zeros, as a dense array would."""
 
-    def look_up(x: Any) -> Any:
-        return x.val if isinstance(x, jax.extend.core.Literal) else values[x]
+    def step(equation: Equation, given: list[Any]) -> list[Any]:
+        return _Replayed(equation, program, caller, nans.inside(exact, equation)).apply(given)
 
-    for equation, last_used in live_equations(jaxpr, keeps_effects=True):
-        results = _Replayed(equation, jaxpr, caller).apply(list(map(look_up, equation.invars)))
-        values.update(zip(equation.outvars, results, strict=True))
-        for var in last_used:
-            del values[var]
-    return list(map(look_up, jaxpr.outvars))
+    return walk(program, operands, step)
 
 
 class _Replayed(Step):
-    def call(self, program: Any, *operands: Any) -> list[Any]:
-        return replay(program, operands, self)
+    def __init__(
+        self, equation: Equation, program: Program, caller: Step | SourceInfo, exact: nans.Sites
+    ) -> None:
+        super().__init__(equation, program, caller)
+        self._exact = exact
+
+    def call(self, program: Program, *operands: Any) -> list[Any]:
+        return replay(program, operands, self, self._exact)
 
     def lifted(self, f: Callable[..., Any], *args: Any) -> Any:
         program, operands, rebuild = trace(f, *args)
-        return rebuild(self.call(program, *operands))
+        exact = nans.EVERYWHERE if self._exact else nans.looked_for(program)
+        return rebuild(replay(program, operands, self, exact))
 
     def apply(self, operands: Sequence[Any], may_wait: bool = True) -> list[Any]:
         if self.name == "pvary" and all(
             isinstance(x, Pending) or has_container(x) or is_constant(x) for x in operands
         ):
             return list(operands)  # bind marks them, if it comes to that
-        if any(map(extend.is_container, operands)):
+        if self._exact and nans.may_be_lost(self, operands):
+            results = NotImplemented
+        elif any(map(extend.is_container, operands)):
             with setting(origin, self):
                 results = self._by_rule(operands, may_wait)
         elif may_wait and self._waits(operands):
             results = [Pending(self, operands)]
         elif self._is_worth_entering(operands):
-            results = self.follow(control.RULES[self.name], operands)
+            results = control.rebuilt(self, nested(self.equation, operands))
         else:
             results = NotImplemented
         return self.bind(*dense(self, operands)) if results is NotImplemented else results
@@ -104,7 +102,7 @@ class _Replayed(Step):
     def _waits(self, operands: Sequence[Any]) -> bool:
         """For plain and waiting operands."""
         steps = sum(x.steps for x in operands if isinstance(x, Pending))
-        if len(self.avals) != 1 or steps >= MOST_STEPS:
+        if len(self.avals) != 1 or steps >= MOST_STEPS or not self.is_understood:
             return False
         is_known = all(map(is_constant, operands))
         if primitives.is_elementwise(self):
@@ -112,10 +110,7 @@ class _Replayed(Step):
         if any(map(has_container, operands)):
             return False
         if self.name not in _SPREADING:
-            is_plain = self.name in rules.PURE and self.accepts(rules.PURE[self.name])
-            return is_plain and (is_known or any(map(has_match, operands)))
-        if not self.means_only(*_SPREADING[self.name]):
-            return False
+            return self.name in rules.PURE and (is_known or any(map(has_match, operands)))
         if self.name == "dot_general":  # read element by element, it is slower unless very sparse
             (inner, _), (batch, _) = self.params["dimension_numbers"]
             is_matrix = [len(shape_of(x)) for x in operands] == [2, 2] and len(inner) == 1
@@ -125,7 +120,7 @@ class _Replayed(Step):
 
     def _is_worth_entering(self, operands: Sequence[Any]) -> bool:
         """Whether the program of a call with no container may give a result that waits."""
-        if self.name not in control.CALLS:
+        if self.name not in PLAIN_CALLS:
             return False
         if any(map(has_container, operands)):
             return True
@@ -140,8 +135,8 @@ class _Replayed(Step):
         )
 
     def _by_rule(self, operands: Sequence[Any], may_wait: bool) -> Any:
-        if self.name in control.RULES:
-            return self.follow(control.RULES[self.name], operands)
+        if inner := nested(self.equation, operands):
+            return control.rebuilt(self, inner)
         is_elementwise = primitives.is_elementwise(self)
         if not (is_elementwise or self.name in rules.RULES):
             return NotImplemented
@@ -151,6 +146,7 @@ class _Replayed(Step):
             return self.apply(
                 [x if 0 not in shape_of(x) else np.to_dense(force(x)) for x in operands]
             )
+        operands = rules.on_one_grid(self, operands)
         if is_elementwise:
             found = elementwise.elementwise(self, operands, is_urgent=not may_wait)
         else:

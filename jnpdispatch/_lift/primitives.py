@@ -34,20 +34,13 @@ _NAMELESS = """
 """
 _SPECIAL = ("select_n", "integer_pow", "convert_element_type")
 ELEMENTWISE = frozenset({*_FUNCTIONS, *_NAMELESS.split(), *_SPECIAL})
-_PARAMETERS = {
-    "conj": ("input_dtype",),
-    "convert_element_type": ("new_dtype", "weak_type"),
-    "integer_pow": ("y",),
-    "reduce_precision": ("exponent_bits", "mantissa_bits"),
-    "round": ("rounding_method",),
-}
 
 
 def is_elementwise(step: Step) -> bool:
     avals = [x.aval for x in (*step.equation.invars, *step.equation.outvars)]
     return (
         step.name in ELEMENTWISE
-        and step.means_only(*_PARAMETERS.get(step.name, ()))
+        and step.is_understood
         and not any(jnp.issubdtype(x.dtype, jax.dtypes.extended) for x in avals)
     )
 

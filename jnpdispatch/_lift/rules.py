@@ -11,6 +11,7 @@ import numpy
 from jax import lax
 
 from .. import extend
+from ..containers.block import BlockMatrix
 from ..containers.sparse.dynamic.array import has_traced_indices, is_dynamic
 from ..extend import namespace as np
 from . import indexing
@@ -67,7 +68,7 @@ def _pad(step: Step, x: Any, value: Any, *, padding_config: Sequence[Axes]) -> A
 
 
 def _reduction(function: Callable[..., Any], dtype: Any = None) -> Rule:
-    def reduce(step: Step, x: Any, *, axes: Axes, index_dtype: Any = None) -> Any:
+    def reduce(step: Step, x: Any, *, axes: Axes) -> Any:
         if dtype is not None and step.avals[0].dtype != dtype:
             return NotImplemented
         if len(axes) == len(shape_of(x)):
@@ -127,11 +128,26 @@ def _matrix_product(a: Any, i: int, b: Any, j: int, options: dict[str, Any]) -> 
     return multiply(a, i, b, j)
 
 
-def _unchanged(step: Step, *operands: Any, **hints: Any) -> Any:
+def on_one_grid(step: Step, operands: Sequence[Any]) -> Sequence[Any]:
+    """Block matrices whose partitions do not meet are assembled: each is just a matrix here."""
+    grids = [(x.row_sizes, x.column_sizes) for x in operands if isinstance(x, BlockMatrix)]
+    if len(grids) < 2:
+        return operands
+    if step.name == "dot_general" and list(map(len, step.params["dimension_numbers"][0])) == [1, 1]:
+        (i,), (j,) = step.params["dimension_numbers"][0]
+        meet = grids[0][i] == grids[1][j]
+    elif step.name == "concatenate":
+        meet = len({grid[1 - step.params["dimension"]] for grid in grids}) == 1
+    else:
+        meet = len(set(grids)) == 1
+    return operands if meet else list(map(indexing.by_elements, operands))
+
+
+def _unchanged(step: Step, *operands: Any) -> Any:
     return list(operands)
 
 
-def _placed(step: Step, *operands: Any, devices: Sequence[Any], **hints: Any) -> Any:
+def _placed(step: Step, *operands: Any, devices: Sequence[Any]) -> Any:
     """The sharding of a dense array says nothing of a container's leaves."""
     return [
         x if device is None or extend.is_container(x) else jax.device_put(force(x), device)

@@ -13,6 +13,7 @@ from ..containers.sparse.array import from_coo
 from ..containers.sparse.construct import zeros
 from ..containers.sparse.coordinates import join
 from ..containers.sparse.dynamic.array import DynamicArray, is_any_sparse, is_dynamic
+from ..containers.sparse.dynamic.entrywise import filled
 from ..containers.sparse.sampling import extract
 from ..extend import namespace as np
 from . import primitives
@@ -41,7 +42,7 @@ def sample(x: Pending, like: Any) -> Any:
 def _elements(reader: Step, x: Any, coords: Sequence[Any], like: Any) -> Any:
     shape = shape_of(x)
     if has_entries(x) and shape == like.shape:
-        return _stored(x, coords, like)
+        return _only_used(_stored(x, coords, like), like)
     at = [c if n > 1 else numpy.zeros(1, "int32") for c, n in zip(coords, shape, strict=False)]
     if isinstance(x, Pending) and shape:
         step, operands = x.step, x.operands
@@ -56,9 +57,17 @@ def _elements(reader: Step, x: Any, coords: Sequence[Any], like: Any) -> Any:
             axes = numpy.argsort(step.params["permutation"])
             return _elements(step, operands[0], [at[axis] for axis in axes], like)
         if step.name == "dot_general":
-            return _of_product(x, at)
+            return _only_used(_of_product(x, at), like)
     (x,) = densified(reader, [force(x)])
-    return jnp.asarray(x).at[*at].get(mode="clip") if shape else x
+    return _only_used(jnp.asarray(x).at[*at].get(mode="clip") if shape else x, like)
+
+
+def _only_used(elements: Any, like: Any) -> Any:
+    """With no derivative from a ``DynamicArray``'s unused slots, where a step may give NaN."""
+    if not (is_dynamic(like) and jnp.issubdtype(jnp.result_type(elements), jnp.inexact)):
+        return elements
+    leaf = jnp.atleast_1d(elements)[..., None, :]
+    return filled(like._sorted()[0], [leaf])[0][..., 0, :]
 
 
 def _stored(x: Any, coords: Sequence[Any], like: Any) -> Any:

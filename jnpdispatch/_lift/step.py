@@ -17,7 +17,7 @@ import jax
 from jax.extend.source_info_util import SourceInfo, summarize
 
 from .. import extend
-from ..containers.sparse.jacobian.programs import evaluate
+from .._jaxpr import Equation, Program, evaluate, is_understood, opened
 
 T = TypeVar("T")
 
@@ -26,7 +26,6 @@ T = TypeVar("T")
 Rule = Callable[..., Any]
 
 _MOST_FRAMES = 200
-_HINTS = frozenset({"sharding", "out_sharding", "indices_are_sorted", "unique_indices"})
 _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _is_on_host = contextvars.ContextVar("is_on_host", default=False)
 
@@ -38,11 +37,9 @@ def _library_folders() -> tuple[str, ...]:
 
 
 @functools.cache
-def _keywords(rule: Rule) -> tuple[frozenset[str], bool]:
-    """The parameters that a rule names, and whether it takes any other."""
+def _keywords(rule: Rule) -> frozenset[str]:
     found = inspect.signature(rule).parameters.values()
-    names = frozenset(p.name for p in found if p.kind is p.KEYWORD_ONLY)
-    return names, any(p.kind is p.VAR_KEYWORD for p in found)
+    return frozenset(p.name for p in found if p.kind is p.KEYWORD_ONLY)
 
 
 @contextlib.contextmanager
@@ -79,11 +76,13 @@ def varied(x: Any, axes: frozenset[Any]) -> Any:
 
 
 class Step(abc.ABC):
-    """An equation of ``jaxpr``, which is run by another step or by a line of the user's."""
+    """An equation of ``program``, which is run by another step or by a line of the user's."""
 
-    def __init__(self, equation: Any, jaxpr: Any, caller: Step | SourceInfo) -> None:
+    def __init__(self, equation: Equation, program: Program, caller: Step | SourceInfo) -> None:
         self.equation, self._caller = equation, caller
-        self._file = jaxpr.debug_info.func_filename or _OUR_FOLDER  # a program may hold tracers
+        debug_info = opened(program).debug_info
+        self._file = debug_info.func_filename or _OUR_FOLDER  # a program may hold tracers
+        self.is_understood = is_understood(equation)
         self.name: str = equation.primitive.name
         self.params: dict[str, Any] = equation.params
         self.avals = [x.aval for x in equation.outvars]
@@ -93,7 +92,7 @@ class Step(abc.ABC):
         """The results on operands of any kind. Unless ``may_wait``, none is a ``Pending``."""
 
     @abc.abstractmethod
-    def call(self, program: Any, *operands: Any) -> list[Any]:
+    def call(self, program: Program, *operands: Any) -> list[Any]:
         """Replay a program that this step holds."""
 
     @abc.abstractmethod
@@ -105,22 +104,10 @@ class Step(abc.ABC):
         wanted = (varying_axes(x.aval) for x in self.equation.invars)
         return evaluate(self.equation, *map(varied, operands, wanted))
 
-    def means_only(self, *names: str) -> bool:
-        """Whether no other parameter has a say in the values, as one that JAX adds might."""
-        return all(
-            value is None or name in names or name in _HINTS for name, value in self.params.items()
-        )
-
-    def accepts(self, rule: Rule) -> bool:
-        """Whether the parameters are those that a rule was written for."""
-        names, takes_any = _keywords(rule)
-        needed = names - (getattr(rule, "__kwdefaults__", None) or {}).keys()
-        return needed <= self.params.keys() and (takes_any or self.means_only(*names))
-
     def follow(self, rule: Rule, operands: Sequence[Any]) -> Any:
-        if not self.accepts(rule):
+        if not self.is_understood:
             return NotImplemented
-        names, _ = _keywords(rule)
+        names = _keywords(rule)
         return rule(self, *operands, **{k: v for k, v in self.params.items() if k in names})
 
     def _frames(self) -> Iterator[str]:

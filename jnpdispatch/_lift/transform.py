@@ -17,6 +17,7 @@ from ..containers.block import BlockMatrix
 from ..containers.sparse import SparseArray
 from ..containers.sparse.interop.convert import asarray, is_scipy
 from ..extend import namespace as np
+from . import nans, state, wrappers
 from .interpreter import replay
 from .pending import force
 from .step import setting
@@ -53,10 +54,20 @@ def _run(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -
     def call(f: Callable[..., Any], *values: Any) -> Any:
         return f(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
 
-    program, operands, rebuild = trace(call, *given)
-    return rebuild(
-        map(_result, replay(program, list(map(_plain, operands)), source_info_util.current()))
+    def call_on_copies(*copies: Any) -> tuple[Any, list[Any]]:
+        result, changes[:] = state.watching(call, given, copies)
+        return result, [change.value for change in changes]
+
+    changes: list[state.Change] = []
+    program, operands, rebuild = trace(call_on_copies, *given)
+    wrappers.check_meaning(program, operands)
+    operands, exact = list(map(_plain, operands)), nans.looked_for(program)
+    result, values = rebuild(
+        map(_result, replay(program, operands, source_info_util.current(), exact))
     )
+    for change, value in zip(changes, values, strict=True):
+        change.write(value)
+    return result
 
 
 def _explain(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:

@@ -67,10 +67,29 @@ def test_nnx(kind, nnx):
     check(lambda state, x: nnx.merge(graph, state)(x), state, BATCH)
 
 
+@pytest.mark.parametrize("is_weight", [True, False], ids=["sparse weight", "sparse input"])
+def test_nnx_state_is_updated(is_weight, nnx):
+    def make(kernel):
+        rngs = nnx.Rngs(0)
+        layers = nnx.Linear(N, N, rngs=rngs), nnx.BatchNorm(N, rngs=rngs)
+        layers[0].kernel = nnx.Param(kernel)
+        return nnx.Sequential(*layers, nnx.Dropout(0.5, rngs=rngs))
+
+    kernel, x = (matrix(), BATCH) if is_weight else (jnp.outer(X, X), matrix())
+    ours, theirs = make(kernel), make(dense(kernel))
+    np.explain(np.lift(ours), x)
+    for _ in range(2):
+        assert_same(np.lift(ours)(x), theirs(dense(x)), 1e-4)
+    nnx.jit(lambda model, x: np.lift(model)(x))(ours, x)
+    theirs(dense(x))
+    assert_same(nnx.state(ours, nnx.BatchStat), nnx.state(theirs, nnx.BatchStat))
+    assert nnx.state(ours, nnx.Param)["layers"][0]["kernel"].get_value().shape == (N, N)
+
+
 def test_nnx_state_is_never_dropped_silently(nnx):
     dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(0))
-    with pytest.raises(Exception, match="trace level"):
-        np.lift(dropout)(matrix())
+    with pytest.raises(np.DispatchError, match=r"several paths.*nnx\.split"):
+        np.lift(nnx.Sequential(dropout, dropout))(matrix())
     graph, state = nnx.split(dropout)
 
     @np.lift

@@ -364,3 +364,46 @@ def test_an_exported_overflow_spoils_every_result(use):
     for found in jax.tree.leaves(program.call(ones, rows, ones)):
         assert numpy.isnan(found).all()
     assert_same(program.call(ones, rows // 2, ones), f(ones, rows // 2, ones))
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda v: v.at[jnp.argsort(v)[:-2]].set(0),
+        lambda v: v * (jnp.argsort(jnp.argsort(-v)) < 2),
+        jnp.sort,
+        jnp.cumsum,
+        lambda v: v[::-1],
+        lambda v: v[numpy.arange(8)[::-1]],
+        lambda v: jnp.pad(v, (1, 0))[:-1],
+        lambda v: jnp.ones((8, 8)) @ v,
+        lambda v: v[:, None] * v,
+        lambda v: jnp.fft.fft(v).real,
+        lambda v: jnp.convolve(v, jnp.ones(3), "same"),
+        lambda v: jax.lax.scan(lambda c, x: (x, c), v.dtype.type(0), v)[1],
+        lambda v: jax.lax.fori_loop(0, 2, lambda _, v: jnp.flip(v), v),
+        lambda v: jnp.broadcast_to(v, (8, 8)).T,
+    ],
+)
+def test_map_refuses_a_function_of_several_slots(f):
+    with pytest.raises(extend.DispatchError, match=r"map: .* unused slots\. Use A\.values"):
+        DynamicArray(numpy.diag([1.0, 5, 3, 4, 2]), 8).map(f)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda v: jnp.tanh(v[:, None] * jnp.arange(8.0)) @ jnp.ones(8),
+        lambda v: jnp.sort(jnp.outer(jnp.linspace(-1, 1, 8), v), 0).cumsum(0)[3],
+        lambda v: jnp.interp(v, jnp.arange(8.0), jnp.arange(8.0) ** 2),
+        lambda v: jnp.polyval(jnp.arange(3.0), v),
+        lambda v: jnp.stack([v, -v]).at[1].set(v**2).max(0),
+        lambda v: jax.lax.map(jnp.sin, v),
+        lambda v: jax.vmap(lambda x: jax.lax.while_loop(lambda x: x < 9, lambda x: 2 * x, x))(v),
+        lambda v: jax.vmap(lambda x: jnp.array([x, 2 * x])[(x > 2).astype(int)])(v),
+        jax.scipy.special.i0,
+    ],
+)
+def test_map_takes_any_function_of_one_slot(f):
+    values = jnp.array([1.0, 5, 3, 4, 2])
+    assert_same(DynamicArray(jnp.diag(values), 8).map(f), jnp.diag(f(values)))

@@ -7,6 +7,7 @@ import jax.extend.core
 import jax.numpy as jnp
 import numpy
 import pytest
+import scipy.linalg
 import scipy.sparse
 from jax import lax
 from jax.flatten_util import ravel_pytree
@@ -14,15 +15,17 @@ from jax.interpreters import ad, batching, mlir
 
 import jnpdispatch as np
 from jnpdispatch import extend
+from jnpdispatch._jaxpr import parameters
 from jnpdispatch.containers.sparse.jacobian import (
     colouring,
     detection,
     interpreter,
+    loops,
     relations,
     rounding,
-    rules,
     transforms,
 )
+from jnpdispatch.scipy.sparse.linalg import expm_multiply
 from jnpdispatch.sparse import DynamicArray, hessian, jacobian, jacobian_pattern
 from tests.helpers import assert_same, dense, holey
 
@@ -187,6 +190,30 @@ FUNCTIONS = {
     "reverse scan": (functools.partial(running, reverse=True), None),
     "map": (lambda x: lax.map(differences, grid(x)), 18),
     "map of indices": (lambda x: lax.map(lambda i: x[i], PICKS), 5),
+    "counter after a loop": (
+        lambda x: x[lax.scan(lambda c, _: ((c[0] + 2, c[1] * 2), None), (1, x), length=3)[0][0]],
+        1,
+    ),
+    "branch on the counter": (
+        lambda x: lax.fori_loop(0, 3, lambda i, x: lax.cond(i == 1, spread, jnp.sin, x), x),
+        2 * N - 1,
+    ),
+    "nested counters": (
+        lambda x: lax.fori_loop(
+            0,
+            3,
+            lambda i, x: lax.fori_loop(0, 2, lambda j, x: x.at[4 * i + j].add(x[4 * i + 3]), x),
+            x,
+        ),
+        N + 6,
+    ),
+    "stencil": (lambda x: lax.fori_loop(0, 3, lambda _, x: spread(x), x), 4 * N - 6),
+    "carry that starts at zero": (
+        lambda x: lax.scan(
+            lambda c, row: ((row, c[0]), c[1]), (jnp.zeros(4, x.dtype),) * 2, grid(x)
+        ),
+        N,
+    ),
     "scan of nothing": (lambda x: lax.scan(lambda c, y: (c[::-1], y), x, x[:0]), N),
     "random": (lambda x: x[jax.random.permutation(jax.random.key(1), N)], N),
 }
@@ -285,8 +312,8 @@ def test_custom_vjp(rule, nnz):
 
 
 def test_long_loops(monkeypatch):
-    monkeypatch.setattr(interpreter, "_MOST_STEPS", 2)
-    monkeypatch.setattr(interpreter, "_MOST_ROUNDS", 4)
+    monkeypatch.setattr(loops, "_MOST_STEPS", 2)
+    monkeypatch.setattr(loops, "_MOST_ROUNDS", 4)
     monkeypatch.setattr(detection, "_kept", type(detection._kept)())
     compare(running)
     compare(repeated(spread), N * N)
@@ -294,7 +321,7 @@ def test_long_loops(monkeypatch):
 
 @pytest.mark.parametrize(("name", "rows"), [("cumsum", 24), ("scan", 16)])
 def test_changed_parameters_make_a_primitive_dense(name, rows, monkeypatch):
-    monkeypatch.setitem(rules._PARAMETERS, name, rules._PARAMETERS[name].replace("reverse", ""))
+    monkeypatch.delitem(parameters.PARAMETERS[name], "reverse")
     monkeypatch.setattr(detection, "_kept", type(detection._kept)())
     compare(FUNCTIONS[name][0], rows * N)
 
@@ -396,10 +423,22 @@ def test_an_index_that_rounds_unexpectedly_is_an_error(monkeypatch):
         jax.jit(jacobian(lambda x: x[(jnp.arange(3) * 1.5).astype(int)]))(X).block_until_ready()
 
 
-def test_a_result_whose_pattern_changes_is_an_error():
+def test_the_function_is_traced_once(rng):
+    draws = []
+
+    def f(x, y):
+        draws.append(rng.permutation(N))
+        return x[draws[-1]] ** 2 + y[draws[-1]], "a label"
+
+    (in_x, in_y), label = jacobian(f, (0, 1), has_aux=True)(X, X)
+    (order,) = draws
+    assert_close(in_x, numpy.diag(2 * X)[order])
+    assert_close(in_y, numpy.eye(N, dtype="float32")[order])
+    assert label == "a label"
     patterns = iter([BANDED, BANDED.T])
-    with pytest.raises(ValueError, match=r"jacobian: .* another shape or sparse pattern"):
-        jax.eval_shape(jacobian(lambda x: next(patterns) * x), X)
+    assert_close(
+        jacobian(lambda x: next(patterns) * x)(X), jax.jacfwd(lambda x: (BAND * x).ravel())(X)
+    )
 
 
 def test_sharded_arguments():
@@ -556,3 +595,113 @@ def test_too_large_a_pattern_names_the_primitive(monkeypatch):
     assert_same(
         jacobian(_flip.bind, pattern=numpy.eye(N)[::-1])(X), jnp.eye(N, dtype=X.dtype)[::-1]
     )
+
+
+@pytest.fixture
+def walks(monkeypatch):
+    """A list that gains an item for each program that detection walks."""
+    seen, run = [], interpreter.Interpreter.run
+    monkeypatch.setattr(interpreter.Interpreter, "run", lambda *args: seen.append(0) or run(*args))
+    return seen
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda i, x: x.at[i].set(x[i + 1] ** 2),
+        lambda i, x: lax.fori_loop(0, 50, lambda _, x: jnp.sin(x), jnp.roll(x, 1)),
+    ],
+    ids=["counter", "nested"],
+)
+def test_a_longer_loop_is_not_walked_more_often(step, walks):
+    counts = []
+    for steps in 3, 300:
+        walks.clear()
+        found = jacobian_pattern(functools.partial(lax.fori_loop, 0, steps, step), jnp.ones(400))
+        assert found.nnz == 400
+        counts.append(len(walks))
+    assert counts[0] == counts[1] < 30
+
+
+def test_a_loop_too_large_for_one_walk(monkeypatch):
+    monkeypatch.setattr(loops, "_ELEMENTS_AT_ONCE", N)
+    monkeypatch.setattr(detection, "_kept", type(detection._kept)())
+    compare(*FUNCTIONS["fori_loop"])
+    compare(lambda x: lax.scan(lambda c, i: (c.at[i].add(c[0]), c[i]), x, PICKS, reverse=True))
+    monkeypatch.setattr(loops, "_MOST_WALKS", 1)
+    compare(lambda x: lax.fori_loop(2, 9, lambda i, x: x.at[i].add(x[i - 1]), x), N * N)
+
+
+def test_the_nested_loops_of_an_exponential():
+    A = np.sparse.asarray(BAND[:4, :4] / 4)
+    found = jax.jit(jacobian(lambda x: expm_multiply(A, x)))(X[:4])
+    assert_close(found, scipy.linalg.expm(BAND[:4, :4] / 4))
+
+
+def safe_root(x):
+    return jnp.where(x > 0, jnp.sqrt(x), 0)
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        safe_root,
+        lambda x: jnp.where(x != 0, 1 / x, 0),
+        lambda x: lax.map(safe_root, x),
+        lambda x: jnp.sqrt(x),
+    ],
+    ids=["root", "reciprocal", "in a loop", "a true NaN"],
+)
+def test_a_nan_in_one_row_stays_out_of_a_long_one(rows):
+    def f(x):
+        return jnp.append(rows(x), jnp.sum(x**2))
+
+    x = jnp.arange(20.0, dtype="float32") - 2
+    for run in jacobian(f), jax.jit(jacobian(f)):
+        found = run(x)
+        assert colours(found, "mixed")[1] > 0
+        assert_same(found.values, jax.jacfwd(f)(x)[found.coords])
+    assert_same(np.to_dense(jax.jit(jacobian(f))(x))[-1], 2 * x)
+
+
+def test_a_long_row_that_is_really_nan():
+    found = jax.jit(jacobian(lambda x: jnp.append(x, jnp.sqrt(x).sum())))(jnp.arange(20.0) - 2)
+    assert numpy.isnan(found.values[20:22]).all()
+    assert_same(found.values[23:], 0.5 / jnp.sqrt(jnp.arange(1.0, 18)))
+
+
+def ring(u):
+    return jnp.roll(u, 1) - 2 * u + jnp.roll(u, -1)
+
+
+def test_a_large_row_does_not_hide_missing_entries():
+    derivative = jacobian(lambda u: ring(u).at[0].set(1e8 * u[0]), pattern=np.sparse.eye(100))
+    with pytest.raises(ValueError, match="lacks an entry"):
+        derivative(jnp.ones(100, "float32"))
+
+
+def test_a_small_missing_entry_shows_in_every_place():
+    u, pattern = jnp.ones(100, "float32"), jacobian_pattern(ring, jnp.ones(100))
+    run = jax.jit(
+        lambda at: jacobian(lambda u: ring(u).at[0].add(0.02 * u[at]), pattern=pattern)(u)
+    )
+    for at in range(2, 99):
+        with pytest.raises(jax.errors.JaxRuntimeError, match="lacks an entry of row 0"):
+            run(at).block_until_ready()
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda u: jnp.fft.irfft(jnp.fft.rfft(ring(u)), 100),
+        lambda u: (ring(u) + 1e3 * u[::-1]) - 1e3 * u[::-1],
+        lambda u: ring(u) * jnp.logspace(-15, 15, 100, dtype=u.dtype),
+    ],
+    ids=["fft", "cancelling terms", "badly scaled"],
+)
+def test_rounding_is_not_taken_for_a_missing_entry(f):
+    u = jnp.ones(100, "float32")
+    derivative, wanted = jacobian(f, pattern=jacobian_pattern(ring, u)), jax.jacfwd(f)(u)
+    scale = abs(wanted).max(1, keepdims=True)
+    for run in derivative, jax.jit(derivative):
+        assert_same(np.to_dense(run(u)) / scale, wanted / scale, 1e-4)

@@ -1,7 +1,6 @@
 """Calling a function on stored values, so that the unused slots cannot spoil any result."""
 
-import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +10,7 @@ import jax.numpy as jnp
 from jnpdispatch import extend
 
 from ..kernels import checks
+from . import slot_axis
 from . import slots as kernels
 from .slots import Parts, Slots, kernel
 
@@ -41,24 +41,22 @@ def filled(slots: Slots, operands: Sequence[Any]) -> list[jax.Array]:
     return [_fill(mask, jnp.broadcast_to(x, shape)) for x in operands]
 
 
-def _combines_slots(jaxpr: Any, given: Iterable[Any], capacity: int) -> bool:
-    """Whether a step makes the axis of slots vanish, as a sum over it does."""
-
-    def with_slots(variables: Iterable[Any]) -> set[int]:
-        return {id(var) for var in variables if capacity in getattr(var.aval, "shape", ())}
-
-    reached = with_slots(given)
-    for step in jaxpr.eqns:
-        if not any(used := [id(var) in reached for var in step.invars]):
-            continue
-        if not (results := with_slots(step.outvars)):
-            return True
-        for inner in jax.extend.core.jaxprs_in_params(step.params):
-            # The last operands of a call, a loop or a branch are those of its program.
-            if _combines_slots(inner, itertools.compress(inner.invars[::-1], used[::-1]), capacity):
-                return True
-        reached |= results
-    return False
+def _check_by_slot(program: Any, capacity: int) -> None:
+    if capacity < 2:
+        return
+    try:
+        (axis,) = slot_axis.follow(program, [x.ndim - 1 for x in program.in_avals])
+    except slot_axis.Combines as error:
+        step = error.args[0]
+    else:
+        shape = program.out_avals[0].shape
+        if axis in (None, len(shape) - 1) or shape[-1] != capacity:  # the caller names a bad shape
+            return
+        step = "transpose"
+    raise extend.DispatchError(
+        f"{_WHO}: the function combines or reorders the values, with {step}, and so would see the "
+        "unused slots. Use A.values, A.mask and A.with_values, or reduce A itself."
+    )
 
 
 @kernel()
@@ -80,11 +78,7 @@ def apply(f: Callable[..., Any], slots: Slots, values: Any, others: Sequence[Par
         operands.append(theirs)
     given = [x[..., 0, :] for x in filled(slots, operands)]
     program = jax.make_jaxpr(lambda *given: jnp.asarray(f(*given)))(*given)
-    if _combines_slots(program.jaxpr, program.jaxpr.invars, slots.capacity):
-        raise extend.DispatchError(
-            f"{_WHO}: the function combines the values, and so would see the unused slots. Use "
-            "A.values, A.mask and A.with_values, or reduce A itself."
-        )
+    _check_by_slot(program, slots.capacity)
     (result,) = jax.extend.core.jaxpr_as_fun(program)(*given)
     if result.shape[-1:] != (slots.capacity,):
         raise ValueError(

@@ -31,7 +31,9 @@ def spreading(cls: type[Any], f: Callable[..., T], *operands: Any) -> T:
 
     def spoil_result(x: Any) -> Any:
         # A result on an operand's pattern keeps the very same count, so that it is known to be.
-        is_new = isinstance(x, cls) and all(x._parts[0].count is not p.count for p in patterns)
+        is_new = isinstance(x, cls) and not any(
+            x._parts[0].count is p.count and x.capacity == p.capacity for p in patterns
+        )
         return x._new(*kernels.marked(*x._parts, has_failed)) if is_new else spoil(x)
 
     result: T = jax.tree.map(

@@ -1,16 +1,18 @@
 """A call of a user's function, seen as a function from one vector to another."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.extend.core
 import jax.numpy as jnp
 import numpy
 from jax import lax
 
-from jnpdispatch import extend
+from jnpdispatch import _jaxpr, extend
 from jnpdispatch.extend import namespace as np
 
 from ..array import SparseArray, from_coo, is_sparse, to_coo
@@ -20,7 +22,11 @@ from ..dynamic.array import DynamicArray
 from ..kernels import binding
 from ..pattern import Pattern
 from .detection import Found, pattern_of
-from .programs import lacks_forward_mode
+
+
+def lacks_forward_mode(derivative: _jaxpr.Program) -> bool:
+    """``jax.custom_vjp`` leaves an equation that can be transposed, but not run."""
+    return any(x.primitive.name == "custom_lin" for x in _jaxpr.within(*derivative.eqns))
 
 
 def _has_one_shape(x: Any) -> bool:
@@ -73,91 +79,128 @@ class _Flat:
         )
 
 
-class Call:
-    """``who`` is the public function to name in an error."""
+def _check_differentiable(who: str, argument: Any) -> None:
+    for x in jax.tree.leaves(argument, is_leaf=_has_one_shape) or [argument]:
+        dtype = numpy.dtype(float) if isinstance(x, float) else getattr(x, "dtype", None)
+        is_real = dtype is not None and jnp.issubdtype(dtype, jnp.floating)
+        if not is_real or (extend.is_container(x) and not is_sparse(x)):
+            kind = "an array" if isinstance(x, jax.Array) else f"the {type(x).__name__}"
+            kind += "" if dtype is None else f" of {dtype}"
+            raise TypeError(
+                f"{who}: cannot differentiate in {kind}. Pass real floating-point arrays, a "
+                "BlockArray or a SparseArray, and make any other container inside the function."
+            )
+
+
+def _replacing(tree: Any, leaves: dict[int, Any]) -> Any:
+    """A pytree with other leaves at some places."""
+    given, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(structure, itertools.starmap(leaves.get, enumerate(given)))
+
+
+class Traced:
+    """The function, traced just once, since another trace might give another program.
+
+    Its arguments are the flat vectors to differentiate in, and the other floating-point JAX
+    arrays, whose values the pattern must not rest on. ``who`` is the name for an error.
+    """
 
     def __init__(
         self,
         who: str,
         f: Callable[..., Any],
-        argnum: int,
+        argnums: Sequence[int],
         args: Sequence[Any],
-        kwargs: Any,
+        kwargs: dict[str, Any],
         has_aux: bool,
     ) -> None:
-        if not -len(args) <= argnum < len(args):
-            raise TypeError(
-                f"{who}: argnums={argnum} needs more than the {len(args)} positional arguments "
-                "that were given."
-            )
-        self.who, self._f, self._argnum, self._has_aux = who, f, argnum % len(args), has_aux
-        for x in jax.tree.leaves(args[argnum], is_leaf=_has_one_shape) or [args[argnum]]:
-            dtype = numpy.dtype(float) if isinstance(x, float) else getattr(x, "dtype", None)
-            is_real = dtype is not None and jnp.issubdtype(dtype, jnp.floating)
-            if not is_real or (extend.is_container(x) and not is_sparse(x)):
-                kind = "an array" if isinstance(x, jax.Array) else f"the {type(x).__name__}"
-                kind += "" if dtype is None else f" of {dtype}"
+        for argnum in argnums:
+            if not -len(args) <= argnum < len(args):
                 raise TypeError(
-                    f"{who}: cannot differentiate in {kind}. Pass real floating-point arrays, a "
-                    "BlockArray or a SparseArray, and make any other container inside the function."
+                    f"{who}: argnums={argnum} needs more than the {len(args)} positional arguments "
+                    "that were given."
                 )
-        self._inputs = _Flat(who, args[argnum])
-        self.x = self._inputs.vector
-        self._outputs: Any = None  # their length and places
-        self._rest = [None if i == self._argnum else x for i, x in enumerate(args)], kwargs
+            _check_differentiable(who, args[argnum])
+        self.who, self._places = who, [argnum % len(args) for argnum in argnums]
+        self.inputs = {i: _Flat(who, args[i]) for i in self._places}
+        rest = [None if i in self.inputs else x for i, x in enumerate(args)], kwargs
+        floats = {
+            i: x
+            for i, x in enumerate(jax.tree.leaves(rest))
+            if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.inexact)
+        }
 
-    def _run(self, vector: Any, rest: Any) -> tuple[Any, Any]:
-        args, kwargs = list(rest[0]), rest[1]
-        args[self._argnum] = self._inputs.tree(vector)
-        result = self._f(*args, **kwargs)
-        if self._has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+        def run(vectors: dict[int, Any], floats: dict[int, Any]) -> tuple[Any, dict[int, Any]]:
+            given, keywords = _replacing(rest, floats)
+            for i, vector in vectors.items():
+                given[i] = self.inputs[i].tree(vector)
+            return self._take_apart(f(*given, **keywords), has_aux)
+
+        self.operands = {i: x.vector for i, x in self.inputs.items()}, floats
+        self._program, shapes = jax.make_jaxpr(run, return_shape=True)(*self.operands)
+        self._results = jax.tree.structure(shapes)
+
+    def _take_apart(self, result: Any, has_aux: bool) -> tuple[Any, dict[int, Any]]:
+        """The flat result, and the traced leaves of what is passed on."""
+        if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
             raise TypeError(
                 f"{self.who}: with has_aux=True the function must return a pair, not one "
                 f"{type(result).__name__}."
             )
-        result, aux = result if self._has_aux else (result, None)
+        result, aux = result if has_aux else (result, None)
         outputs = _Flat(self.who, result)
         if not jnp.issubdtype(outputs.vector.dtype, jnp.inexact):
             raise TypeError(
                 f"{self.who}: the function returns {outputs.vector.dtype}, which has no "
                 "derivative. Return floating-point arrays."
             )
-        found: Any = outputs.length, outputs.places()
-        if self._outputs and not all(map(numpy.array_equal, found, self._outputs)):
-            raise ValueError(
-                f"{self.who}: the function's result has another shape or sparse pattern when it "
-                "is traced again. Make its pattern outside the function, and use with_values."
-            )
-        self._outputs = found
-        self._shape, self._output_places = (outputs.length, self._inputs.length), found[1]
-        return outputs.vector, aux
+        self.height, self.output_places = outputs.length, outputs.places()
+        leaves, structure = jax.tree.flatten(aux)
+        traced = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.core.Tracer)}
+        self._aux = structure, [None if i in traced else x for i, x in enumerate(leaves)]
+        return outputs.vector, traced
 
-    def linearized(self) -> Any:
-        return jax.linearize(lambda x: self._run(x, self._rest), self.x, has_aux=True)
+    def run(self, operands: Any) -> Any:
+        results = jax.extend.core.jaxpr_as_fun(self._program)(*jax.tree.leaves(operands))
+        return jax.tree.unflatten(self._results, results)
+
+    def aux(self, traced: dict[int, Any]) -> Any:
+        structure, leaves = self._aux
+        return jax.tree.unflatten(structure, itertools.starmap(traced.get, enumerate(leaves)))
+
+    def calls(self) -> list["Call"]:
+        return [Call(self, place) for place in self._places]
+
+
+class Call:
+    """The traced function of one of its vectors."""
+
+    def __init__(self, traced: Traced, place: int) -> None:
+        self.who, self._traced, self._place = traced.who, traced, place
+        self._inputs, self._output_places = traced.inputs[place], traced.output_places
+        self.x, self._shape = self._inputs.vector, (traced.height, self._inputs.length)
+
+    def _run(self, operands: Any, x: jax.Array) -> Any:
+        vectors, floats = operands
+        return self._traced.run((vectors | {self._place: x}, floats))
+
+    def linearized(self) -> tuple[jax.Array, Any, Any]:
+        run = functools.partial(self._run, self._traced.operands)
+        y, push, aux = jax.linearize(run, self.x, has_aux=True)
+        return y, push, self._traced.aux(aux)
 
     def detect(self) -> Found:
-        """Other arguments are unknown too, if they are floating-point JAX arrays."""
-        given, structure = jax.tree.flatten(self._rest)
-        floats = {
-            i: x
-            for i, x in enumerate(given)
-            if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.inexact)
-        }
+        def forward(operands: Any, x: Any, tangent: Any) -> Any:
+            return jax.jvp(lambda x: self._run(operands, x)[0], (x,), (tangent,))[1]
 
-        def with_floats(floats: dict[int, Any]) -> Callable[[Any], Any]:
-            rest = jax.tree.unflatten(structure, itertools.starmap(floats.get, enumerate(given)))
-            return lambda x: self._run(x, rest)[0]
+        def reverse(operands: Any, x: Any, cotangent: Any) -> Any:
+            return jax.vjp(lambda x: self._run(operands, x)[0], x)[1](cotangent)[0]
 
-        def forward(floats: dict[int, Any], x: Any, tangent: Any) -> Any:
-            return jax.jvp(with_floats(floats), (x,), (tangent,))[1]
-
-        def reverse(floats: dict[int, Any], x: Any, cotangent: Any) -> Any:
-            return jax.vjp(with_floats(floats), x)[1](cotangent)[0]
-
-        program, y = jax.make_jaxpr(forward, return_shape=True)(floats, self.x, self.x)
+        given = self._traced.operands, self.x
+        program, y = jax.make_jaxpr(forward, return_shape=True)(*given, self.x)
         if not lacks_forward_mode(program):
             return pattern_of(self.who, program, is_reverse=False)
-        return pattern_of(self.who, jax.make_jaxpr(reverse)(floats, self.x, y), is_reverse=True)
+        return pattern_of(self.who, jax.make_jaxpr(reverse)(*given, y), is_reverse=True)
 
     def narrowed(self, given: Any, shape: tuple[int, int]) -> Pattern:
         """A user's pattern, on the flat vectors."""

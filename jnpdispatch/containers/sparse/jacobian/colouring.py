@@ -22,6 +22,7 @@ class Colouring(NamedTuple):
     columns: Indices
     rows: Indices
     source: Indices  # each entry's place in the forward results, and then the reverse, end to end
+    long_rows: Indices  # for each reverse colour and column, the row of its entry, or -1
 
 
 def _separates(matrix: Any, period: int) -> bool:
@@ -91,7 +92,11 @@ def _colour(pattern: Pattern, mode: Mode) -> Colouring:
     forward = (int(colours.max(initial=-1)) + 1) * height
     dtype = index_dtype(forward + (int(row_colours.max(initial=-1)) + 1) * width)
     source = colours.astype(dtype)[columns] * height + rows
+    long_rows = numpy.full((0, width), -1, index_dtype(height))
     if is_long.any():
         reverse = forward + row_colours.astype(dtype)[rows] * width + columns
         source = numpy.where(is_long[rows], reverse, source)
-    return Colouring(colours, row_colours, source)
+        if mode == "mixed":
+            long_rows = numpy.full((row_colours.max() + 1, width), -1, long_rows.dtype)
+            long_rows.flat[reverse[is_long[rows]] - forward] = rows[is_long[rows]]
+    return Colouring(colours, row_colours, source, long_rows)

@@ -16,11 +16,13 @@ import jax.extend.core
 import jax.numpy as jnp
 import numpy
 
+from jnpdispatch import extend
+from jnpdispatch._jaxpr import is_function, is_program, within
+
 from ..kernels import forms
 from ..pattern import Pattern
 from . import relations
 from .interpreter import Interpreter
-from .programs import is_function, is_program
 from .values import Value
 
 _MOST_KEPT = 32
@@ -95,14 +97,29 @@ class _Outline:
 
 
 def _detect(who: str, program: Any, outline: _Outline, is_reverse: bool) -> Found:
+    for equation in reversed(list(within(*program.eqns))):
+        if any(isinstance(x.aval, jax.ref.AbstractRef) for x in equation.invars):
+            raise extend.DispatchError(
+                f"{who}: cannot follow a jax.Ref, which the primitive {equation.primitive.name} "
+                "takes. Use x.at[...], or pass pattern=."
+            )
     read: set[int] = set()
     *others, tangent = program.in_avals
     operands = [Value(x.shape) for x in others]
     operands.append(Value(tangent.shape, relations.identity(tangent.size)))
 
     def follow(nudge: int) -> tuple[relations.Relation | None, bool]:
-        interpreter = Interpreter(who, lambda x: read.update(outline.places[id(x)]), nudge)
-        (result,) = interpreter.run(program, *operands)
+        interpreter = Interpreter(lambda x: read.update(outline.places[id(x)]), nudge)
+        try:
+            (result,) = interpreter.run(program, *operands)
+        except relations.TooLarge:
+            unknown = ", ".join(dict.fromkeys(interpreter.treated_as_dense))
+            raise extend.DispatchError(
+                f"{who}: at the primitive {interpreter.primitive}, the pattern passes "
+                f"{relations.MOST_ENTRIES:,} entries."
+                + (f" These were treated as dense: {unknown}." if unknown else "")
+                + " If the Jacobian is sparse, pass pattern=. If not, use jax.jvp or jax.jacfwd."
+            ) from None
         return result.depends, interpreter.is_in_doubt
 
     found, is_in_doubt = follow(0)

@@ -4,6 +4,7 @@ A *relation* has a row for each element of an array, in row-major order, and a c
 thing that it may depend on. *Labels* are an array of such column numbers, with -1 for none.
 """
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -52,6 +53,19 @@ def of_pairs(rows: Any, columns: Any, shape: Sequence[int]) -> Relation:
 
 def identity(size: int) -> Relation:
     return of_pairs(numbered((size,)), numbered((size,)), (size, size))
+
+
+def widened(relation: Relation, width: int) -> Relation:
+    """With more columns, which are empty."""
+    arrays = relation.data, relation.indices, relation.indptr
+    return type(relation)(arrays, (relation.shape[0], width))
+
+
+def interleaved(sizes: Sequence[int], steps: int) -> Indices:
+    """The places of the elements of stacked arrays that lie end to end, step by step."""
+    starts = itertools.accumulate(sizes, initial=0)
+    parts = [numbered((steps, n // steps)) + at for n, at in zip(sizes, starts, strict=False)]
+    return numpy.concatenate([numbered((steps, 0)), *parts], 1).ravel()
 
 
 def compose(outer: Relation, inner: Relation) -> Relation:

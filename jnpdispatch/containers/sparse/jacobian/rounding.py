@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy
 
-from .programs import within
+from jnpdispatch._jaxpr import Equation, within
 
 _ULPS = 4
 _TO_WHOLE_NUMBERS = {"ceil", "floor", "round", "sign"}
@@ -22,7 +22,7 @@ def _is_real(variable: Any) -> bool:
     return bool(jnp.issubdtype(getattr(variable.aval, "dtype", bool), numpy.floating))
 
 
-def rounds(equation: Any, are_rounded: Sequence[bool]) -> bool:
+def rounds(equation: Equation, are_rounded: Sequence[bool]) -> bool:
     """Whether the last bits of its results are in doubt, given those of its operands."""
     name = equation.primitive.name
     if name in _TO_WHOLE_NUMBERS or not any(map(_is_real, equation.outvars)):
@@ -30,7 +30,7 @@ def rounds(equation: Any, are_rounded: Sequence[bool]) -> bool:
     return any(are_rounded) or name not in _WITHOUT_ARITHMETIC.split()
 
 
-def may_jump(equation: Any, are_rounded: Sequence[bool]) -> bool:
+def may_jump(equation: Equation, are_rounded: Sequence[bool]) -> bool:
     """Whether a last bit can change its results by much."""
     _, *inner = equations = list(within(equation))
     return bool(inner or any(are_rounded)) and any(
@@ -44,7 +44,7 @@ def nudged(operands: Sequence[Any], are_rounded: Sequence[bool], sign: int) -> l
     """With the first one that is in doubt a little larger or smaller."""
     operands = list(operands)
     if sign and any(are_rounded):
-        x = numpy.asarray(operands[first := are_rounded.index(True)])
+        x = jnp.asarray(operands[first := are_rounded.index(True)])
         if jnp.issubdtype(x.dtype, jnp.floating):
-            operands[first] = x * x.dtype.type(1 + sign * _ULPS * float(jnp.finfo(x.dtype).eps))
+            operands[first] = x * (1 + sign * _ULPS * float(jnp.finfo(x.dtype).eps))
     return operands

@@ -35,48 +35,9 @@ Rule = Callable[..., Results]  # of the equation, and a Value for each operand
 
 _POOLS = "reduce_window_sum select_and_gather_add"
 _WINDOW = "window_dimensions window_strides padding base_dilation window_dilation"
-_SCATTERS = "scatter scatter-add scatter_add scatter-sub scatter_sub scatter-mul scatter_mul"
+_SCATTERS = "scatter scatter-add scatter-sub scatter-mul"
 
 _RULES: dict[str, Rule] = {}
-
-# The parameters that are read by name. A rule that runs the primitive itself needs no entry.
-_PARAMETERS = {
-    "broadcast_in_dim": "broadcast_dimensions shape",
-    "concatenate": "dimension",
-    "cond": "branches",
-    "conv_general_dilated": """window_strides padding lhs_dilation rhs_dilation dimension_numbers
-        feature_group_count batch_group_count""",
-    "cumsum": "axis reverse",
-    "custom_linear_solve": "const_lengths jaxprs",
-    "dot_general": "dimension_numbers",
-    "fft": "fft_lengths",
-    "gather": "dimension_numbers fill_value",
-    "reduce_sum": "axes",
-    "reshape": "dimensions",
-    "rev": "dimensions",
-    "scan": "jaxpr length reverse",
-    "slice": "start_indices limit_indices strides",
-    "transpose": "permutation",
-    "triangular_solve": "left_side",
-    "while": "body_jaxpr body_nconsts cond_jaxpr cond_nconsts",
-    **dict.fromkeys(_POOLS.split(), _WINDOW),
-    **dict.fromkeys(_SCATTERS.split(), "dimension_numbers indices_are_sorted unique_indices mode"),
-}
-# Those that are known to leave these rules true.
-_HARMLESS = """branches_platforms conjugate_a fft_type ft_in ft_out indices_are_sorted lower mode
-    new_sizes num_carry num_consts out_sharding precision preferred_element_type select_prim
-    sharding slice_sizes transpose_a unique_indices unit_diagonal unroll update_consts
-    update_jaxpr"""
-
-
-def is_understood(equation: Any, operands: Sequence[Value]) -> bool:
-    """Not if JAX has changed the parameters, nor if an index or a condition has a dependence."""
-    for x, variable in zip(operands, equation.invars, strict=True):
-        if x.depends is not None and not jnp.issubdtype(variable.aval.dtype, numpy.inexact):
-            return False
-    if (names := _PARAMETERS.get(equation.primitive.name)) is None:
-        return True
-    return set(names.split()) <= set(equation.params) <= {*names.split(), *_HARMLESS.split()}
 
 
 def apply(equation: Any, operands: Sequence[Value]) -> Results:

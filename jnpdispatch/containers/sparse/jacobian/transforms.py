@@ -13,11 +13,10 @@ from ..array import SparseArray, from_coo
 from ..coordinates import Indices
 from ..kernels import checks, leaves, moves
 from ..plan.entries import Arrangement
-from .calls import Call
+from . import reverse, verify
+from .calls import Call, Traced, lacks_forward_mode
 from .colouring import colour
-from .programs import lacks_forward_mode
-
-Linear = Callable[[Any], Any]
+from .verify import Linear
 
 _ELEMENTS_AT_ONCE = 2**24  # in the directions that are differentiated together
 _TOO_SMALL = (
@@ -30,52 +29,27 @@ _ROUNDED = (
 )
 
 
-def _by_colour(linear: Linear, colours: Indices, dtype: Any, size: int) -> Any:
-    """A linear function of the sum of each colour's unit vectors, end to end."""
+def _by_colour(
+    linear: Linear, colours: Indices, like: jax.Array, size: int, probes: jax.Array | None = None
+) -> tuple[jax.Array, jax.Array]:
+    """A linear function of the sum of each colour's unit vectors, and of each probe.
+
+    They are one batch, in which XLA cannot round an index one way for some and another for the rest.
+    """
     stored, count = moves.constant(colours), int(colours.max(initial=-1)) + 1
 
-    def of_colour(number: Any) -> Any:
-        return linear((stored == number).astype(dtype))
+    def of_colour(number: jax.Array) -> jax.Array:
+        direction = (stored == number).astype(like.dtype)
+        for i, probe in enumerate(() if probes is None else probes):
+            direction = jnp.where(number == count + i, probe, direction)
+        return linear(direction)
 
-    numbers, at_once = jnp.arange(count, dtype=colours.dtype), _ELEMENTS_AT_ONCE // size + 1
-    if count <= at_once:
-        return jax.vmap(of_colour)(numbers).ravel()
-    return lax.map(of_colour, numbers, batch_size=at_once).ravel()
-
-
-def _transposed(push: Linear, x: Any) -> Linear:
-    pull = jax.linear_transpose(push, x)
-    return lambda cotangent: pull(cotangent)[0]
-
-
-def _has_reverse_mode(push: Linear, x: Any, y: Any) -> bool:
-    if not jnp.issubdtype(y.dtype, jnp.floating):
-        return False
-    pull = _transposed(push, x)
-    try:
-        jax.eval_shape(pull, y)
-    except (ValueError, TypeError, NotImplementedError):  # a while loop, or a one-way solve
-        return False
-    return True
-
-
-@jax.jit
-def _wrong_line(product: Any, scale: Any, wanted: Any, eps: float) -> Any:
-    scale = scale + abs(wanted)
-    largest = jnp.max(scale, initial=0, where=jnp.isfinite(scale))
-    # Rounding in the larger rows can reach a row whose own entries are small.
-    is_wrong = abs(product - wanted) > eps**0.5 * scale + 2 * eps**0.75 * largest
-    return checks.finding(is_wrong, jnp.arange(len(wanted), dtype=jnp.int32))
-
-
-def _passes(matrix: Any, linear: Linear, dtype: Any, message: str) -> Any:
-    """Compare with one more derivative, in which a missing entry shows."""
-    direction = numpy.random.default_rng(0).uniform(1, 2, matrix.shape[1]).astype(dtype)
-    direction = moves.constant(direction)
-    matrix, wanted = lax.stop_gradient((matrix, linear(direction)))
-    eps = max(float(jnp.finfo(x).eps) for x in (dtype, wanted.dtype))
-    found = _wrong_line(matrix @ direction, abs(matrix) @ direction, wanted, eps)
-    return checks.passes(found, checks.Problem(ValueError, message), can_mark=True)
+    numbers = jnp.arange(count + (0 if probes is None else len(probes)), dtype=colours.dtype)
+    if len(numbers) <= (at_once := _ELEMENTS_AT_ONCE // size + 1):
+        results = jax.vmap(of_colour)(numbers)
+    else:
+        results = lax.map(of_colour, numbers, batch_size=at_once)
+    return (results, results[:0]) if probes is None else (results[:count], results[count:])
 
 
 def _jacobian(call: Call, given: Any) -> tuple[SparseArray, Any]:
@@ -92,27 +66,34 @@ def _jacobian(call: Call, given: Any) -> tuple[SparseArray, Any]:
         pattern, is_in_doubt = call.narrowed(given, (len(y), len(x))), True
     if is_in_doubt:  # else XLA computes an index anew for each use, and may round each differently
         push = lax.optimization_barrier(push)
-    plan = colour(pattern, "reverse" if is_reverse else "mixed")
-    if not is_reverse and plan.rows.max(initial=-1) >= 0 and not _has_reverse_mode(push, x, y):
+    size = len(x) + len(y) + 1
+    plan, pull = colour(pattern, "reverse" if is_reverse else "mixed"), None
+    if len(plan.long_rows) and not (pull := reverse.guarded_pull(push, x, y)):
         plan = colour(pattern, "forward")
-    pull, size = _transposed(push, x), len(x) + len(y) + 1
-    results = [
-        _by_colour(linear, colours, like.dtype, size).astype(y.dtype)
-        for linear, colours, like in ((push, plan.columns, x), (pull, plan.rows, y))
-        if colours.max(initial=-1) >= 0
-    ]
+
+    def main(push: Linear) -> Linear:
+        return reverse.transposed(push, x) if is_reverse else push
+
+    like, colours = (y, plan.rows) if is_reverse else (x, plan.columns)
+    probes = verify.probes(like) if is_in_doubt and pattern.nnz < len(x) * len(y) else None
+    results = []
+    if probes is not None or colours.max(initial=-1) >= 0:
+        found, wanted = _by_colour(main(push), colours, like, size, probes)
+        results.append(found.ravel().astype(y.dtype))
+    if pull:
+        found = _by_colour(pull, plan.rows, y, size)[0].astype(y.dtype)
+        results.append(reverse.repaired(found, plan.long_rows, lax.stop_gradient(push), x).ravel())
     read = functools.partial(moves.take_or, jnp.concatenate(results or [y[:0]]))
     matrix = SparseArray._new(
         pattern, leaves.arrange(Arrangement(pattern, plan.source, None), read)
     )
-    if is_in_doubt and pattern.nnz < len(x) * len(y):
-        problem = _ROUNDED if given is None else _TOO_SMALL
-        message = f"{call.who}: " + problem.format("column {}" if is_reverse else "row {}")
-        is_right = (
-            _passes(matrix.T, pull, y.dtype, message)
-            if is_reverse
-            else _passes(matrix, push, x.dtype, message)
-        )
+    if probes is not None:
+        cause = _ROUNDED if given is None else _TOO_SMALL
+        message = f"{call.who}: " + cause.format("column {}" if is_reverse else "row {}")
+        fixed, push, wanted = lax.stop_gradient((matrix, push, wanted))
+        count = int(max(plan.columns.max(initial=0), plan.rows.max(initial=0))) + 1
+        line = verify.wrong_row(fixed.T if is_reverse else fixed, main(push), probes, wanted, count)
+        is_right = checks.passes(line, checks.Problem(ValueError, message), can_mark=True)
         matrix = jax.tree.map(lambda leaf: jnp.where(is_right, leaf, jnp.nan), matrix)
     return call.widened(matrix), aux
 
@@ -129,7 +110,8 @@ def _transform(
 
     @functools.wraps(f, assigned=("__name__",), updated=())
     def evaluate(*args: Any, **kwargs: Any) -> Any:
-        found = [_jacobian(Call(who, f, i, args, kwargs, has_aux), pattern) for i in numbers]
+        calls = Traced(who, f, numbers, args, kwargs, has_aux).calls()
+        found = [_jacobian(call, pattern) for call in calls]
         matrices = found[0][0] if is_one else tuple(matrix for matrix, _ in found)
         return (matrices, found[0][1]) if has_aux else matrices
 
@@ -174,6 +156,6 @@ def hessian(
 
 def jacobian_pattern(f: Callable[..., Any], x: Any, *args: Any, **kwargs: Any) -> SparseArray:
     """A boolean ``SparseArray`` with the entries of the :func:`jacobian` of ``f(x, *args)``."""
-    call = Call("np.sparse.jacobian_pattern", f, 0, (x, *args), kwargs, has_aux=False)
+    (call,) = Traced("np.sparse.jacobian_pattern", f, [0], (x, *args), kwargs, False).calls()
     pattern = call.detect().pattern
     return call.widened(from_coo(numpy.ones(pattern.nnz, bool), pattern.coords, pattern.shape))

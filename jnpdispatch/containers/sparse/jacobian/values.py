@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy
 
 from ..coordinates import Indices, Shape
-from .relations import Relation
+from .relations import Relation, union
 
 
 class Constant:
@@ -33,7 +33,7 @@ class Constant:
         self.is_rounded = is_rounded
 
     def get(self) -> Any:
-        pending = [self]  # a loop's counter is a chain too long for recursion
+        pending = [self]  # an unrolled loop makes a chain too long for recursion
         while pending:
             last = pending[-1]
             if missing := [x for x in last._inputs if x._make is not None]:
@@ -45,7 +45,7 @@ class Constant:
             pending.pop()
         return self._value
 
-    def item(self, index: int) -> Constant:
+    def item(self, index: int | slice) -> Constant:
         return Constant(lambda whole: whole[index], [self], is_rounded=self.is_rounded)
 
 
@@ -60,3 +60,7 @@ class Value(NamedTuple):
 
     def known(self) -> Indices | None:
         return None if self.constant is None else numpy.asarray(self.constant.get())
+
+
+def unite(a: Value, b: Value) -> Value:
+    return Value(a.shape, union([a.depends, b.depends]))
