@@ -39,6 +39,7 @@ from ._derived.einsum import PRODUCTS, Einsum, as_einsum
 from ._derived.grids import grid_sizes
 from ._derived.indices import DynamicSlice, expand_index
 from ._derived.leaves import batch_shape, is_placeholder
+from ._derived.meeting import compatible
 from ._derived.printing import show_values
 from ._derived.protocols import forward_to_numpy
 from ._derived.pytrees import pytree
@@ -178,6 +179,7 @@ __all__ = [
     "checked_shape",
     "checked_update",
     "claim",
+    "compatible",
     "compiled",
     "container",
     "convert",

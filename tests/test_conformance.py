@@ -12,6 +12,7 @@ import jnpdispatch as np
 from jnpdispatch import extend
 from jnpdispatch.testing import CHECKS, assert_allclose, assert_array_equal, check_container
 from jnpdispatch.testing._cases import CASES
+from tests.left_out import assert_left_out
 from tests.samples import BUILT_INS, sparse_oracle
 
 NAMES = list(dict.fromkeys(case.name for case in CASES))
@@ -26,8 +27,6 @@ FULLY_CHECKED = {
     "block_matrix": np.BlockMatrix,
 }
 TYPES = FULLY_CHECKED | dict.fromkeys(["lazy_delta", "lazy_full"], np.LazyArray)
-# With traced indices, a product of two needs a capacity.
-SPARSE_PRODUCTS = {"matmul", "dot", "inner", "einsum", "linalg.multi_dot"}
 
 
 def densifying(cls):
@@ -39,14 +38,9 @@ def sweep(name, functions, checks):
     make, oracle, skip = BUILT_INS[name]
     report = check_container(make, oracle, checks=checks, functions=functions, skip=skip)
     report.assert_ok()
-    # The refusals are few and deliberate, which keeps the share that answers above its target.
-    matrix = extend.support_matrix([np.BlockArray])
-    allowed = {
-        n for n in NAMES if name == "block" and matrix.get(n, {}).get("BlockArray") == "refuses"
-    }
-    assert set(report.refused) <= (SPARSE_PRODUCTS if name == "dynamic" else allowed)
-    assert len(report.untested) <= (0 if name in ("sparse", "view") else len(report.right))
-    assert len(allowed) < 0.05 * len(NAMES)
+    tried = set(functions) - set(skip)
+    assert_left_out("refused", report.refused, tried, name)
+    assert_left_out("untested", report.untested, tried, name)
 
 
 @pytest.mark.parametrize(
@@ -102,6 +96,7 @@ def test_the_sweep_in_tuned_layouts(part, monkeypatch):
     )
     report.assert_ok()
     assert not report.refused
+    assert_left_out("untested", report.untested, names[part::PARTS], "tuned")
 
 
 @pytest.mark.parametrize(

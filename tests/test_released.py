@@ -22,6 +22,7 @@ FIXTURES = [zipfile.Path(p) for p in sorted(Path(__file__).parent.glob("data/rel
 LEAVES = json.loads((FIXTURES[0] / "leaves.json").read_text())
 EXPORTED = [path for root in FIXTURES for path in root.iterdir() if path.suffix == ".export"]
 WHOLE = [root for root in FIXTURES if (root / "all.npz").exists()]  # the earliest hold less
+NEVER_DOCUMENTED = {"tree_flatten", "tree_flatten_with_keys", "tree_unflatten"}
 
 
 def name_of(root):
@@ -97,6 +98,8 @@ def test_checkpoints(root, tmp_path):
 def test_names_and_arguments(release):
     today = released.public_names()
     for name, parameters in json.loads((release / "names.json").read_text()).items():
+        if name.rpartition(".")[2] in NEVER_DOCUMENTED:
+            continue
         assert name in today
         if parameters is not None:
             now = {p[0]: p for p in today[name]}

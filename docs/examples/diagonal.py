@@ -8,7 +8,12 @@ import jnpdispatch as np
 from jnpdispatch import extend
 
 
-@extend.container(layer="storage", materialize=lambda m: np.diag(m.entries))
+def as_dense(m):
+    """Leading axes of the entries are batch axes, such as jax.vmap adds."""
+    return np.vectorize(np.diag, signature="(n)->(n,n)")(m.entries)
+
+
+@extend.container(layer="storage", materialize=as_dense)
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Diagonal(extend.Operators):
@@ -24,12 +29,14 @@ def on_entries(call):
 def arithmetic(call):
     others = [x for x in call.operands if not isinstance(x, Diagonal)]
     scales = call.name == "multiply" and not any(map(np.ndim, others))
-    return on_entries(call) if scales or not others else NotImplemented
+    is_alike = not others and len({x.shape[-1] for x in call.operands}) == 1
+    return on_entries(call) if scales or is_alike else NotImplemented
 
 
 @extend.rule(Diagonal, np.sum, np.trace, note="adds up the entries.")
 def total(call):
-    return np.sum(call.operands[0].entries) if call.uses_only() else NotImplemented
+    m = call.operands[0]
+    return np.sum(m.entries) if call.uses_only() and m.ndim == 2 else NotImplemented
 
 
 @np.matmul.register(Diagonal, Diagonal)
@@ -39,7 +46,7 @@ def compose(a, b, **options):
 
 @np.matmul.register(Diagonal, extend.Dense, note="scales the rows.")
 def scale_rows(a, b, **options):
-    if options or np.ndim(b) not in (1, 2) or len(b) != len(a.entries):
+    if options or a.ndim != 2 or np.ndim(b) not in (1, 2) or len(b) != len(a.entries):
         return NotImplemented
     return (a.entries * b.T).T
 

@@ -1,5 +1,6 @@
 """Functions written in terms of a few others, so that a type needs rules only for those."""
 
+import collections
 import itertools
 import math
 from collections.abc import Callable
@@ -11,19 +12,22 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from .._dispatch import table
 from .._dispatch.call import Call
-from .._dispatch.register import add_rule, as_targets
+from .._dispatch.register import add_rule, as_targets, default
 from .._errors import RegistrationError
 from .._namespace.mirrored import getitem, np
 from . import grids, norms
 
 Handler = Callable[[Call], Any]
 
-_DERIVATIONS: dict[str, tuple[str, Handler]] = {}
+_HANDLERS: dict[str, Handler] = {}
+_FOLLOWERS: dict[str, list[str]] = collections.defaultdict(list)  # by base
 
 
-def _through(base: str, names: str) -> Callable[[Handler], Handler]:
+def _through(bases: str, names: str) -> Callable[[Handler], Handler]:
     def record(handler: Handler) -> Handler:
-        _DERIVATIONS.update(dict.fromkeys(names.split(), (base, handler)))
+        _HANDLERS.update(dict.fromkeys(names.split(), handler))
+        for base in bases.split():
+            _FOLLOWERS[base] += names.split()
         return handler
 
     return record
@@ -31,7 +35,7 @@ def _through(base: str, names: str) -> Callable[[Handler], Handler]:
 
 def derived(call: Call) -> Any:
     """Answer a call through simpler functions, as :func:`derive` does, or ``NotImplemented``."""
-    return _DERIVATIONS[call.name][1](call) if call.name in _DERIVATIONS else NotImplemented
+    return _HANDLERS[call.name](call) if call.name in _HANDLERS else NotImplemented
 
 
 def derive(
@@ -44,16 +48,16 @@ def derive(
     Args:
       cls: a container type, or its dotted name.
       bases: any of ``np.transpose``, ``np.reshape``, ``np.broadcast_to``, ``np.concatenate``,
-        ``np.diagonal``, ``np.sum``, ``np.subtract``, ``np.einsum`` and ``extend.getitem``.
+        ``np.diagonal``, ``np.sum``, ``np.subtract``, ``np.matmul``, ``np.einsum`` and
+        ``extend.getitem``.
       wrap: applied to the rule before it is registered, such as :func:`compiled`.
     """
     handler = wrap(derived) if wrap else derived
     for base in as_targets(bases):
-        names = [name for name, (needed, _) in _DERIVATIONS.items() if needed == base]
-        if not names:
-            known = sorted({needed for needed, _ in _DERIVATIONS.values()})
-            raise RegistrationError(f"Nothing derives from {base}. Choose from {', '.join(known)}.")
-        names = [name for name in names if (cls, name) not in table.current.rules]
+        if base not in _FOLLOWERS:
+            known = ", ".join(sorted(_FOLLOWERS))
+            raise RegistrationError(f"Nothing derives from {base}. Choose from {known}.")
+        names = [name for name in _FOLLOWERS[str(base)] if (cls, name) not in table.current.rules]
         if names:
             add_rule(cls, names, table.Rule(handler, f"goes through ``{base}``."))
 
@@ -230,22 +234,41 @@ def _kron(call: Call) -> Any:
     return np.reshape(np.einsum(f"{left},{right}->{interleaved}", a, b), shape)
 
 
-@_through("einsum", "linalg.multi_dot")
+_LIKE_MATMUL = "dot matvec vecmat"
+
+
+@default(*_LIKE_MATMUL.split(), note="goes through ``matmul``.", needs="matmul")
+@_through("matmul", _LIKE_MATMUL)
+def _as_matmul(call: Call) -> Any:
+    a, b = call.operands
+    ranks = np.ndim(a), np.ndim(b)
+    if not call.uses_only("precision", "preferred_element_type") or not {*ranks} <= {1, 2}:
+        return NotImplemented
+    call.abstract()
+    options = {name: x for name, x in call.kwargs.items() if name not in call.operand_names}
+    if call.name == "matvec" and ranks[1] == 2:  # the vectors are rows
+        return np.transpose(np.matmul(a, np.transpose(b), **options))
+    is_conjugated = call.name == "vecmat" and np.iscomplexobj(a)
+    return np.matmul(np.conj(a) if is_conjugated else a, b, **options)
+
+
+@_through("einsum matmul", "linalg.multi_dot")
 def _chain(call: Call) -> Any:
     call.abstract()
     factors = list(call.operands)
+    options = {} if call.options.precision is None else {"precision": call.options.precision}
     if np.ndim(factors[0]) > 1:  # from the right, which suits a vector at the end
         product = factors.pop()
         for factor in reversed(factors):
-            product = np.matmul(factor, product, precision=call.options.precision)
+            product = np.matmul(factor, product, **options)
         return product
     product = factors[0]
     for factor in factors[1:]:
-        product = np.matmul(product, factor, precision=call.options.precision)
+        product = np.matmul(product, factor, **options)
     return product
 
 
-@_through("einsum", "linalg.matrix_power")
+@_through("einsum matmul", "linalg.matrix_power")
 def _matrix_power(call: Call) -> Any:
     call.abstract()
     (x,), n = call.operands, call.options.n

@@ -85,12 +85,18 @@ class Call:
         return self._function.entry.traits
 
     @property
+    def is_foreign(self) -> bool:
+        """Whether the function is a user's, from ``dispatchable`` or ``mirror``."""
+        return self._function.entry.is_foreign
+
+    @property
     def has_default(self) -> bool:
         """Whether every container answers this function unconverted, as it does ``np.shape``.
 
         A rule for ``ANY`` that converts its operands should pass such a call on.
         """
-        return not table.current.defaults.keys().isdisjoint(self._function.targets)
+        rules = map(table.current.defaults.get, self._function.targets)
+        return any(rule and not rule.needs for rule in rules)
 
     @property
     def operands(self) -> tuple[Any, ...]:

@@ -249,13 +249,15 @@ def refuse(cls: TypeRef, /, *targets: Any, remedy: str, replace: bool = False) -
     add_rule(cls, targets, Rule(refusal, remedy, support="refuses"), replace)
 
 
-def default(*targets: Any, note: str, support: str = "keeps structure") -> Callable[[F], F]:
+def default(
+    *targets: Any, note: str, support: str = "keeps structure", needs: str | None = None
+) -> Callable[[F], F]:
     """Register what every container does when its own rules pass a call on."""
 
     def decorate(handler: F) -> F:
         with table.editing() as draft:
             draft.defaults.update(
-                dict.fromkeys(as_targets(targets), Rule(handler, note, {}, support))
+                dict.fromkeys(as_targets(targets), Rule(handler, note, {}, support, needs=needs))
             )
         return handler
 

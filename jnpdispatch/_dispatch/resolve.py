@@ -39,6 +39,8 @@ def steps(
     outermost = max(LAYERS.index(lineage[0].layer) for lineage in lineages)
     rivals = [lineage for lineage in lineages if lineage[0].layer == LAYERS[outermost]]
     lineage = _owner_among(rivals)
+    if not lineage and Trait.METADATA in function.targets:
+        lineage = rivals[0]  # each type answers for itself, and so in any order
     if not lineage:
         yield from _meeting_steps(snapshot, rivals)
         yield _ambiguity(function, slots, classes, rivals)
@@ -56,7 +58,7 @@ def steps(
                         f"{describe_target(target)} ({owner.layer} is the outermost layer)",
                     )
         for target in targets:
-            if rule := snapshot.defaults.get(target):
+            if rule := default_for(snapshot, lineage, target):
                 reason = f"{handler_name(rule.handler)}, the default for every container"
                 yield Step(rule.handler, cls, reason)
     for other, *_ in lineages:
@@ -66,6 +68,17 @@ def steps(
         yield _materializing_step(owner)
     else:
         yield Step(functools.partial(_refuse, owner), cls, "DispatchError: nothing handles it")
+
+
+def default_for(snapshot: Snapshot, lineage: tuple[Kind, ...], target: Target) -> Rule | None:
+    """The default, unless it goes through a function for which the type has nothing of its own."""
+    rule = snapshot.defaults.get(target)
+    if rule is None or rule.needs is None:
+        return rule
+    refs, signatures = [kind.ref for kind in lineage], snapshot.signatures.get(rule.needs, {})
+    has_rule = any((ref, rule.needs) in snapshot.rules for ref in refs)
+    has_signature = any(ref in signature.types for signature in signatures for ref in refs)
+    return rule if has_rule or has_signature else None
 
 
 def _outranks(lineage: tuple[Kind, ...], other: tuple[Kind, ...]) -> bool:
@@ -231,3 +244,29 @@ def operand_classes(snapshot: Snapshot, operands: tuple[Any, ...]) -> tuple[type
     types = tuple(map(type, operands))
     containers = {cls for cls in set(types) if snapshot.lineage(cls)}
     return tuple(cls if cls in containers else Dense for cls in types)
+
+
+def call_on(function: Definition, values: list[Any]) -> Call:
+    """A call with these as its leading operands, for resolving and for messages."""
+    parameters = function.parameters
+    takes_a_list = any(parameters.operands[name].is_sequence for name in parameters.primary)
+    args = (values,) if takes_a_list and not parameters.varargs else tuple(values)
+    return Call(function, args, {}, parameters.slots(args, {}))
+
+
+def strays(snapshot: Snapshot, function: Definition, values: list[Any]) -> tuple[Any, list[Any]]:
+    """Of values that would make a call ambiguous: the one whose type to keep, and the others."""
+    lineages = {id(x): found for x in values if (found := snapshot.lineage(type(x)))}
+    layer = max((found[0].layer for found in lineages.values()), key=LAYERS.index, default="")
+    rivals = [x for x in values if id(x) in lineages and lineages[id(x)][0].layer == layer]
+    kinds = list({lineages[id(x)][0].ref: lineages[id(x)] for x in rivals}.values())
+    if len(kinds) < 2 or layer not in ("storage", "lazy") or _owner_among(kinds):
+        return None, []
+    call = call_on(function, values)
+    classes = operand_classes(snapshot, call.operands)
+    has_handler = any(_signature_steps(snapshot, function, call._slots, classes))
+    if has_handler or any(_meeting_steps(snapshot, kinds)):
+        return None, []
+    kept = next((x for x in rivals if lineages[id(x)][0].from_coo), rivals[0])
+    own = lineages[id(kept)]
+    return kept, [x for x in rivals if not _owner_among([own, lineages[id(x)]])]

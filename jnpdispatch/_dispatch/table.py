@@ -50,6 +50,7 @@ class Rule(NamedTuple):
     parameters: Mapping[str, str] = {}
     support: str = "keeps structure"
     via: TypeRef | None = None  # what the rule converts to, if that is all that it does
+    needs: str | None = None  # for a default, the function that a type must have a handler for
 
 
 class Signature(NamedTuple):

@@ -98,9 +98,7 @@ def _fallback(
                 message += (
                     f": only NumPy has it, and {source.__name__} does not. Import numpy for it."
                 )
-            elif "has no attribute" not in str(error):
-                message += f": {error}"
-            raise AttributeError(message) from None
+            raise AttributeError(message) from error  # JAX's may say what replaces the name
         for warning in caught:  # Python shows a deprecation only if it is the user's own code
             warn_at_caller(warning.category(warning.message))
         if attribute not in twins:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from .._dispatch import table
 from .._dispatch.definition import Definition
 from .._dispatch.function import FUNCTIONS
+from .._dispatch.resolve import default_for
 from .._dispatch.table import Kind, Rule, Snapshot, TypeRef, find_class, type_name
 
 
@@ -27,9 +28,14 @@ def support(snapshot: Snapshot, lineage: tuple[Kind, ...], function: Definition)
     ]
     keys = ((kind.ref, target) for kind in lineage for target in function.targets)
     own = next(filter(None, map(snapshot.rules.get, keys)), None)
-    default = next(filter(None, map(snapshot.defaults.get, function.targets)), None)
+    defaults = (default_for(snapshot, lineage, target) for target in function.targets)
+    default = next(filter(None, defaults), None)
     # A rule that only converts leaves the defaults to answer.
-    if first := (default or own) if own and own.via else (own or default):
+    if (
+        first := (default or own)
+        if own and own.via and not (default and default.needs)
+        else (own or default)
+    ):
         rules.append(first)
     if not rules:
         return Support("densifies" if lineage[0].materialize else "refuses", rules)

@@ -15,7 +15,7 @@ from .. import extend, sparse
 from ..containers.block import BlockArray
 from ..containers.block.structure import is_nested
 from ..extend import namespace as np
-from ..scipy.sparse.linalg._operator import MatrixLinearOperator
+from ..scipy.sparse.linalg._operator import MatrixLinearOperator, check_names
 from ._operands import as_dense, as_operator, vector_dtype, vector_shapes
 
 __all__ = ["Direct", "operator", "preconditioner"]
@@ -148,6 +148,8 @@ def operator(
     dtype = vector_dtype(products)
     if output_structure is None and products.shape[0] == products.shape[1]:
         output_structure = input_structure
+    check_names("interop.lineax.operator", A, output_structure, axes=[0])
+    check_names("interop.lineax.operator", A, input_structure, axes=[1])
 
     def space(given: Any, shape: Any) -> _Space:
         if given is not None:

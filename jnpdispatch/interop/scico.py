@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 
 from .. import extend
 from ..containers.block import BlockArray
+from ..containers.block.labels import conflict
 from ..containers.block.structure import nested_size
 from ..extend import namespace as np
 from ._operands import as_dense, as_operator, vector_dtype, vector_shapes
@@ -70,12 +71,35 @@ def from_scico(x: Any, like: Any = None) -> Any:
     return jax.tree.map(convert, x, is_leaf=_is_whole)
 
 
+def _paired_by_name(arguments: Any) -> Any:
+    """SCICO pairs blocks by position, so arrays with the same names must have one order."""
+    seen: list[BlockArray] = []
+
+    def ordered(x: Any) -> Any:
+        if not isinstance(x, BlockArray) or x.names is None:
+            return x
+        for first in seen:
+            if set(first.names) == set(x.names):
+                return first._like(x[name] for name in first.names)
+            if first.shape == x.shape:
+                raise ValueError(f"interop.scico.wrap: {conflict([first._labels, x._labels])}")
+        seen.append(x)
+        return x
+
+    return jax.tree.map(ordered, arguments, is_leaf=_is_whole)
+
+
 def wrap(f: Callable[..., Any]) -> Callable[..., Any]:
-    """Make a function, a functional, a method or a class of SCICO's take and return our blocks."""
+    """Make a function, a functional, a method or a class of SCICO's take and return our blocks.
+
+    Arguments with the same names are paired by name, in the order of the first.
+    """
 
     @functools.wraps(f, updated=())
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return from_scico(f(*to_scico(args), **to_scico(kwargs)), like=(args, [*kwargs.values()]))
+        args, values = _paired_by_name((args, [*kwargs.values()]))
+        kwargs = dict(zip(kwargs, values, strict=True))
+        return from_scico(f(*to_scico(args), **to_scico(kwargs)), like=(args, values))
 
     return wrapped
 

@@ -20,7 +20,7 @@ from ._trials import NoReference, OracleError, Pending, Trial, check_placeholder
 
 Check = Callable[[], Pending | None]
 
-CHECKS = ("values", "keywords", "operators", "jit", "vmap", "grad", "placeholders")
+CHECKS = ("values", "keywords", "operators", "jit", "vmap", "batch", "grad", "placeholders")
 
 _FUNCTIONS_IN_A_PROGRAM = 4  # larger programs take longer to compile than their parts
 _ARITHMETIC = "add sub mul matmul truediv floordiv mod lt le gt ge eq ne"
@@ -96,13 +96,15 @@ def check_container(
         if the type cannot have them. It need not keep all the values.
       oracle: returns the dense array that a container stands for. The ``"grad"`` check traces it.
         If it raises on a sample, so does this function.
-      checks: any of ``CHECKS``. All of them take a few minutes.
+      checks: any of ``CHECKS``. All of them take a few minutes. ``"vmap"`` implies ``"batch"``,
+        which uses a container as ``vmap`` returns it, with a leading axis on each leaf.
       functions: names such as ``"linalg.norm"`` or ``"operator.add"``. By default, all.
       skip: names to leave out, where the type means something else on purpose.
       tolerance: the relative tolerance. The absolute one is a tenth of it.
       seed: for the samples.
     """
     checks, skip = tuple(checks), set(skip)
+    checks += ("batch",) * ("vmap" in checks and "batch" not in checks)
     wanted = None if functions is None else set(functions)
     jobs: dict[str, list[tuple[Any, Any, Case, list[str]]]] = {}
     for case in CASES:
@@ -126,7 +128,7 @@ def check_container(
                     type(x).__name__ if extend.is_container(x) else "Dense" for x in inputs
                 )
                 for kind in kinds:
-                    if n == 0 or kind not in ("keywords", "vmap"):
+                    if n == 0 or kind not in ("keywords", "vmap", "batch"):
                         yield (
                             f"{kind} on ({types}) with {sorted(case.kwargs)}",
                             getattr(trial, f"check_{kind}"),

@@ -172,12 +172,28 @@ class Trial:
         verify = functools.partial(self.compare, expected=self.expected_if_traced)
         return Pending(self.run, self.inputs, verify)
 
-    def check_vmap(self) -> Pending:
-        first = self.expected_if_traced
-        others = jax.tree.map(
+    @functools.cached_property
+    def others(self) -> list[Any]:
+        """Inputs of the same structure, with other values."""
+        return jax.tree.map(  # type: ignore[no-any-return]
             lambda x: _on_leaves(lambda v: (v * 0.75).astype(v.dtype), x) if _is_float(x) else x,
             self.inputs,
         )
+
+    def check_batch(self) -> None:
+        """What ``vmap`` returns has an axis more in each leaf. It must be that batch, or raise."""
+        if any(isinstance(n, tuple) for x in self.inputs for n in np.shape(x)):
+            raise NoReference  # its dense form is flat
+        batch, stacked = list(self.inputs), self.dense_inputs(self.inputs)
+        for i, other in enumerate(self.dense_inputs(self.others)):
+            if extend.is_container(batch[i]):
+                batch[i] = _on_leaves(lambda *xs: numpy.stack(xs), batch[i], self.others[i])
+                stacked[i] = _on_leaves(lambda *xs: numpy.stack(xs), stacked[i], other)
+        expected = _expect(lambda: self.run_dense(stacked))
+        self.compare(_expect(lambda: self.dense(self.run(batch))), expected)
+
+    def check_vmap(self) -> Pending:
+        first, others = self.expected_if_traced, self.others
         pairs = [
             jax.ShapeDtypeStruct((2, *x.shape), x.dtype) for x in self.dense_inputs(self.inputs)
         ]

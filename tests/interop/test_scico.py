@@ -122,3 +122,11 @@ def test_splitting_methods(method, scico, glue, x):
     slope = DENSE.T / 9 @ (DENSE / 9 @ np.ravel(found) - np.ravel(x))
     assert found.names == x.names
     assert_same(found.map(lambda b: -2 * b / np.linalg.norm(b)), slope, 5e-3)
+
+
+def test_wrap_pairs_blocks_by_name(scico):
+    x = np.blockarray({"u": [1.0, 2.0], "v": [10.0, 20.0]})
+    subtract = np.interop.scico.wrap(scico.numpy.subtract)
+    assert not np.any(subtract(x, x[::-1]))
+    with pytest.raises(ValueError, match=r"scico\.wrap: the blocks have different names"):
+        subtract(x, np.blockarray({"a": x[0], "b": x[1]}))

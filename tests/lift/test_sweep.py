@@ -15,6 +15,7 @@ from jax.experimental import sparse
 
 import jnpdispatch as np
 from tests.helpers import assert_same
+from tests.left_out import assert_left_out
 
 MODULES = jnp, jnp.linalg, jnp.fft
 
@@ -76,6 +77,15 @@ def outcome(run, expected):
     return "right"
 
 
+def densifies(f, A):
+    with np.options(densify="raise"):
+        try:
+            jax.eval_shape(np.lift(f), A)
+        except np.DensifyError:
+            return True
+    return False
+
+
 def sweep(functions):
     ours, theirs = collections.defaultdict(list), collections.Counter()
     for function in functions:
@@ -84,10 +94,12 @@ def sweep(functions):
             try:
                 jax.eval_shape(f, x)
             except (TypeError, ValueError, IndexError, NotImplementedError):
-                continue  # jit cannot trace it
+                ours["untraceable"].append(function.__name__)
+                continue
             if jax.tree.leaves(expected := f(np.to_dense(A))):
                 lifted = functools.partial(jax.jit(np.lift(f)), A)
                 ours[outcome(lifted, expected)].append(function.__name__)
+                ours["dense"] += [function.__name__] * densifies(f, A)
                 theirs[outcome(functools.partial(sparsified, f, A), expected)] += 1
     return ours, theirs
 
@@ -108,19 +120,20 @@ def _quietly(tmp_path, monkeypatch):
         yield
 
 
-def check(functions, least):
+def check(functions):
     ours, theirs = sweep(functions)
-    count = sum(map(len, ours.values()))
-    print(f"Of {count} calls: lift {dict(ours) | {'right': len(ours['right'])}}; sparsify {theirs}")
-    assert count >= least and not ours["wrong"]
-    assert len(ours["right"]) >= 0.95 * count and len(ours["right"]) > theirs["right"]
+    print({outcome: len(names) for outcome, names in ours.items()}, f"sparsify: {theirs}")
+    assert ours["right"] and ours["wrong"] == ours["refused"] == []
+    return ours
 
 
 def test_some_documented_calls():
-    check(documented_functions()[::32], 15)
+    check(documented_functions()[::32])
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("part", range(2))
 def test_all_documented_calls(part):
-    check(documented_functions()[part::2], 300)
+    functions = documented_functions()[part::2]
+    ours, names = check(functions), [f.__name__ for f in functions]
+    assert_left_out("not_lifted", ours["untraceable"], names)

@@ -8,6 +8,7 @@ import numpy
 import scipy.sparse
 
 from jnpdispatch.scipy import sparse
+from tests.left_out import assert_left_out
 
 
 def lines(text):
@@ -34,20 +35,21 @@ def assert_agrees(ours, theirs, is_traced=False, any_format=False):
         numpy.testing.assert_allclose(ours, theirs, rtol=1e-6, atol=1e-12)
 
 
-def _offered(spellings, names):
+def _offered(spellings, names, variant):
     """The results of those that this SciPy has for these operands."""
     results = {}
     for spelling in spellings:
         errors = AttributeError, TypeError, ValueError, NotImplementedError
         with contextlib.suppress(*errors), warnings.catch_warnings(action="ignore"):
             results[spelling] = eval(spelling, names)
-    assert len(results) > 0.6 * len(spellings)
+    assert_left_out("scipy_spellings", set(spellings) - results.keys(), spellings, variant)
     return results
 
 
-def check_spellings(names, traceable, concrete=(), is_traced=True, any_format=False):
+def check_spellings(names, traceable, concrete=(), is_traced=True, any_format=False, variant=None):
     """``names(module, t)`` gives the operands, whose values are proportional to ``t``."""
-    wanted, faults, static = _offered([*traceable, *concrete], names(scipy.sparse, 1.0)), {}, {}
+    wanted = _offered([*traceable, *concrete], names(scipy.sparse, 1.0), variant)
+    faults, static = {}, {}
 
     @contextlib.contextmanager
     def noting(spelling):

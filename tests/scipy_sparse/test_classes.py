@@ -71,6 +71,7 @@ def test_methods_and_operators(name):
         CONCRETE,
         is_traced=name in ("csr_array", "csc_matrix", "coo_array", "dia_array", "bsr_matrix"),
         any_format=name[:3] in ("dia", "bsr"),  # SciPy's choice changes from version to version
+        variant=name,
     )
 
 

@@ -71,7 +71,7 @@ def operands(module, t):
 
 
 def test_constructors():
-    check_spellings(operands, TRACEABLE, CONCRETE)
+    check_spellings(operands, TRACEABLE, CONCRETE, variant="constructors")
 
 
 def test_gradients_pass_through_the_constructors():

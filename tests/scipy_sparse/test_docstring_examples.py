@@ -16,6 +16,7 @@ import scipy.sparse.linalg
 import jnpdispatch as np
 from jnpdispatch.scipy import sparse
 from jnpdispatch.scipy.sparse._mirror import change_imports
+from tests.left_out import assert_left_out
 
 REMEDY = re.compile(r"\b(Write|Use|Pass|Call) ")
 
@@ -112,5 +113,6 @@ def test_scipys_examples_give_scipys_values(monkeypatch, tmp_path):
                 outcomes[name] = outcome(examples, monkeypatch)
     scipy.sparse.linalg.use_solver(useUmfpack=False)  # its example leaves this on
     assert {name: x for name, x in outcomes.items() if x not in ("same", "remedy")} == {}
-    assert len(outcomes) > 70
-    assert list(outcomes.values()).count("same") >= 0.9 * len(outcomes)
+    refused = [name for name, x in outcomes.items() if x == "remedy"]
+    assert_left_out("scipy_examples", refused, outcomes)
+    assert {"csr_array", "spsolve", "eigsh"} <= {name.rpartition(".")[2] for name in outcomes}

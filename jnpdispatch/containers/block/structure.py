@@ -80,6 +80,11 @@ def on_one_device(values: Sequence[Any]) -> Sequence[Any]:
     return moved
 
 
+def combined(func: Callable[..., Any], a: Any, b: Any, **options: Any) -> Any:
+    """A function of two blocks, whose types need not know of each other."""
+    return func(*extend.compatible(func, [a, b]), **options)
+
+
 def positions(index: object, count: int, owner: str) -> int | range:
     """The block or blocks that an index names."""
     if isinstance(index, slice):

@@ -72,13 +72,6 @@ class ShardedMatrix(extend.Operators):
         """The sharding of the rows, which suits the vectors that this multiplies too."""
         return NamedSharding(self._static.mesh, jax.P(self._static.axis))
 
-    def tree_flatten_with_keys(self) -> Any:
-        return list(zip(_KEYS, self._leaves, strict=True)), self._static
-
-    @classmethod
-    def tree_unflatten(cls, static: _Static, leaves: Any) -> ShardedMatrix:
-        return cls(tuple(leaves), static)
-
     def _restore(self, static: _Static, leaves: Any) -> None:
         self._leaves, self._static = tuple(leaves), static
 
@@ -156,9 +149,7 @@ def shard(matrix: Any, mesh: Mesh, axis_name: str | None = None) -> ShardedMatri
         jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
         for x in (stored_values, stored_columns, stored_rows)
     )
-    return ShardedMatrix.tree_unflatten(
-        _Static(matrix.shape, matrix.nnz, stored, mesh, axis), leaves
-    )
+    return ShardedMatrix(tuple(leaves), _Static(matrix.shape, matrix.nnz, stored, mesh, axis))
 
 
 def _gather(x: ShardedMatrix) -> SparseArray:

@@ -9,15 +9,10 @@ import jnpdispatch as np
 from jnpdispatch import extend
 from jnpdispatch.testing._cases import CASES, Sample
 from tests.helpers import assert_same, find
+from tests.left_out import assert_left_out, pinned
 
 COUNT, PARTS = 3, 4
-LEVELS = extend.support_matrix([np.BlockArray])
-# These have a row of their own in the table, and tests of their own.
-APART = """
-    isin searchsorted digitize interp polyval polyfit histogram2d shape ndim size result_type
-    iscomplexobj isrealobj isscalar iterable array_equal array_equiv diag_indices_from
-    tril_indices_from triu_indices_from
-""".split()  # noqa: SIM905
+APART = pinned("several_blocks") | pinned("refused", "block")
 KEEP_SHAPES = ("flip", "roll", "put", "place")
 
 
@@ -43,10 +38,11 @@ def on_blocks(f, tree):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("part", range(PARTS))
 def test_several_blocks(part, rng):
-    compared = 0
+    absent = set()
     for name, args, kwargs in CASES[part::PARTS]:
         f = find(np, name)
-        if f is None or name in APART or LEVELS[name]["BlockArray"] == "refuses":
+        absent |= {name} if f is None else set()
+        if f is None or name in APART:
             continue
         args, kwargs = jax.tree.map(
             lambda x: (
@@ -63,5 +59,4 @@ def test_several_blocks(part, rng):
             pairs = [on_blocks(lambda x, i=i: x[i], (found, (args, kwargs))) for i in range(COUNT)]
         for result, (plain_args, plain_kwargs) in pairs:
             assert_same(result, f.__wrapped__(*plain_args, **plain_kwargs), 1e-4)
-        compared += 1
-    assert compared > 0.85 * len(CASES) / PARTS
+    assert_left_out("absent", absent, [case.name for case in CASES[part::PARTS]])

@@ -14,11 +14,16 @@ import jax.numpy as jnp
 from jnpdispatch import extend
 from jnpdispatch.extend import namespace as np
 
+from .. import labels
 from ..array import BlockArray
 from ..structure import abbreviate, as_block, in_order, is_operator, summarize
 from .jacobian import as_grid
 
 Sizes = tuple[int, ...]
+Names = tuple[str, ...] | None
+Axes = tuple[Names, Names]  # of the block rows and the block columns
+
+UNNAMED: Axes = None, None
 
 ONLY_PRODUCTS = (
     "a block is a linear operator, so it has only products, a transpose and iterative solves. For "
@@ -44,8 +49,9 @@ def _cut(length: int, size: Any, what: str) -> Sizes:
     return tuple(min(size, length - start) for start in range(0, length, size)) or (0,)
 
 
-def _zeros_like(like: Any, dtype: Any, shape: tuple[int, ...]) -> Any:
-    """A zero block of another block's type."""
+def zeros_among(blocks: Sequence[Any], dtype: Any, shape: tuple[int, ...]) -> Any:
+    """A zero block, of the type of the first container among these."""
+    like = next(filter(extend.is_container, blocks), 0)
     with jax.transfer_guard("allow"):  # the zero is ours, not data that the user has to move
         return np.zeros_like(like, dtype, shape)
 
@@ -54,16 +60,15 @@ def assemble(matrix: BlockMatrix) -> Any:
     """One matrix, which is sparse if any block is."""
     if matrix._has_operators:
         raise extend.DispatchError(f"This BlockMatrix cannot be assembled: {ONLY_PRODUCTS}")
-    grid = [list(row) for row in matrix.blocks]
-    like = next((block for row in grid for block in row if block is not None), None)
-    if like is None:
-        return _zeros_like(0, matrix.dtype, matrix.shape)
+    if not (present := extend.compatible(np.block, matrix._present())):
+        return zeros_among([], matrix.dtype, matrix.shape)
+    rest = iter(present)
+    grid = [[None if block is None else next(rest) for block in row] for row in matrix.blocks]
     # np.block needs a block in every row and column, to know their sizes.
     heights, widths, batch = matrix.row_sizes, matrix.column_sizes, matrix.shape[:-2]
-    like = next((b for row in grid for b in row if extend.is_container(b)), like)
     for i, j in itertools.product(range(len(heights)), range(len(widths))):
         if all(b is None for b in grid[i]) or all(row[j] is None for row in grid):
-            grid[i][j] = _zeros_like(like, None, (*batch, heights[i], widths[j]))
+            grid[i][j] = zeros_among(present, matrix.dtype, (*batch, heights[i], widths[j]))
     return np.block(grid)
 
 
@@ -96,8 +101,9 @@ class BlockMatrix(extend.Operators):
     """
 
     __module__ = "jnpdispatch"
-    __slots__ = ("_grid", "_sizes")
+    __slots__ = ("_grid", "_names", "_sizes")
     _grid: tuple[tuple[Any, ...], ...]
+    _names: Axes
     _sizes: tuple[Sizes, Sizes]
 
     def __init__(self, blocks: Iterable[Iterable[Any]]) -> None:
@@ -109,13 +115,16 @@ class BlockMatrix(extend.Operators):
                 "A BlockMatrix's blocks must be matrices, and a BlockArray is a vector."
             )
         shapes = [[None if b is None else _shape(b) for b in row] for row in self._grid]
-        self._sizes = extend.grid_sizes(shapes, "BlockMatrix")
+        self._sizes, self._names = extend.grid_sizes(shapes, "BlockMatrix"), UNNAMED
         if len(batches := {_shape(block)[:-2] for block in present}) > 1:
             raise ValueError(f"BlockMatrix: the blocks' batch axes differ: {sorted(batches)}.")
 
     @classmethod
-    def _from_grid(cls, grid: Iterable[Iterable[Any]], heights: Sizes, widths: Sizes) -> Self:
+    def _from_grid(
+        cls, grid: Iterable[Iterable[Any]], heights: Sizes, widths: Sizes, names: Axes = UNNAMED
+    ) -> Self:
         new = object.__new__(cls)
+        new._names = names
         new._grid, new._sizes = tuple(map(tuple, grid)), (tuple(heights), tuple(widths))
         return new
 
@@ -126,10 +135,14 @@ class BlockMatrix(extend.Operators):
     def _has_operators(self) -> bool:
         return any(map(is_operator, self._present()))
 
-    def _restore(self, sizes: tuple[Sizes, Sizes], blocks: Sequence[Any]) -> None:
-        width = len(sizes[1])
+    def _flatten(self) -> tuple[list[Any], tuple[Any, ...]]:
+        names = () if self._names == UNNAMED else self._names  # as stored exports have it
+        return [block for row in self._grid for block in row], (*self._sizes, *names)
+
+    def _restore(self, static: tuple[Any, ...], blocks: Sequence[Any]) -> None:
+        width = len(static[1])
         self._grid = tuple(tuple(blocks[i : i + width]) for i in range(0, len(blocks), width))
-        self._sizes = sizes
+        self._sizes, self._names = static[:2], static[2:] or UNNAMED
 
     @classmethod
     def partition(cls, matrix: Any, block_size: Any) -> Self:
@@ -162,10 +175,14 @@ class BlockMatrix(extend.Operators):
           jacobian: their nested result. Each block of the function's value gives a block row.
           like: the argument that was differentiated in: a ``BlockArray``, or any pytree of arrays.
             Each of its blocks gives a block column, with the elements in row-major order.
+
+        If those blocks have names, the matrix keeps them, and pairs a vector's blocks by name.
         """
-        grid, sizes = as_grid(jacobian, like)
+        grid, sizes, names = as_grid(jacobian, like)
         matrix = cls(grid)
-        return matrix if sizes == tuple(map(list, matrix._sizes)) else cls.partition(matrix, sizes)
+        if sizes != tuple(map(list, matrix._sizes)):
+            matrix = cls.partition(matrix, sizes)
+        return cls._from_grid(matrix._grid, *matrix._sizes, names)
 
     def _region(self, rows: slice, columns: slice) -> Any:
         """The elements in a range as one block, or None if they are all in zero blocks."""
@@ -215,6 +232,17 @@ class BlockMatrix(extend.Operators):
         self._check_blocks()
         return self._sizes[1]
 
+    def _check_order(self, who: str, x: object, axes: Iterable[int] = (0, 1)) -> None:
+        """For code that reads a vector's blocks by position, along the rows or the columns."""
+        own = labels.names_of(x._labels) if isinstance(x, BlockArray) else None
+        for axis in axes:
+            if own and self._names[axis] not in (None, own):
+                raise ValueError(
+                    f"{who}: the BlockMatrix's blocks are named {self._names[axis]}, and the "
+                    f"BlockArray's {own}. Put them in one order, or pair them by position with "
+                    "np.blockarray(x.blocks)."
+                )
+
     def _check_blocks(self) -> None:
         for row, height in zip(self._grid, self._sizes[0], strict=True):
             for block, width in zip(row, self._sizes[1], strict=True):
@@ -240,7 +268,7 @@ class BlockMatrix(extend.Operators):
     def map(self, f: Callable[[Any], Any]) -> Self:
         """Apply a function that keeps a block's shape to each block that is not ``None``."""
         grid = [[None if block is None else f(block) for block in row] for row in self._grid]
-        return self._from_grid(grid, *self._sizes)
+        return self._from_grid(grid, *self._sizes, self._names)
 
     def __len__(self) -> int:
         return len(self._grid)
@@ -249,7 +277,7 @@ class BlockMatrix(extend.Operators):
         return (self[i] for i in range(len(self)))
 
     def __reduce__(self) -> Any:
-        return self._from_grid, (self._grid, *self._sizes)
+        return self._from_grid, (self._grid, *self._sizes, self._names)
 
     def __repr__(self) -> str:
         rows = abbreviate(self._grid, lambda row: f"[{abbreviate(row, summarize)}]")
@@ -269,20 +297,23 @@ def _from_state(state: dict[str, Any]) -> BlockMatrix:
     )
     if min(heights) < 0 or min(widths) < 0:
         raise ValueError("a block size is negative")
-    matrix = BlockMatrix._from_grid(
-        [map(as_block, row) for row in state["blocks"]], heights, widths
-    )
+    rows, columns = (x and labels.checked_names(x) for x in state.get("names", UNNAMED))
+    for names, sizes in (rows, heights), (columns, widths):
+        if names is not None and not len(set(names)) == len(names) == len(sizes):
+            raise ValueError("it has not one name for each block row or column")
+    grid = [map(as_block, row) for row in state["blocks"]]
+    matrix = BlockMatrix._from_grid(grid, heights, widths, (rows, columns))
     matrix._check_blocks()
     return matrix
 
 
 extend.pytree(
     BlockMatrix,
-    flatten=lambda m: ([block for row in m._grid for block in row], m._sizes),
+    flatten=BlockMatrix._flatten,
     restore=BlockMatrix._restore,
     key=jax.tree_util.SequenceKey,
-    meaning=lambda sizes: json.dumps(sizes).encode(),
-    from_bytes=lambda data: tuple(map(tuple, json.loads(data))),
+    meaning=lambda static: json.dumps(static).encode(),
+    from_bytes=lambda data: tuple(x and tuple(x) for x in json.loads(data)),
 )
 extend.serializable(
     BlockMatrix,
@@ -291,6 +322,7 @@ extend.serializable(
         "blocks": m.blocks,
         "row_sizes": m.row_sizes,
         "column_sizes": m.column_sizes,
+        **({} if m._names == UNNAMED else {"names": m._names}),
     },
     from_state=_from_state,
     errors=(LookupError, TypeError, ValueError, OverflowError),

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jnpdispatch import extend
 
+from .. import labels
 from ..array import BlockArray
 
 _WHO = "BlockMatrix.from_jacobian"
@@ -26,8 +27,16 @@ def _merged(sizes: list[int], tree: Any, is_leaf: Any) -> list[int]:
     return [sum(itertools.islice(rest, len(jax.tree.leaves(b, is_leaf)))) for b in tree.blocks]
 
 
-def as_grid(jacobian: Any, like: Any) -> tuple[list[list[Any]], tuple[list[int], list[int]]]:
-    """A matrix for each array of the outputs and each of the inputs, and the blocks' sizes."""
+def _names(tree: Any, is_leaf: Any) -> tuple[str, ...] | None:
+    if is_leaf(tree):
+        return None
+    if isinstance(tree, BlockArray):
+        return labels.names_of(tree._labels)
+    return labels.Tree(jax.tree.structure(tree, is_leaf)).names if isinstance(tree, dict) else None
+
+
+def as_grid(jacobian: Any, like: Any) -> tuple[list[list[Any]], tuple[list[int], list[int]], Any]:
+    """A matrix for each array of the outputs and each of the inputs, and the sizes and names."""
     if any(map(_has_one_shape, jax.tree.leaves(like, _has_one_shape))):
         raise TypeError(
             f"{_WHO}: like= must hold only dense arrays, since JAX differentiates in a container's "
@@ -51,4 +60,5 @@ def as_grid(jacobian: Any, like: Any) -> tuple[list[list[Any]], tuple[list[int],
         pairs = zip(jax.tree.leaves(row), inputs, strict=True)
         grid.append([jnp.reshape(block, (math.prod(outer), jnp.size(x))) for block, x in pairs])
     heights = _merged([len(row[0]) for row in grid], jacobian, is_row)
-    return grid, (heights, _merged(list(map(jnp.size, inputs)), like, lambda _: False))
+    widths = _merged(list(map(jnp.size, inputs)), like, lambda _: False)
+    return grid, (heights, widths), (_names(jacobian, is_row), _names(like, lambda _: False))

@@ -8,9 +8,10 @@ from jnpdispatch.extend import Call
 from jnpdispatch.extend import namespace as np
 
 from ..array import BlockArray
+from ..structure import combined
 from .array import BlockMatrix, assemble
 from .rules import add_up, rule
-from .vectors import as_blocks, check_sizes, joined, like_operand
+from .vectors import as_blocks, by_name, check_sizes, joined, like_operand
 
 
 def _adjoint(block: Any) -> Any:
@@ -19,7 +20,7 @@ def _adjoint(block: Any) -> Any:
 
 def _minus_products(start: Any, lefts: Any, rights: Any) -> Any:
     pairs = zip(lefts, rights, strict=True)
-    total = add_up(np.matmul(a, b) for a, b in pairs if a is not None and b is not None)
+    total = add_up(combined(np.matmul, a, b) for a, b in pairs if a is not None and b is not None)
     return add_up([start, None if total is None else np.negative(total)])
 
 
@@ -51,7 +52,7 @@ def cholesky(call: Call) -> Any:
             elif rest is not None:
                 solved = np.linalg.solve_triangular(factor[j][j], _adjoint(rest), lower=True)
                 factor[i][j] = _adjoint(solved)
-    lower = matrix._from_grid(factor, matrix.row_sizes, matrix.column_sizes)
+    lower = matrix._from_grid(factor, matrix.row_sizes, matrix.column_sizes, matrix._names)
     return _adjoint(lower) if call.options.upper else lower
 
 
@@ -74,15 +75,19 @@ def solve_triangular(call: Call) -> Any:
     if trans not in (0, "N"):
         matrix, lower = matrix.mT if trans in (1, "T") else _adjoint(matrix), not lower
     b = assemble(b) if isinstance(b, BlockMatrix) else b
-    pieces = as_blocks(call, b, matrix.row_sizes, "row")
-    solved: list[Any] = [None] * len(pieces)
-    for i in range(len(pieces))[:: 1 if lower else -1]:
-        rest = _minus_products(pieces[i], matrix.blocks[i], solved)
-        diagonal = _dense_diagonal(matrix, matrix.blocks[i][i], i)
-        solved[i] = np.linalg.solve_triangular(
-            diagonal, rest, lower=lower, unit_diagonal=call.options.unit_diagonal
-        )
-    return like_operand(solved, b, matrix.row_sizes)
+
+    def substitute(b: Any) -> Any:
+        pieces = as_blocks(call, b, matrix.row_sizes, "row")
+        solved: list[Any] = [None] * len(pieces)
+        for i in range(len(pieces))[:: 1 if lower else -1]:
+            rest = _minus_products(pieces[i], matrix.blocks[i], solved)
+            diagonal = _dense_diagonal(matrix, matrix.blocks[i][i], i)
+            solved[i] = np.linalg.solve_triangular(
+                diagonal, rest, lower=lower, unit_diagonal=call.options.unit_diagonal
+            )
+        return like_operand(solved, b, matrix.row_sizes)
+
+    return by_name(call, matrix._names, b, substitute)
 
 
 @rule("linalg.solve", note="assembled first, into a sparse matrix if any block is sparse.")
@@ -90,5 +95,9 @@ def solve(call: Call) -> Any:
     matrix, b = call.operands
     if not _check_right_side(call) or not isinstance(b, BlockArray):
         return call.map(assemble)
-    x = np.linalg.solve(assemble(matrix), joined(as_blocks(call, b, matrix.row_sizes, "row")))
-    return like_operand(as_blocks(call, x, matrix.column_sizes, "column"), b, matrix.row_sizes)
+
+    def solve_assembled(b: BlockArray) -> Any:
+        x = np.linalg.solve(assemble(matrix), joined(as_blocks(call, b, matrix.row_sizes, "row")))
+        return like_operand(as_blocks(call, x, matrix.column_sizes, "column"), b, matrix.row_sizes)
+
+    return by_name(call, matrix._names, b, solve_assembled)

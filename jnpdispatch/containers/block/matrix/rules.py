@@ -15,9 +15,9 @@ from jnpdispatch.extend import namespace as np
 
 from ..array import BlockArray
 from ..rules.mapping import Rule
-from ..structure import is_operator, positions, updated_block
-from .array import ONLY_PRODUCTS, BlockMatrix, assemble
-from .vectors import as_blocks, check_sizes, is_one_vector, like_operand
+from ..structure import combined, is_operator, positions, updated_block
+from .array import ONLY_PRODUCTS, BlockMatrix, assemble, zeros_among
+from .vectors import as_blocks, by_name, check_sizes, common_names, is_one_vector, like_operand
 
 
 def _refuse_operators(call: Call) -> None:
@@ -46,14 +46,13 @@ def rule(*targets: object, takes_operators: bool = False, **options: Any) -> Cal
 def add_up(terms: Iterable[Any]) -> Any:
     """A sum in which None is zero."""
     present = [term for term in terms if term is not None]
-    return functools.reduce(np.add, present) if present else None
+    return functools.reduce(functools.partial(combined, np.add), present) if present else None
 
 
 def _zero_block(matrix: BlockMatrix, i: int, j: int) -> Any:
     """Zeros of the most compact type in the grid."""
     shape = (*matrix.shape[:-2], matrix.row_sizes[i], matrix.column_sizes[j])
-    like = next(filter(extend.is_container, matrix._present()), jnp.zeros(()))
-    return np.zeros_like(like, matrix.dtype, shape)
+    return zeros_among(matrix._present(), matrix.dtype, shape)
 
 
 def _chosen(call: Call) -> tuple[BlockMatrix, Any, Any]:
@@ -75,11 +74,15 @@ def _several(chosen: int | range) -> Any:
 
 
 def _subgrid(matrix: BlockMatrix, rows: Any, columns: Any) -> BlockMatrix:
-    heights, widths = matrix.row_sizes, matrix.column_sizes
+    heights, widths, (of_rows, of_columns) = matrix.row_sizes, matrix.column_sizes, matrix._names
     return matrix._from_grid(
         [[matrix.blocks[i][j] for j in columns] for i in rows],
         tuple(heights[i] for i in rows),
         tuple(widths[j] for j in columns),
+        (
+            of_rows and tuple(of_rows[i] for i in rows),
+            of_columns and tuple(of_columns[j] for j in columns),
+        ),
     )
 
 
@@ -123,7 +126,7 @@ def update_blocks(call: Call) -> Any:
                 f"{np.shape(grid[i][j])}.",
                 ValueError,
             )
-    return matrix._from_grid(grid, matrix.row_sizes, matrix.column_sizes)
+    return matrix._from_grid(grid, matrix.row_sizes, matrix.column_sizes, matrix._names)
 
 
 def _partitioned_like(call: Call, x: Any, like: BlockMatrix) -> BlockMatrix:
@@ -166,6 +169,8 @@ def elementwise(call: Call) -> Any:
     result = call.abstract()
     if not isinstance(result, jax.ShapeDtypeStruct) or result.shape != like.shape:
         return NotImplemented
+    named = zip(*(x._names for x in call.operands if isinstance(x, BlockMatrix)), strict=True)
+    rows, columns = (common_names(call, *names) for names in named)
     grids = [_partitioned_like(call, x, like) if np.ndim(x) else None for x in call.operands]
 
     def cell(i: int, j: int) -> Any:
@@ -179,15 +184,14 @@ def elementwise(call: Call) -> Any:
         elif call.name in ("add", "subtract") and blocks[0] is None and np.ndim(blocks[1]):
             value = blocks[1] if call.name == "add" else np.negative(blocks[1])
         else:
-            value = call.apply(
-                _zero_block(g, i, j) if b is None and g is not None else b
-                for b, g in zip(blocks, grids, strict=True)
-            )
+            pairs = zip(blocks, grids, strict=True)
+            given = [_zero_block(g, i, j) if b is None and g is not None else b for b, g in pairs]
+            value = call.apply(extend.compatible(call.func, given))
         return value if np.result_type(value) == result.dtype else np.astype(value, result.dtype)
 
     height, width = like.grid_shape
     grid = [[cell(i, j) for j in range(width)] for i in range(height)]
-    return like._from_grid(grid, like.row_sizes, like.column_sizes)
+    return like._from_grid(grid, like.row_sizes, like.column_sizes, (rows, columns))
 
 
 @rule("transpose", takes_operators=True, note="the grid and each block are transposed.")
@@ -204,7 +208,7 @@ def transpose(call: Call) -> Any:
         return block.T if is_operator(block) else np.matrix_transpose(block)
 
     grid = zip(*matrix.map(transposed).blocks, strict=True)
-    return matrix._from_grid(grid, matrix.column_sizes, matrix.row_sizes)
+    return matrix._from_grid(grid, matrix.column_sizes, matrix.row_sizes, matrix._names[::-1])
 
 
 @rule("block", note="assembled into one matrix, which is sparse if any block is.")
@@ -279,31 +283,41 @@ def product(call: Call) -> Any:
     def times(left: Any, right: Any) -> Any:
         if left is None or right is None:
             return None
-        return left @ right if is_operator(left) else np.matmul(left, right, **options)
+        return left @ right if is_operator(left) else combined(np.matmul, left, right, **options)
 
     if isinstance(a, BlockMatrix) and isinstance(b, BlockMatrix):
         _refuse_operators(call)
         check_sizes(call, a.column_sizes, b.row_sizes, "column")
+        common_names(call, a._names[1], b._names[0])
         columns = list(zip(*b.blocks, strict=True))
         grid = [[add_up(map(times, row, column)) for column in columns] for row in a.blocks]
-        return a._from_grid(grid, a.row_sizes, b.column_sizes)
+        return a._from_grid(grid, a.row_sizes, b.column_sizes, (a._names[0], b._names[1]))
     if not isinstance(a, BlockArray) and not isinstance(b, BlockArray):
         call.abstract()
     if not isinstance(a, BlockMatrix):
-        if isinstance(a, BlockArray) and is_one_vector(a, b.row_sizes) and not _is_rows(a):
-            return np.matmul(b.mT, a, **options)
-        return _swap(np.matmul(b.mT, _swap(a), **options))
+        unnamed = b._from_grid(b.blocks, b.row_sizes, b.column_sizes)
+        return by_name(call, b._names, a, lambda a: _from_the_left(a, unnamed, options))
     if ranks[1] == 1 and ranks[0] > 2 and not isinstance(b, BlockArray):
         return np.matmul(a, b[:, None], **options)[..., 0]
-    pieces = as_blocks(call, b, a.column_sizes, "column")
-    results = [add_up(map(times, row, pieces)) for row in a.blocks]
     dtype = call.options.preferred_element_type or np.result_type(a, b)
-    for i, height in enumerate(a.row_sizes):
-        if results[i] is None:
-            empty = jnp.zeros((*a.shape[:-2], height, 0), dtype)
-            rows = np.shape(pieces[0])
-            results[i] = empty @ jnp.zeros((*rows[:-2], 0, *rows[1:][-1:]), dtype)
-    return like_operand([np.astype(result, dtype) for result in results], b, a.column_sizes)
+
+    def multiply(b: Any) -> Any:
+        pieces = as_blocks(call, b, a.column_sizes, "column")
+        results = [add_up(map(times, row, pieces)) for row in a.blocks]
+        for i, height in enumerate(a.row_sizes):
+            if results[i] is None:
+                empty = jnp.zeros((*a.shape[:-2], height, 0), dtype)
+                rows = np.shape(pieces[0])
+                results[i] = empty @ jnp.zeros((*rows[:-2], 0, *rows[1:][-1:]), dtype)
+        return like_operand([np.astype(result, dtype) for result in results], b, a.column_sizes)
+
+    return by_name(call, a._names[::-1], b, multiply)
+
+
+def _from_the_left(a: Any, b: BlockMatrix, options: dict[str, Any]) -> Any:
+    if isinstance(a, BlockArray) and is_one_vector(a, b.row_sizes) and not _is_rows(a):
+        return np.matmul(b.mT, a, **options)
+    return _swap(np.matmul(b.mT, _swap(a), **options))
 
 
 def _is_rows(x: BlockArray) -> bool:

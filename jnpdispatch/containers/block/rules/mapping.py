@@ -63,9 +63,9 @@ def block_by_block(call: extend.Call) -> Any:
     changes: list[dict[str, Any]] = [{}] * len(like)
     if isinstance(devices := call.options.device, tuple):
         changes = [{"device": device} for device in one_each(call, devices, len(like), "device")]
-    operands = rows(call.operands, len(like))
+    rows_that_meet = [extend.compatible(call.func, row) for row in rows(call.operands, len(like))]
     return collect(
-        call, like, [call.apply(row, **c) for row, c in zip(operands, changes, strict=True)]
+        call, like, [call.apply(row, **c) for row, c in zip(rows_that_meet, changes, strict=True)]
     )
 
 
@@ -78,7 +78,8 @@ def one_each(call: extend.Call, items: Sequence[Any], count: int, name: str) -> 
 def ravel(x: Any, order: str = "C") -> Any:
     if not isinstance(x, BlockArray):
         return x
-    return np.concatenate(on_one_device([np.ravel(block, order) for block in x.blocks]))
+    pieces = extend.compatible(np.concatenate, [np.ravel(block, order) for block in x.blocks])
+    return np.concatenate(on_one_device(pieces))
 
 
 def _all_dense(call: extend.Call) -> bool:

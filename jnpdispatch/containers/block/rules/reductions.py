@@ -224,6 +224,7 @@ def inner_product(call: Call) -> Any:
     dtype = call.options.preferred_element_type or np.result_type(*call.operands)
     partials = []
     for a, b in rows(call.operands, len(leading(call))):
+        a, b = extend.compatible(np.vdot, [a, b])
         nested = isinstance(a, BlockArray) or isinstance(b, BlockArray)
         plain = not all(isinstance(x, BlockArray) for x in call.operands)
         if plain and not nested:

@@ -34,7 +34,7 @@ def _by_colour(
 ) -> tuple[jax.Array, jax.Array]:
     """A linear function of the sum of each colour's unit vectors, and of each probe.
 
-    They are one batch, in which XLA cannot round an index one way for some and another for the rest.
+    They are one batch, so that XLA rounds an index in the same way for them all.
     """
     stored, count = moves.constant(colours), int(colours.max(initial=-1)) + 1
 

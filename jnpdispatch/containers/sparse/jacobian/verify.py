@@ -41,8 +41,8 @@ def wrong_row(
     """A finding of a row that does not take the probes to what the linear function does.
 
     Each row may be off by its own rounding, which is first judged from its entries. But terms may
-    cancel in the function, as they do in an FFT, and leave errors far above that. So if a row fails,
-    the errors are measured: they are what keeps the function from being additive.
+    cancel in the function, as they do in an FFT, and leave errors far above that. So if a row
+    fails, the errors are measured: they are what keeps the function from being additive.
     """
     width, dtype = matrix.shape[1], given.dtype
     misfit = jnp.maximum(*(abs(matrix @ given[i] - wanted[i]) for i in range(2)))

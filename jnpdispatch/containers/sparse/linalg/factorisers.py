@@ -56,6 +56,7 @@ def superlu(matrix: Any, **options: Any) -> Any:
     try:
         return SuperLU(matrix, **options)
     except RuntimeError as error:
+        # SciPy raises a plain RuntimeError for SuperLU's other failures too. Only the text tells.
         if "singular" not in str(error):
             raise
         return None

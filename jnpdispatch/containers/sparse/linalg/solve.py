@@ -186,13 +186,6 @@ class Solver:
                 )
         return Solver(changed, self._program)._factorised()
 
-    def tree_flatten(self) -> tuple[tuple[Any], Any]:
-        return (self._matrix,), self._program
-
-    @classmethod
-    def tree_unflatten(cls, program: Any, children: Any) -> Solver:
-        return cls(children[0], program)
-
     def __reduce__(self) -> Any:
         return type(self), (self._matrix, self._program)
 
@@ -237,4 +230,4 @@ def _solver(matrix: direct.Sparse, method: Method, who: str) -> Solver:
     return Solver(matrix, None if method == Method() else method)._factorised()
 
 
-extend.pytree(Solver, flatten=Solver.tree_flatten, restore=Solver._restore)
+extend.pytree(Solver, flatten=lambda x: ((x._matrix,), x._program), restore=Solver._restore)

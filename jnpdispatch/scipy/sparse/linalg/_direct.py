@@ -32,7 +32,7 @@ from .._mirror import FORWARDED, arguments, mirrors
 from . import _maps
 from ._components import by_components
 from ._hooks import dense
-from ._operator import LinearOperator, like_vector
+from ._operator import LinearOperator, check_names, like_vector
 
 _SOURCE = scipy.sparse.linalg
 _RUNS = (
@@ -76,6 +76,7 @@ def _result_kind(x: Any) -> Kind:
 
 
 def _spsolve(who: str, given: Any, b: Any) -> Any:
+    check_names(who, given, b)
     is_sparse = is_any_sparse(b) and b.shape[1:] not in ((), (1,))
     sides = b if is_sparse else dense(b)
     matrix = sparse_operand(given, who, sides)
@@ -114,6 +115,7 @@ def spsolve_triangular(
     unit_diagonal: bool = False,
 ) -> Any:
     who, sides, unit = "sparse.linalg.spsolve_triangular", dense(b), int(unit_diagonal)
+    check_names(who, A, b)
     matrix = sparse_operand(A, who, sides)
     _check_rows(who, matrix, sides)
     with staying_concrete(matrix):

@@ -21,7 +21,7 @@ from ._derivatives import unless
 from ._direct import sparse_operand
 from ._hooks import dense
 from ._maps import Explicit, Map
-from ._operator import like_vector
+from ._operator import check_names, like_vector
 
 _SOURCE, _WHO = scipy.sparse.linalg, "sparse.linalg.expm_multiply"
 _SERIES = {32: (2.0, 16), 64: (3.0, 30)}  # by bits: the greatest norm of a step, and its terms
@@ -120,6 +120,7 @@ def expm_multiply(
 ) -> Any:
     given = {"start": start, "stop": stop, "num": num, "endpoint": endpoint}
     interval = {name: x for name, x in given.items() if x is not None}
+    check_names(_WHO, A, B)
     matrix, is_sparse = _maps.operand(A, _WHO), is_any_sparse(B) and B.ndim == 2 and not interval
     b = B if is_sparse else dense(B)
     if b.ndim not in (1, 2) or b.shape[0] != matrix.shape[0]:

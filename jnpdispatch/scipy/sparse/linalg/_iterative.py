@@ -17,7 +17,7 @@ from . import _host, _loops, _maps
 from ._derivatives import unless
 from ._hooks import dense
 from ._maps import Map
-from ._operator import LinearOperator, like_vector
+from ._operator import LinearOperator, check_names, like_vector
 
 _PRECONDITIONERS = "M", "M1", "M2"
 _NEED_ADJOINTS = "bicg", "qmr"
@@ -109,6 +109,7 @@ def solver(source: types.ModuleType, name: str) -> Callable[..., Any]:
         given = arguments(source, name, args, kwargs)
         given = defaults | {key: x for key, x in given.items() if x is not None}
         matrix, b = given.pop("A"), given.pop("b")
+        check_names(who, matrix, b, given.get("x0"))
         a = _maps.operand(matrix, who)
         if "M" in parameters and "M" not in given and hasattr(matrix, "psolve"):
             given["M"] = LinearOperator(a.shape, matrix.psolve, getattr(matrix, "rpsolve", None))

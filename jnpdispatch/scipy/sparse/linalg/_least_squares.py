@@ -17,7 +17,7 @@ from . import _host, _maps
 from ._derivatives import as_linear, first_order, lacking
 from ._iterative import vector
 from ._maps import Map
-from ._operator import like_vector
+from ._operator import check_names, like_vector
 
 _NORMS = {"lsqr": 6, "lsmr": 5}  # how many it reports
 _GAVE_UP = 3, 6, 7  # values of istop
@@ -105,6 +105,8 @@ def solver(source: types.ModuleType, name: str) -> Callable[..., Any]:
     @mirrors(source, _NOTE, name)
     def solve(*args: Any, **kwargs: Any) -> Any:
         given = defaults | arguments(source, name, args, kwargs)
+        check_names(who, given["A"], given["b"], axes=[0])
+        check_names(who, given["A"], given["x0"], axes=[1])
         matrix, b, x0 = _maps.operand(given.pop("A"), who, False), given.pop("b"), given.pop("x0")
         arrays = {"b": vector(b, matrix.shape[0], who, "b")}
         if x0 is not None:

@@ -34,6 +34,14 @@ def like_vector(y: Any, x: Any) -> Any:
     return split_like(y, x) if isinstance(x, BlockArray) and y.shape == (np.size(x),) else y
 
 
+def check_names(who: str, matrix: Any, *vectors: Any, axes: Sequence[int] = (0, 1)) -> None:
+    """Vectors are flattened here, so their blocks must be in a named block matrix's order."""
+    if isinstance(matrix, MatrixLinearOperator):
+        matrix = matrix.A
+    for x in vectors if isinstance(matrix, BlockMatrix) else ():
+        matrix._check_order(who, x, axes)
+
+
 def _stack(columns: Sequence[Any]) -> Any:
     return (numpy if isinstance(columns[0], numpy.ndarray) else jnp).stack(columns, 1)
 
@@ -100,6 +108,7 @@ class LinearOperator:
 
     def _product(self, name: str, given: Any) -> Any:
         x, is_adjoint = dense(given), name.startswith("r")
+        check_names(name, self, given, axes=[int(not is_adjoint)])
         rows, columns = self.shape[:: -1 if is_adjoint else 1]
         is_vector = name.endswith("vec")
         if x.shape[:1] != (columns,) or (
