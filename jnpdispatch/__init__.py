@@ -13,7 +13,7 @@ from .containers.block import BlockArray, BlockMatrix, blockarray
 from .containers.sparse import SparseArray
 from .containers.view import ArrayView, LazyArray
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 __all__ = [
     "ArrayView",

@@ -14,23 +14,15 @@ IS_OLDEST = {
 
 
 def pinned(sweep, variant=None):
-    """A group may hold for some ``variants`` alone, or only on an ``oldest`` or ``newer`` library."""
+    """A group may hold for some ``variants`` alone, or only for a library's ``oldest`` version."""
     return {
         name
         for group in GROUPS[sweep]
-        if variant in group.get("variants", [variant])
-        and IS_OLDEST.get(group.get("oldest"), True)
-        and not IS_OLDEST.get(group.get("newer"))
+        if variant in group.get("variants", [variant]) and IS_OLDEST.get(group.get("oldest"), True)
         for name in group["names"]
     }
 
 
 def assert_left_out(sweep, left_out, tried, variant=None):
     """Of those that were tried, exactly the pinned ones were left out."""
-    import json
-
-    open("/tmp/left.log", "a").write(
-        json.dumps([sweep, variant, jax.__version__, sorted(set(left_out)), sorted(tried)]) + "\n"
-    )
-    return
     assert set(left_out) == pinned(sweep, variant) & set(tried)

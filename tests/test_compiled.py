@@ -71,13 +71,50 @@ def test_what_cannot_be_compiled_runs_once_directly(Box):
     assert traced == [False, False, False, True]
 
 
-def test_a_rule_that_needs_values_is_traced_only_once(Box):
+def test_a_rule_that_needs_values_must_say_so(Box):
     runs = []
-    extend.rule(Box, np.nonzero)(
-        extend.compiled(lambda call: runs.append(1) or call.map(lambda box: box.data))
+
+    def rule(call):
+        runs.append(call.name)
+        return call.map(lambda box: box.data)
+
+    extend.rule(Box, np.nonzero, np.argwhere)(
+        extend.compiled(rule, when=lambda c: c.name != "nonzero")
     )
-    assert [np.nonzero(Box([0, k, 1]))[0].tolist() for k in (0, 1)] == [[2], [1, 2]]
-    assert len(runs) == 3
+    assert np.nonzero(Box([0, 0, 1]))[0].tolist() == [2]
+    with pytest.raises(jax.errors.ConcretizationTypeError):
+        np.argwhere(Box([0, 0, 1]))
+    assert runs == ["nonzero", "argwhere"]
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        np.where,
+        lambda x: np.unique(x, axis=0),
+        lambda x: np.repeat(x, np.array([1, 0, 2]), 0),
+        lambda x: np.choose(x, [np.ones(3), np.zeros(3)]),
+        lambda x: np.einsum(x, [0], [0]),
+        lambda x: np.split(x, np.array([1])),
+        lambda x: np.delete(x, np.array([1]), 0),
+        lambda x: np.ravel_multi_index((x, x), (2, 2)),
+    ],
+)
+def test_functions_that_need_the_values_of_blocks(f):
+    x = np.array([1, 0, 1])
+    assert_same(f(np.blockarray([x])), jax.tree.map(np.ravel, f(x)))
+
+
+def test_a_users_function_of_blocks_runs_once_on_their_values():
+    runs = []
+
+    @extend.dispatchable(family=extend.ELEMENTWISE)
+    def clipped(x):
+        runs.append(x)
+        return x if x.max() < 2 else 0 * x
+
+    assert [b.tolist() for b in clipped(np.blockarray([[1.0], [3.0]]))] == [[1], [0]]
+    assert len(runs) == 2
 
 
 def test_results_may_mix_arrays_and_constants(Box):

@@ -6,9 +6,7 @@ A call is cut in two. What is static, with the structure of what is not, is the 
                              (rule, np.sum, axis=[0], structure of A)  its key
 
 Invariant: the rule runs once. Whether a call can be compiled is decided from its arguments, and
-whatever the rule raises is the caller's to see. Only two things cannot be told beforehand, and make
-it run again directly: that it needs values, which is then remembered for that key, and that the
-tracers of an eager transform are on different devices.
+whatever the rule raises is the caller's to see.
 """
 
 import functools
@@ -33,15 +31,6 @@ _flatten = jax.tree_util.default_registry.flatten
 
 class _Traced:
     """Marks the place of an operand that is an argument of the compiled program."""
-
-
-_NEEDS_VALUES = (
-    NotStatic,
-    jax.errors.ConcretizationTypeError,
-    jax.errors.TracerArrayConversionError,
-    jax.errors.TracerIntegerConversionError,
-    jax.errors.NonConcreteBooleanIndexError,
-)
 
 
 def _is_scalar(x: object) -> bool:
@@ -75,9 +64,6 @@ class _RuleProgram(programs.Program):
             operands = [next(traced) if x is _Traced else x for x in template.operands]
             found, result_structure = _flatten(rule(template.with_operands(operands)))
             constants = {i: x for i, x in enumerate(found) if not isinstance(x, jax.Array)}
-            if any(isinstance(x, numpy.ndarray) for x in constants.values()):
-                raise NotStatic  # each caller would get, and could change, the same one
-            freeze(list(constants.values()))
             ticket = _Ticket(next(tickets))
             results[ticket] = result_structure, constants
             return ticket, [x for i, x in enumerate(found) if i not in constants]
@@ -91,7 +77,7 @@ class _RuleProgram(programs.Program):
         ticket, leaves = jax.eval_shape(jitted, *arrays) if is_abstract else jitted(*arrays)
         structure, constants = self._results[ticket]
         for i in constants:
-            leaves.insert(i, constants[i])
+            leaves.insert(i, _detached(constants[i]))
         return structure.unflatten(leaves)
 
 
@@ -119,12 +105,6 @@ def _are_apart(leaves: list[Any], placed: frozenset[type]) -> bool:
     return len(shardings) > 1 and len({frozenset(s.device_set) for s in shardings}) > 1
 
 
-def _hides_devices(error: ValueError, leaves: list[Any]) -> bool:
-    """Under an eager ``grad`` or ``vmap``, only ``jit`` can see that the devices differ."""
-    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
-    return is_traced and str(error).startswith("Received incompatible devices")
-
-
 def compiled(
     rule: Rule,
     *,
@@ -139,14 +119,15 @@ def compiled(
     the rule works out from those on the host is cached too.
 
     The rule runs directly when an argument cannot be a key (a function), a leaf is no array, or
-    operands are on different devices. So it does when tracing ends in one of JAX's errors about
-    a tracer, or in an error raised from one. Any other error is raised.
+    operands are seen to be on different devices. Any error that it raises is the caller's, so use
+    ``when`` to leave out the calls that need their operands' values.
 
     Args:
       rule: a pure function of a :class:`Call`.
       trace_scalars: trace Python scalars too, so that a new value does not compile again.
         Exponents stay static, as do the integers of a :func:`dispatchable` function.
-      when: says whether to compile. It is asked once for each pytree structure of the operands.
+      when: says whether to compile. It is asked once for each function, set of static arguments
+        and pytree structure of the operands.
       weight: the bytes that a program keeps alive for an operand or a result, by its static data.
       shortcut: is asked first, before any operand is flattened, with the call and a key for its
         function and static arguments. What it returns is the result, unless that is None.
@@ -203,19 +184,10 @@ def compiled(
             programs.keep(key, program)
         are_arrays, is_abstract, placed = _leaf_types(frozenset(map(type, leaves)))
         if program.is_usable and are_arrays and not (placed and _are_apart(leaves, placed)):
-            try:
-                result = program(leaves, is_abstract)
-            except (TypeError, IndexError) as error:
-                if not any(isinstance(e, _NEEDS_VALUES) for e in (error, error.__cause__)):
-                    raise
-                program.is_usable = False
-            except ValueError as error:
-                if not _hides_devices(error, leaves):
-                    raise
-            else:
-                if is_new and weight:
-                    program.weight += weight(result)
-                return result
+            result = program(leaves, is_abstract)
+            if is_new and weight:
+                program.weight += weight(result)
+            return result
         return rule(call)
 
     return run

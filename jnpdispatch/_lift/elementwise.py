@@ -68,6 +68,8 @@ def elementwise(step: Step, operands: Sequence[Any], is_urgent: bool) -> Any:
     shape, given = step.avals[0].shape, operands
     if (like := _support(step, operands)) is not None and any(_is_full(x, shape) for x in operands):
         operands = [sample(x, like) if _is_full(x, shape) else x for x in operands]
+        if step.name in ("div", "rem"):  # the divisor's other elements are left out, and not zero
+            return like.map(lambda *values: primitives.on_elements(step, values), operands[1])
     elif has_sparse(operands):
         found = list(map(as_sparse, operands))
         if any(new is not old for new, old in zip(found, operands, strict=True)):

@@ -202,3 +202,12 @@ def test_partitions_that_differ(f):
         check_lifted(f, M, M)
     M = np.BlockMatrix.partition(np.eye(4), ([1, 3], [2, 2]))
     check_lifted(f, M, M)
+
+
+@pytest.mark.parametrize("kind", ["sparse", "dynamic"])
+def test_a_divisor_that_is_read_only_at_the_entries(kind, never_densify):
+    def f(A):
+        return A / (X[:, None] + X), A / (1 + abs(A)), lax.rem(A, X[:, None] * X)
+
+    check_lifted(f, of_kind(kind), kind=type(of_kind(kind)))
+    check_gradient(f, of_kind(kind))

@@ -144,3 +144,8 @@ def test_cholesky_and_triangular_solves(rng, dtype):
     ):
         expected = jax.scipy.linalg.solve_triangular(np.to_dense(M), np.ravel(b), **options)
         assert_same(np.linalg.solve_triangular(M, b, **options), expected, 1e-4)
+
+
+def test_a_vector_times_a_batch():
+    values = np.arange(48.0).reshape(3, 4, 4)
+    assert_same(np.arange(4.0) @ np.BlockMatrix.partition(values, 3), np.arange(4.0) @ values)

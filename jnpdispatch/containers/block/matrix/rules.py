@@ -317,6 +317,8 @@ def product(call: Call) -> Any:
 def _from_the_left(a: Any, b: BlockMatrix, options: dict[str, Any]) -> Any:
     if isinstance(a, BlockArray) and is_one_vector(a, b.row_sizes) and not _is_rows(a):
         return np.matmul(b.mT, a, **options)
+    if not isinstance(a, BlockArray) and np.ndim(a) == 1:
+        return np.matmul(b.mT, a, **options)
     return _swap(np.matmul(b.mT, _swap(a), **options))
 
 

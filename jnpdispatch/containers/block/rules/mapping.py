@@ -19,6 +19,10 @@ Rule = Callable[[extend.Call], Any]
 # XLA's compile time grows faster than the number of blocks in a program.
 _MOST_IN_ONE_PROGRAM = 256
 _GROUP = 128
+# JAX cannot trace these, or not for all arguments.
+_NEED_VALUES = """argwhere bincount choose compress delete extract flatnonzero insert nonzero
+    ravel_multi_index repeat split array_split hsplit vsplit dsplit trim_zeros unique
+    scipy.special.sph_harm scipy.special.sph_harm_y"""
 
 
 def leading(call: extend.Call) -> BlockArray:
@@ -82,13 +86,35 @@ def ravel(x: Any, order: str = "C") -> Any:
     return np.concatenate(on_one_device(pieces))
 
 
-def _all_dense(call: extend.Call) -> bool:
-    """Whether to compile. Other blocks look at Python scalars, and have their own caches."""
-    return all(
+def _needs_values(call: extend.Call) -> bool:
+    """A user's function may do anything. The integers of an einsum are its subscripts."""
+    return (
+        call.is_foreign
+        or call.name in _NEED_VALUES.split()
+        or (call.name == "where" and len(call.operands) == 1)
+        or (call.name == "einsum" and not isinstance(call.args[0], str))
+    )
+
+
+def _can_compile(call: extend.Call) -> bool:
+    """Blocks that are containers look at Python scalars, and have their own caches."""
+    return not _needs_values(call) and all(
         len(x) <= _MOST_IN_ONE_PROGRAM and not any(map(extend.is_container, x.blocks))
         if isinstance(x, BlockArray)
         else not extend.is_container(x)
         for x in call.operands
+    )
+
+
+@functools.cache
+def _has_one_device() -> bool:
+    return jax.default_backend() == "cpu" and jax.device_count() == 1
+
+
+def _hides_devices(call: extend.Call) -> bool:
+    """Under an eager ``grad`` or ``vmap``, a tracer does not show its block's device."""
+    return not _has_one_device() and any(
+        isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(call.operands)
     )
 
 
@@ -123,11 +149,11 @@ def fused(rule: Rule) -> Rule:
         ungrouped = functools.partial(_ungrouped, leading(call))
         return jax.tree.map(ungrouped, result, is_leaf=extend.is_container)
 
-    compiled = extend.compiled(in_groups, trace_scalars=True, when=_all_dense)
+    compiled = extend.compiled(in_groups, trace_scalars=True, when=_can_compile)
 
     @functools.wraps(rule)
     def run(call: extend.Call) -> Any:
         # A compiled call puts all its results on one device.
-        return rule(call) if "device" in call.kwargs else compiled(call)
+        return rule(call) if "device" in call.kwargs or _hides_devices(call) else compiled(call)
 
     return run
