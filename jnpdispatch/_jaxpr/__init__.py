@@ -15,6 +15,7 @@ from .programs import (
     live_equations,
     opened,
     shapes_of,
+    types_of,
     walk,
     within,
 )
@@ -37,6 +38,7 @@ __all__ = [
     "nested",
     "opened",
     "shapes_of",
+    "types_of",
     "walk",
     "within",
 ]

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxpr_as_fun
@@ -21,8 +21,12 @@ def is_function(x: object) -> bool:
 
 
 def opened(program: Program) -> Jaxpr:
-    jaxpr: Jaxpr = getattr(program, "jaxpr", program)
-    return jaxpr
+    return cast(Jaxpr, getattr(program, "jaxpr", program))
+
+
+def types_of(variables: Sequence[Any]) -> list[Any]:
+    """Their abstract values, which for arrays have a shape and a dtype."""
+    return [x.aval for x in variables]
 
 
 def shapes_of(variables: Sequence[Any]) -> list[tuple[int, ...]]:
@@ -100,7 +104,7 @@ def _empty_program() -> Jaxpr:
 
 def evaluate(equation: Equation, *operands: Any) -> list[Any]:
     """Run one equation on plain operands."""
-    fresh = [Var(x.aval) for x in equation.invars]
+    fresh: list[Any] = [Var(x.aval) for x in equation.invars]
     alone = equation.replace(invars=fresh)
     jaxpr = _empty_program().replace(invars=fresh, outvars=list(alone.outvars), eqns=[alone])
     return list(jaxpr_as_fun(ClosedJaxpr(jaxpr, ()))(*operands))

@@ -4,7 +4,7 @@ import itertools
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from .parameters import is_understood
 from .programs import Equation, Program, is_program, opened, shapes_of
@@ -80,7 +80,7 @@ def nested(
         return None
     shapes = shapes_of(equation.invars)
     if name in _CALLS:
-        program = params.get("jaxpr", params.get("call_jaxpr"))
+        program: Any = params.get("jaxpr", params.get("call_jaxpr"))
         return Called(program, given) if _takes(program, shapes) else None
     if name == "cond":
         fits = all(_takes(branch, shapes[1:]) for branch in params["branches"])

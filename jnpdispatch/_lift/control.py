@@ -65,7 +65,7 @@ def _cond(step: Step, cond: Cond[Any]) -> Any:
         if branches_platforms == [None]:
             return step.call(branches[0], *operands)
     elif is_constant(index):
-        return step.call(branches[known(index).clip(0, len(branches) - 1)], *operands)
+        return step.call(branches[int(known(index).clip(0, len(branches) - 1))], *operands)
     bodies = [functools.partial(step.call, branch, *operands) for branch in branches]
     found = zip(*(forms_of(step, body) for body in bodies), strict=True)
     forms = list(map(common_form, found, step.avals))

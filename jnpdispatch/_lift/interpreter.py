@@ -11,7 +11,7 @@ from jax.extend.source_info_util import SourceInfo
 
 from .. import extend
 from .._errors import origin
-from .._jaxpr import PLAIN_CALLS, Equation, Program, nested, walk, within
+from .._jaxpr import PLAIN_CALLS, Equation, Program, nested, types_of, walk, within
 from ..extend import namespace as np
 from . import control, elementwise, nans, primitives, rules
 from .pending import (
@@ -46,7 +46,7 @@ _EXACT = (
 
 def _is_simple(equation: Equation) -> bool:
     """Whether it can wait, and rounds no differently for being taken out of its ``jit``."""
-    name, dtypes = equation.primitive.name, (x.aval.dtype for x in equation.outvars)
+    name, dtypes = equation.primitive.name, (x.dtype for x in types_of(equation.outvars))
     return name in _CAN_WAIT and (
         name in _EXACT or not any(jnp.issubdtype(dtype, jnp.inexact) for dtype in dtypes)
     )
@@ -84,8 +84,8 @@ class _Replayed(Step):
         ):
             return list(operands)  # bind marks them, if it comes to that
         if self._exact and nans.may_be_lost(self, operands):
-            results = NotImplemented
-        elif any(map(extend.is_container, operands)):
+            return self.bind(*dense(self, operands))
+        if any(map(extend.is_container, operands)):
             with setting(origin, self):
                 results = self._by_rule(operands, may_wait)
         elif may_wait and self._waits(operands):

@@ -27,6 +27,7 @@ Path = tuple[int, ...]  # the ids of an equation and of those that hold it, oute
 Sites = frozenset[Path | None]
 EVERYWHERE: Sites = frozenset({None})
 
+_SITES = ("mul", "div", "rem")
 _COPIES = (*MOVES, "broadcast_in_dim", "convert_element_type", "copy", "stop_gradient", "pvary")
 _KEEP_ZERO = ("mul", "div", "neg", "abs", "sqrt", "square", "integer_pow", "log1p", "tanh", "sin")
 
@@ -148,11 +149,8 @@ class _Search:
         if equation.effects:
             self.in_effects |= _decided(*operands)
         marks = _marks(equation, operands)
-        if (
-            name in ("mul", "div", "rem")
-            and _is_inexact(equation)
-            and equation.outvars[0].aval.ndim
-        ):
+        is_array = _jaxpr.shapes_of(equation.outvars) != [()]
+        if name in _SITES and is_array and _is_inexact(equation):
             marks.add(_Mark(path, name != "mul", _Seen.NAN_FOR_ZERO))
         is_zero = name in _COPIES and operands[0].is_zero
         return [_Value(frozenset(marks), is_zero)] * len(equation.outvars)
@@ -183,7 +181,7 @@ def inside(sites: Sites, equation: Equation) -> Sites:
 
 def may_be_lost(step: Step, operands: Sequence[Any]) -> bool:
     """Whether a container's zero may meet something that would make it NaN."""
-    if step.name not in ("mul", "div", "rem") or not _is_inexact(step.equation):
+    if step.name not in _SITES or not _is_inexact(step.equation):
         return False
     pairs = [operands] if step.name != "mul" else [operands, operands[::-1]]
     return any(_may_be_sparse(x) and not _is_harmless(step, other) for x, other in pairs)

@@ -37,7 +37,7 @@ ELEMENTWISE = frozenset({*_FUNCTIONS, *_NAMELESS.split(), *_SPECIAL})
 
 
 def is_elementwise(step: Step) -> bool:
-    avals = [x.aval for x in (*step.equation.invars, *step.equation.outvars)]
+    avals = [*step.operand_avals, *step.avals]
     return (
         step.name in ELEMENTWISE
         and step.is_understood
@@ -48,7 +48,7 @@ def is_elementwise(step: Step) -> bool:
 def _signature(step: Step) -> tuple[Any, ...]:
     params = {name: x for name, x in step.params.items() if not name.endswith("sharding")}
     params |= dict.fromkeys(step.params.keys() - params.keys())  # those are for the full shape
-    dtypes = tuple(x.aval.dtype for x in step.equation.invars)
+    dtypes = tuple(x.dtype for x in step.operand_avals)
     return step.equation.primitive, tuple(params.items()), dtypes
 
 
@@ -77,7 +77,7 @@ def _as_function(signature: tuple[Any, ...]) -> Callable[..., Any]:
 
 def through_table(step: Step, operands: Sequence[Any]) -> Any:
     """An elementwise step as the function that the containers have rules for."""
-    name, first = step.name, step.equation.invars[0].aval.dtype
+    name, first = step.name, step.operand_avals[0].dtype
     if name == "select_n" and first == bool and len(operands) == 3:
         condition, otherwise, chosen = operands
         return np.where(condition, chosen, otherwise)

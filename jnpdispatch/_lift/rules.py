@@ -88,7 +88,7 @@ def _cumulative(function: Callable[..., Any]) -> Rule:
 def _product(
     step: Step, *factors: Any, dimension_numbers: Any, precision: Any, preferred_element_type: Any
 ) -> Any:
-    dtypes = [x.aval.dtype for x in step.equation.invars]
+    dtypes = [x.dtype for x in step.operand_avals]
     with jax.numpy_dtype_promotion("standard"):
         dtype = jnp.result_type(*dtypes, step.avals[0].dtype)
     a, b = (

@@ -17,7 +17,7 @@ import jax
 from jax.extend.source_info_util import SourceInfo, summarize
 
 from .. import extend
-from .._jaxpr import Equation, Program, evaluate, is_understood, opened
+from .._jaxpr import Equation, Program, evaluate, is_understood, opened, types_of
 
 T = TypeVar("T")
 
@@ -85,7 +85,7 @@ class Step(abc.ABC):
         self.is_understood = is_understood(equation)
         self.name: str = equation.primitive.name
         self.params: dict[str, Any] = equation.params
-        self.avals = [x.aval for x in equation.outvars]
+        self.operand_avals, self.avals = types_of(equation.invars), types_of(equation.outvars)
 
     @abc.abstractmethod
     def apply(self, operands: Sequence[Any], may_wait: bool = True) -> list[Any]:
@@ -101,7 +101,7 @@ class Step(abc.ABC):
 
     def bind(self, *operands: Any) -> list[Any]:
         """The results that JAX gives on plain operands."""
-        wanted = (varying_axes(x.aval) for x in self.equation.invars)
+        wanted = map(varying_axes, self.operand_avals)
         return evaluate(self.equation, *map(varied, operands, wanted))
 
     def follow(self, rule: Rule, operands: Sequence[Any]) -> Any:

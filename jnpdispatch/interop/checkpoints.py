@@ -76,7 +76,7 @@ def restore_old(restore: Callable[[Any], Any], target: Tree) -> Tree:
                 f"restore_old: the checkpoint has nothing for {jax.tree_util.keystr(path)}. If "
                 "jnpdispatch 0.5 or later wrote it, restore it directly."
             )
-    result: Tree = structure.unflatten(restored)
+    result: Tree = jax.tree.unflatten(structure, restored)
     return result
 
 

@@ -137,4 +137,4 @@ def test_all_documented_calls(part):
     functions = documented_functions()[part::2]
     ours, names = check(functions), [f.__name__ for f in functions]
     assert_left_out("not_lifted", ours["untraceable"], names)
-    assert len(ours["dense"]) == (127, 133)[part]  # the manual gives the sum
+    assert len(ours["dense"]) == (125, 133)[part]  # the manual gives the sum

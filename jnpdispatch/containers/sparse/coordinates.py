@@ -13,6 +13,7 @@ Shape = tuple[int, ...]
 
 MOST = 2**31 - 1  # for an int32 index, and so for the lengths and capacity of a DynamicArray
 LONGEST_SUM = 2048  # terms, whose rounding errors in single precision come to at most 6e-5
+SIGN_OF_MANY = 6  # repeats in a sample, where LONGEST_SUM of them in the whole would give 16
 _SAMPLED_ONE_IN = 128
 _GOLDEN = 0.6180339887498949
 
@@ -103,18 +104,22 @@ def every_position(shape: Shape) -> list[Indices]:
     return delinearize(numpy.arange(math.prod(shape)), shape)
 
 
+def sampled_places(size: int) -> Indices:
+    """Places that are evenly spread, but have no period that a pattern could share."""
+    strata = numpy.arange(size // _SAMPLED_ONE_IN)
+    return numpy.asarray((strata + strata * _GOLDEN % 1) * _SAMPLED_ONE_IN, int)
+
+
 def repeats_often(*coords: Indices) -> bool:
     """Whether some position may occur more than ``LONGEST_SUM`` times, judging by a sample.
 
-    Counting would cost as much as a sum over the positions. One that occurs so often is in the
-    sample about 16 times, and 6 are taken as a sign of it.
+    Counting would cost as much as a sum over the positions.
     """
     if coords[0].size <= LONGEST_SUM:
         return False
-    strata = numpy.arange(coords[0].size // _SAMPLED_ONE_IN)
-    chosen = ((strata + strata * _GOLDEN % 1) * _SAMPLED_ONE_IN).astype(int)  # with no period
+    chosen = sampled_places(coords[0].size)
     keys = numpy.zeros(len(chosen), numpy.int64)
     for indices in coords:
         keys = keys * 1_000_003 + indices.reshape(-1)[chosen]
     keys.sort()
-    return bool((keys[5:] == keys[:-5]).any())
+    return bool((keys[SIGN_OF_MANY - 1 :] == keys[: 1 - SIGN_OF_MANY]).any())

@@ -245,7 +245,7 @@ def derived(call: Call) -> Any:
     """``extend.derived``, but for a vector norm of negative order, where it would densify."""
     if not has_negative_order(call) or call.name == "linalg.matrix_norm":
         return extend.derived(call)
-    (x,), order = call.operands, call.options.ord
+    (x,), order = call.operands, float(call.get("ord"))
     if call.name == "linalg.norm" and len(call.options.all_axes(x.ndim)) != 1:
         return extend.derived(call)
     size = np.abs(x.astype(jax.eval_shape(jnp.mean, jax.ShapeDtypeStruct((1,), x.dtype)).dtype))

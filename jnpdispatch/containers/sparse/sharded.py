@@ -145,11 +145,13 @@ def shard(matrix: Any, mesh: Mesh, axis_name: str | None = None) -> ShardedMatri
     stored_values[at], stored_columns[at] = values, columns
     stored_rows[owners, places] = chunk_rows % rows_each
     sharding = NamedSharding(mesh, jax.P(axis))
-    leaves = tuple(
+    leaves: Any = tuple(
         jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
         for x in (stored_values, stored_columns, stored_rows)
     )
-    return ShardedMatrix(tuple(leaves), _Static(matrix.shape, matrix.nnz, stored, mesh, axis))
+    return ShardedMatrix(
+        (leaves[0], leaves[1], leaves[2]), _Static(matrix.shape, matrix.nnz, stored, mesh, axis)
+    )
 
 
 def _gather(x: ShardedMatrix) -> SparseArray:

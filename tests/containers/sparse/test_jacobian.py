@@ -664,6 +664,18 @@ def test_a_nan_in_one_row_stays_out_of_a_long_one(rows):
     assert_same(np.to_dense(jax.jit(jacobian(f))(x))[-1], 2 * x)
 
 
+def test_a_long_row_has_derivatives():
+    def loss(derivative, x, scale):
+        return np.sum(derivative(lambda x: jnp.append(x**3, jnp.sum(scale * x**2)))(x) ** 2)
+
+    x = jnp.linspace(0, 1, 20, dtype="float32")
+    ours, theirs = (jax.grad(functools.partial(loss, d), (0, 1)) for d in (jacobian, jax.jacfwd))
+    assert_same(jax.jit(ours)(x, 2.0), theirs(x, 2.0))
+    assert_same(
+        jax.grad(jax.jit(functools.partial(loss, jacobian)), (0, 1))(x, 2.0), theirs(x, 2.0)
+    )
+
+
 def test_a_long_row_that_is_really_nan():
     found = jax.jit(jacobian(lambda x: jnp.append(x, jnp.sqrt(x).sum())))(jnp.arange(20.0) - 2)
     assert numpy.isnan(found.values[20:22]).all()

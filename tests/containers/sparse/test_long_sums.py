@@ -110,3 +110,14 @@ def test_a_sharded_matrix():
     expected, ones = matrix.astype(float).sum(0), jnp.ones(N, "float32")
     assert_accurate(np.sparse.shard(matrix.T, mesh) @ ones, expected)
     assert_accurate(ones @ np.sparse.shard(matrix, mesh), expected)
+
+
+def test_a_batch_in_which_one_item_has_a_hub():
+    rows = jnp.stack([jnp.arange(N) % 1000, jnp.zeros(N, int)])
+
+    def total(scale, rows):
+        values = jnp.full(N, 0.1, "float32") * scale
+        return np.sparse.DynamicArray.from_coo(values, (rows, rows), (1000, 1000)).sum(0)[0]
+
+    found = jax.jit(jax.vmap(jax.value_and_grad(total), (None, 0)))(jnp.float32(1), rows)
+    assert_accurate(found[0], [N / 10_000, N / 10])

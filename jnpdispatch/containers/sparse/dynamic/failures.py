@@ -34,7 +34,7 @@ def spreading(cls: type[Any], f: Callable[..., T], *operands: Any) -> T:
         is_new = isinstance(x, cls) and not any(
             x._parts[0].count is p.count and x.capacity == p.capacity for p in patterns
         )
-        return x._new(*kernels.marked(*x._parts, has_failed)) if is_new else spoil(x)
+        return x._new(*kernels.marked(x._parts[0], x._parts[1], has_failed)) if is_new else spoil(x)
 
     result: T = jax.tree.map(
         spoil_result, f(*map(spoil, operands)), is_leaf=lambda x: isinstance(x, cls)

@@ -151,7 +151,7 @@ def _gathered(equation: Equation, ndim: int, operand: int, axis: int) -> Axis:
         return by_index[axis] if axis < len(by_index) else None
     if axis in numbers.operand_batching_dims:
         place = numbers.operand_batching_dims.index(axis)
-        return by_index[numbers.start_indices_batching_dims[place]]
+        return by_index[int(numbers.start_indices_batching_dims[place])]
     kept = _without(axis, (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims))
     is_whole = kept is not None and equation.params["slice_sizes"][axis] == shapes[0][axis]
     return int(numbers.offset_dims[kept]) if is_whole else None
@@ -164,5 +164,5 @@ def _scattered(equation: Equation, operand: int, axis: int) -> Axis:
     windows = [i for i in range(len(shapes[0])) if i not in removed]
     for own, of_update in zip(windows, numbers.update_window_dims, strict=True):
         if shapes[0][own] == shapes[2][of_update] and (operand, axis) in ((0, own), (2, of_update)):
-            return own
+            return int(own)
     return None

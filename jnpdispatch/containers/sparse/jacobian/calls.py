@@ -189,6 +189,21 @@ class Call:
         y, push, aux = jax.linearize(run, self.x, has_aux=True)
         return y, push, self._traced.aux(aux)
 
+    def derivative_in_loop(self, is_reverse: bool, step: jax.Array, direction: jax.Array) -> Any:
+        """One derivative, computed from the start, for a loop that seldom runs.
+
+        It is made to depend on the step's number. Else XLA would compute and store the function's
+        intermediate values ahead of the loop, in every call.
+        """
+        operands, x = lax.stop_gradient((self._traced.operands, self.x))
+        x = jnp.where(step < 0, 0, x)
+
+        def f(x: jax.Array) -> Any:
+            return self._run(operands, x)[0]
+
+        found = jax.vjp(f, x)[1](direction)[0] if is_reverse else jax.jvp(f, (x,), (direction,))[1]
+        return lax.stop_gradient(found)
+
     def detect(self) -> Found:
         def forward(operands: Any, x: Any, tangent: Any) -> Any:
             return jax.jvp(lambda x: self._run(operands, x)[0], (x,), (tangent,))[1]

@@ -40,8 +40,8 @@ def _is_repeatable(equation: Equation) -> bool:
 def _index_depends(equation: Equation, operands: Sequence[Value]) -> bool:
     """Whether an index or a condition has a dependence, which no rule allows for."""
     return any(
-        x.depends is not None and not jnp.issubdtype(variable.aval.dtype, numpy.inexact)
-        for x, variable in zip(operands, equation.invars, strict=True)
+        x.depends is not None and not jnp.issubdtype(aval.dtype, numpy.inexact)
+        for x, aval in zip(operands, _jaxpr.types_of(equation.invars), strict=True)
     )
 
 

@@ -179,7 +179,7 @@ class _Chain:
             after = self._constants_after(given, list(map(known, rows)))
             return {i: after[i].get() for i in carry}, carry
 
-        loop, avals = self._loop, [x.aval for x in self._equation.outvars]
+        loop, avals = self._loop, _jaxpr.types_of(self._equation.outvars)
         start = {i: jnp.asarray(x.get(), avals[i].dtype) for i, x in self._counters.items()}
         xs = [x.constant.get() if x.constant and x.constant.is_exact else None for x in loop.xs]
         for x in loop.fixed:  # now, so that none is left holding a tracer
@@ -228,7 +228,7 @@ class _Chain:
                 keeps_effects=False,
             )
 
-        avals, first = [x.aval for x in self._equation.invars], len(self._fixed)
+        avals, first = _jaxpr.types_of(self._equation.invars), len(self._fixed)
         shapes = [x.shape for x in self._fixed] + [(steps, *shape) for shape in self._shapes]
         forms = [
             jax.ShapeDtypeStruct(shape, aval.dtype, weak_type=aval.weak_type)

@@ -65,7 +65,7 @@ def interleaved(sizes: Sequence[int], steps: int) -> Indices:
     """The places of the elements of stacked arrays that lie end to end, step by step."""
     starts = itertools.accumulate(sizes, initial=0)
     parts = [numbered((steps, n // steps)) + at for n, at in zip(sizes, starts, strict=False)]
-    return numpy.concatenate([numbered((steps, 0)), *parts], 1).ravel()
+    return numpy.ravel(numpy.concatenate([numbered((steps, 0)), *parts], 1))
 
 
 def compose(outer: Relation, inner: Relation) -> Relation:

@@ -4,7 +4,6 @@ In ``where(x > 0, sqrt(x), 0)``, forward mode makes a NaN and then drops it. Rev
 cotangent first, and then multiplies that zero by the NaN, which spoils every row that it takes.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +14,7 @@ from jnpdispatch import _jaxpr
 
 from ..coordinates import Indices
 from ..kernels import moves
-from .verify import Linear, while_loop
+from .verify import Linear, LinearInLoop, while_loop
 
 
 class _Term(NamedTuple):
@@ -63,9 +62,7 @@ def _replaced(values: jax.Array, better: jax.Array) -> jax.Array:
 _replaced.defjvps(lambda tangent, *_: tangent, None)
 
 
-def repaired(
-    values: jax.Array, rows: Indices, push: Callable[[jax.Array], jax.Array], x: jax.Array
-) -> jax.Array:
+def repaired(values: jax.Array, rows: Indices, push: LinearInLoop, x: jax.Array) -> jax.Array:
     """Reverse results, with a forward derivative for each column that is still not finite.
 
     The guard does not reach into loops and matrix products. ``values`` and ``rows`` are by colour
@@ -75,8 +72,9 @@ def repaired(
 
     def repair(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         values, is_bad = state
-        is_here = jnp.arange(len(x)) == is_bad.any(0).argmax()
-        found, is_here = push(is_here.astype(x.dtype))[at], is_here[None]
+        column = is_bad.any(0).argmax()
+        is_here = (jnp.arange(len(x)) == column)[None]
+        found = push(column, is_here[0].astype(x.dtype))[at]
         # A row that is not finite in forward mode has nothing to gain from another column.
         return jnp.where(is_bad & is_here, found, values), is_bad & ~is_here & jnp.isfinite(found)
 

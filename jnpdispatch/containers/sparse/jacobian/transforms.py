@@ -70,19 +70,17 @@ def _jacobian(call: Call, given: Any) -> tuple[SparseArray, Any]:
     plan, pull = colour(pattern, "reverse" if is_reverse else "mixed"), None
     if len(plan.long_rows) and not (pull := reverse.guarded_pull(push, x, y)):
         plan = colour(pattern, "forward")
-
-    def main(push: Linear) -> Linear:
-        return reverse.transposed(push, x) if is_reverse else push
-
+    again = functools.partial(call.derivative_in_loop, is_reverse)
     like, colours = (y, plan.rows) if is_reverse else (x, plan.columns)
     probes = verify.probes(like) if is_in_doubt and pattern.nnz < len(x) * len(y) else None
     results = []
     if probes is not None or colours.max(initial=-1) >= 0:
-        found, wanted = _by_colour(main(push), colours, like, size, probes)
+        linear = reverse.transposed(push, x) if is_reverse else push
+        found, wanted = _by_colour(linear, colours, like, size, probes)
         results.append(found.ravel().astype(y.dtype))
     if pull:
         found = _by_colour(pull, plan.rows, y, size)[0].astype(y.dtype)
-        results.append(reverse.repaired(found, plan.long_rows, lax.stop_gradient(push), x).ravel())
+        results.append(reverse.repaired(found, plan.long_rows, again, x).ravel())
     read = functools.partial(moves.take_or, jnp.concatenate(results or [y[:0]]))
     matrix = SparseArray._new(
         pattern, leaves.arrange(Arrangement(pattern, plan.source, None), read)
@@ -90,9 +88,9 @@ def _jacobian(call: Call, given: Any) -> tuple[SparseArray, Any]:
     if probes is not None:
         cause = _ROUNDED if given is None else _TOO_SMALL
         message = f"{call.who}: " + cause.format("column {}" if is_reverse else "row {}")
-        fixed, push, wanted = lax.stop_gradient((matrix, push, wanted))
+        fixed, wanted = lax.stop_gradient((matrix, wanted))
         count = int(max(plan.columns.max(initial=0), plan.rows.max(initial=0))) + 1
-        line = verify.wrong_row(fixed.T if is_reverse else fixed, main(push), probes, wanted, count)
+        line = verify.wrong_row(fixed.T if is_reverse else fixed, again, probes, wanted, count)
         is_right = checks.passes(line, checks.Problem(ValueError, message), can_mark=True)
         matrix = jax.tree.map(lambda leaf: jnp.where(is_right, leaf, jnp.nan), matrix)
     return call.widened(matrix), aux

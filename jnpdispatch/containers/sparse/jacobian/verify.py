@@ -13,6 +13,7 @@ from ..array import SparseArray
 from ..kernels import checks, moves
 
 Linear = Callable[[jax.Array], jax.Array]
+LinearInLoop = Callable[[jax.Array, jax.Array], jax.Array]  # it takes the step's number first
 
 _NOISE_SAMPLES = 32  # rounding errors are often exactly zero, so a few would not show them
 
@@ -36,7 +37,7 @@ def probes(like: jax.Array) -> jax.Array:
 
 
 def wrong_row(
-    matrix: SparseArray, linear: Linear, given: jax.Array, wanted: jax.Array, colours: int
+    matrix: SparseArray, linear: LinearInLoop, given: jax.Array, wanted: jax.Array, colours: int
 ) -> jax.Array:
     """A finding of a row that does not take the probes to what the linear function does.
 
@@ -57,9 +58,9 @@ def wrong_row(
         a, b = (
             jax.random.uniform(jax.random.key(count), (2, width), dtype, -1, 1) / 0.7
         )  # with all bits
-        of_a, of_b, of_sum = jax.vmap(linear)(jnp.stack([a, b, a + b]))
+        of_a, of_b, of_sum = jax.vmap(linear, (None, 0))(count, jnp.stack([a, b, a + b]))
         return count + 1, jnp.maximum(noise, abs(of_a + of_b - of_sum).astype(noise.dtype))
 
-    start = jnp.int32(0), (eps * abs(matrix).sum(1)).astype(misfit.dtype)
+    start = jnp.int32(0), (eps * (abs(matrix) @ jnp.ones(width, dtype))).astype(misfit.dtype)
     _, noise = while_loop(lambda s: (s[0] < _NOISE_SAMPLES) & is_wrong(s[1]).any(), measure, start)
     return checks.finding(is_wrong(noise), jnp.arange(len(misfit), dtype=jnp.int32))

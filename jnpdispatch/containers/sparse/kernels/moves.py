@@ -1,5 +1,6 @@
 """Gathers, scatters and casts, by indices that a plan has already checked."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,16 @@ import numpy
 from jax import lax
 from jax.typing import DTypeLike
 
-from ..coordinates import MOST, Coords, Indices, index_dtype, repeats_often
+from ..coordinates import (
+    LONGEST_SUM,
+    MOST,
+    Coords,
+    Indices,
+    group,
+    index_dtype,
+    linearize,
+    repeats_often,
+)
 from . import host, sums
 
 _UNCHECKED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
@@ -121,16 +131,39 @@ def add_at(target: Any, coords: Coords, values: Any, **hints: Any) -> Any:
     is_long = sums.can_drift(target.dtype, len(values))
     if not len(coords):
         return target + sums.in_double(is_long, lambda x: x.sum(0, dtype=x.dtype), values)
-
-    def add(target: Any, values: Any) -> Any:
-        if host.is_running():
-            numpy.add.at(target, tuple(coords), values)
-            return target
-        at = target.at[tuple(map(as_index, coords, target.shape))]
-        return (at.max if target.dtype == bool else at.add)(values, **_UNCHECKED, **hints)
-
     is_known = all(isinstance(indices, numpy.ndarray) for indices in coords)
-    return sums.in_double(is_long and is_known and repeats_often(*coords), add, target, values)
+    is_long = is_long and is_known and repeats_often(*coords)
+    if host.is_running():
+        return sums.in_double(is_long, functools.partial(_add_on_host, coords), target, values)
+    if is_long:
+        return _add_in_pieces(target, coords, values)
+    return _scatter(target, coords, values, **hints)
+
+
+def _add_on_host(coords: Coords, target: Indices, values: Indices) -> Indices:
+    numpy.add.at(target, tuple(coords), values)
+    return target
+
+
+def _scatter(target: Any, coords: Coords, values: Any, **hints: Any) -> Any:
+    at = target.at[tuple(map(as_index, coords, target.shape))]
+    return (at.max if target.dtype == bool else at.add)(values, **_UNCHECKED, **hints)
+
+
+def _add_in_pieces(target: Any, coords: Coords, values: Any) -> Any:
+    """Long sums go through pieces of their terms. Doubling all the terms' precision is slower."""
+    order, firsts, _ = group(linearize(coords, target.shape[: len(coords)], len(values)))
+    counts = numpy.diff(firsts, append=len(order))
+    is_long = (counts > LONGEST_SUM).repeat(counts)
+    if not is_long.any():
+        return _scatter(target, coords, values)
+    short, long = numpy.sort(order[~is_long]), order[is_long]
+    starts_piece = (numpy.arange(len(order)) - firsts.repeat(counts))[is_long] % LONGEST_SUM == 0
+    pieces = jnp.zeros_like(values, shape=(starts_piece.sum(), *values.shape[1:]))
+    pieces = _scatter(pieces, [starts_piece.cumsum() - 1], take(values, long))
+    if len(short):
+        target = _scatter(target, [c[short] for c in coords], take(values, short))
+    return add_at(target, [c[long[starts_piece]] for c in coords], pieces)
 
 
 def is_nonzero(values: Any) -> Any:

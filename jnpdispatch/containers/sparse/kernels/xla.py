@@ -224,7 +224,7 @@ def matrix(pattern: Pattern, output: int, first: jax.Array, second: jax.Array) -
     )
 
 
-def _segment_sum(terms: jax.Array, at: jax.Array, length: int) -> Any:
+def _segment_sum(terms: jax.Array, at: jax.Array, length: int, is_long: bool) -> Any:
     """JAX's, with explicitly sharded columns left as they are."""
 
     def add_up(terms: jax.Array) -> jax.Array:
@@ -236,7 +236,7 @@ def _segment_sum(terms: jax.Array, at: jax.Array, length: int) -> Any:
             terms, mode="drop", wrap_negative_indices=False, out_sharding=sharding
         )
 
-    return sums.in_double(sums.can_drift(terms.dtype, len(at)), add_up, terms)
+    return sums.in_double(is_long, add_up, terms)
 
 
 def shard(
@@ -254,9 +254,13 @@ def shard(
         return jnp.concatenate(
             [_dot_rows(at(first, columns[j], j), at(second, rows, j)) for j in steps]
         )
-    values = jnp.where(real, first.reshape(columns.shape), 0)
-    if output == Y:
-        partial = _total(_column(values[j], second) * at(second, columns[j], j) for j in steps)
-        return _segment_sum(partial, rows, height)
-    products = jnp.concatenate([_column(values[j], second) * at(second, rows, j) for j in steps])
-    return _segment_sum(products, columns.ravel(), width)
+    targets, length = (rows, height) if output == Y else (columns.ravel(), width)
+
+    def add_up(is_long: bool) -> Any:
+        values = jnp.where(real, first.reshape(columns.shape), 0)
+        indices = columns if output == Y else [rows] * len(columns)
+        terms = [_column(values[j], second) * at(second, indices[j], j) for j in steps]
+        joined = _total(terms) if output == Y else jnp.concatenate(terms)
+        return _segment_sum(joined, targets, length, is_long)
+
+    return sums.by_traced_places(targets, length, add_up, first.dtype)

@@ -37,8 +37,13 @@ def add_at(target: Any, at: Any, values: Any) -> Any:
 
 def total_by(values: Any, at: Any, length: int) -> Any:
     """The sums of the values by their places, of which any number may coincide."""
-    is_long = sums.can_drift(values.dtype, len(values))
-    return sums.in_double(is_long, lambda x: add_at(jnp.zeros_like(x, shape=length), at, x), values)
+
+    def add_up(is_long: bool) -> Any:
+        return sums.in_double(
+            is_long, lambda x: add_at(jnp.zeros_like(x, shape=length), at, x), values
+        )
+
+    return sums.by_traced_places(at, length, add_up, values.dtype)
 
 
 def used_rows(listing: Listing, fill: int) -> Any:
