@@ -63,6 +63,22 @@ def measure(f, makers, rng):
     return setting_up, report(f"{f.__name__}: Jacobian", race(contenders, wait=True))
 
 
+def measure_safeguards(rng):
+    """What it costs to check a given pattern, and to take a full row in reverse mode."""
+
+    def constrained(u):
+        return jnp.append(diffusion(u), jnp.sum(u**2))
+
+    u = jnp.asarray(rng.random(SIDE**2, "float32"))
+    pattern = np.sparse.jacobian_pattern(diffusion, u)
+    plain = jitted(np.sparse.jacobian(diffusion), u)
+    for label, derivative in {
+        "with pattern=": np.sparse.jacobian(diffusion, pattern=pattern),
+        "with a full row": np.sparse.jacobian(constrained),
+    }.items():
+        report(label, race({"ours": jitted(derivative, u), "plain": plain}, wait=True))
+
+
 def run():
     makers = {"ours": lambda f, u: np.sparse.jacobian(f)}
     if peer := asdex_jacobian():
@@ -72,6 +88,7 @@ def run():
         setting_up, ratios = zip(
             *(measure(f, makers, rng) for f in (bratu, diffusion)), strict=True
         )
+    measure_safeguards(rng)
     summarize("Jacobian of a stencil", ratios, "one derivative", 10)
     summarize("Jacobian of a stencil", ratios, "asdex")
     summarize("set-up of a Jacobian", setting_up, "asdex", 0.5)

@@ -14,6 +14,8 @@ from ..containers.sparse.construct import zeros
 from ..containers.sparse.coordinates import join
 from ..containers.sparse.dynamic.array import DynamicArray, is_any_sparse, is_dynamic
 from ..containers.sparse.dynamic.entrywise import filled
+from ..containers.sparse.kernels import moves
+from ..containers.sparse.kernels.products import read_at
 from ..containers.sparse.sampling import extract
 from ..extend import namespace as np
 from . import primitives
@@ -59,7 +61,18 @@ def _elements(reader: Step, x: Any, coords: Sequence[Any], like: Any) -> Any:
         if step.name == "dot_general":
             return _only_used(_of_product(x, at), like)
     (x,) = densified(reader, [force(x)])
-    return _only_used(jnp.asarray(x).at[*at].get(mode="clip") if shape else x, like)
+    return _only_used(_read(jnp.asarray(x), at) if shape else x, like)
+
+
+def _read(x: jax.Array, at: Sequence[Any]) -> Any:
+    """``x[at]``, with an accurate derivative where a row or a column is read very often."""
+    if len(at) > 1 and x.size > 1 and x.size in x.shape:
+        x, at = x.ravel(), [at[x.shape.index(x.size)]]
+    if len(at) != 1 or at[0].ndim != 1 or not x.size:
+        return x.at[*at].get(mode="clip")
+    if isinstance(at[0], numpy.ndarray):
+        return moves.pick(x, at)
+    return read_at(x, at[0]) if x.ndim == 1 else x.at[*at].get(mode="clip")
 
 
 def _only_used(elements: Any, like: Any) -> Any:
@@ -82,7 +95,7 @@ def _of_product(x: Pending, at: Sequence[Any]) -> Any:
     """The elements of a product of two matrices."""
     (inner, _), precision = x.step.params["dimension_numbers"], x.step.params["precision"]
     rows, columns = (
-        jnp.moveaxis(force(factor), axis, -1).at[index].get(mode="clip")
+        _read(jnp.moveaxis(force(factor), axis, -1), [index])
         for factor, (axis,), index in zip(x.operands, inner, at, strict=True)
     )
     return jnp.einsum(

@@ -121,3 +121,32 @@ def test_a_batch_in_which_one_item_has_a_hub():
 
     found = jax.jit(jax.vmap(jax.value_and_grad(total), (None, 0)))(jnp.float32(1), rows)
     assert_accurate(found[0], [N / 10_000, N / 10])
+
+
+@pytest.mark.parametrize("make", TYPES)
+@pytest.mark.parametrize(
+    "scaled",
+    [
+        lambda A, x: A * x,
+        lambda A, x: A.T / (1 / x[:, None]),
+        lambda A, x: np.einsum("ij,j->ij", A, x),
+        np.lift(lambda A, x: A * (x + jnp.zeros(N, x.dtype)[:, None].at[0].set(0))),
+    ],
+)
+def test_the_gradient_of_a_broadcast_factor(make, scaled):
+    matrix = hub()
+    gradient = jax.grad(lambda A, x: scaled(A, x).sum(), 1)
+    found = jax.jit(gradient)(make(matrix), jnp.ones(matrix.shape[1], "float32"))
+    assert_accurate(found, matrix.astype(float).sum(0))
+
+
+def test_second_derivatives_in_reverse_mode():
+    rows = jnp.zeros(N, int)
+
+    def squared(t, rows):
+        values = jnp.full(N, 0.1 / N, "float32") * t
+        fixed = np.sparse.from_coo(values, (numpy.zeros(N, int),) * 2, (1, 1))
+        traced = np.sparse.DynamicArray.from_coo(values, (rows, rows), (1, 1))
+        return (fixed.sum() + traced.sum()) ** 2
+
+    assert_accurate(jax.jit(jax.grad(jax.grad(squared)))(jnp.float32(1), rows), 0.08)

@@ -14,6 +14,7 @@ from jnpdispatch.extend import Call
 from .. import reducers
 from ..coordinates import Shape
 from ..kernels import listings, segments, xla_listed
+from ..kernels.products import total_by
 from ..kernels.xla_listed import add_at, get, places
 from . import products
 from . import slots as kernels
@@ -82,7 +83,7 @@ class Numbered(reducers.Grouped):
 
     def _sums(self, values: Any) -> Any:
         if (lines := self._lines(values)) is None:
-            return xla_listed.total_by(values, self.ids, self.count)
+            return total_by(values, self.ids, self.count)
         one = jnp.ones((1, 1), values.dtype)
         return products.multiply(lines, values.reshape(self.leaf), one).ravel()
 

@@ -19,6 +19,7 @@ from jnpdispatch.extend import accumulator
 from ..coordinates import MOST, Shape
 from ..kernels import checks, listings, xla_listed
 from ..kernels.moves import mapped
+from ..kernels.products import read_at, total_by
 from ..kernels.xla_listed import places
 
 LARGER = "Pass a larger capacity."
@@ -107,7 +108,7 @@ def collect(values: Any, targets: Any, length: int, may_repeat: bool = False) ->
     def one(values: Any, targets: Any) -> Any:
         terms = values[0].astype(accumulator(values.dtype))
         if may_repeat:
-            total = xla_listed.total_by(terms, targets[0], length)
+            total = total_by(terms, targets[0], length)
         else:
             total = xla_listed.add_at(jnp.zeros_like(terms, shape=length), targets[0], terms)
         return total[None].astype(values.dtype)
@@ -193,6 +194,8 @@ def sample(slots: Slots, dense: Any) -> jax.Array:
         if not dense.size:
             return jnp.zeros_like(dense, shape=rows.shape)
         at = tuple(c if n != 1 else 0 for c, n in zip((rows, columns), dense.shape, strict=True))
+        if dense.size > 1 and 1 in dense.shape:  # an element may be read very often
+            return read_at(dense.ravel(), (rows if dense.shape[1] == 1 else columns)[0])[None]
         found = dense.at[at].get(mode="clip", wrap_negative_indices=False)
         return jnp.broadcast_to(found, rows.shape)
 

@@ -73,10 +73,11 @@ def repaired(values: jax.Array, rows: Indices, push: LinearInLoop, x: jax.Array)
     def repair(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         values, is_bad = state
         column = is_bad.any(0).argmax()
-        is_here = (jnp.arange(len(x)) == column)[None]
-        found = push(column, is_here[0].astype(x.dtype))[at]
+        is_here, here = jnp.arange(len(x)) == column, at[:, column, None]
+        found = push(column, is_here.astype(x.dtype))[here]
         # A row that is not finite in forward mode has nothing to gain from another column.
-        return jnp.where(is_bad & is_here, found, values), is_bad & ~is_here & jnp.isfinite(found)
+        is_settled = is_here[None] | ((at == here) & ~jnp.isfinite(found))
+        return jnp.where(is_bad & is_here[None], found, values), is_bad & ~is_settled
 
     start = lax.stop_gradient(values), ~jnp.isfinite(values) & (at >= 0)
     return _replaced(values, while_loop(lambda state: state[1].any(), repair, start)[0])

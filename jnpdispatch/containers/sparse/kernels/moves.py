@@ -15,6 +15,7 @@ from ..coordinates import (
     MOST,
     Coords,
     Indices,
+    Shape,
     group,
     index_dtype,
     linearize,
@@ -88,6 +89,10 @@ def take(x: Any, indices: Any, axis: int = 0) -> Any:
     return jnp.asarray(x).at[index].get(**_UNCHECKED)
 
 
+def _are_known(coords: Coords) -> bool:
+    return all(isinstance(indices, numpy.ndarray) for indices in coords)
+
+
 def take_or(x: Any, indices: Indices, fill: Any = 0, axis: int = 0) -> Any:
     """As ``take``, with ``fill`` where an index is -1."""
     if indices.min(initial=0) >= 0:
@@ -106,7 +111,22 @@ def pick(x: Any, coords: Coords) -> Any:
         return host.xp().zeros((len(coords[0]), *x.shape[len(coords) :]), x.dtype)
     if host.is_running():
         return x[tuple(coords)]
+    if sums.can_drift(x.dtype, len(coords[0])) and _are_known(coords) and repeats_often(*coords):
+        # The derivative adds up all the reads of an element, so they go through pieces.
+        order, starts_piece, is_long = _pieces(coords, x.shape)
+        if is_long.any():
+            piece_of = numpy.empty_like(order)
+            piece_of[order] = starts_piece.cumsum() - 1
+            return take(pick(x, [c[order[starts_piece]] for c in coords]), piece_of)
     return jnp.asarray(x).at[tuple(map(as_index, coords, x.shape))].get(**_UNCHECKED)
+
+
+def _pieces(coords: Coords, shape: Shape) -> tuple[Indices, Indices, Indices]:
+    """The order that sorts positions. In it, which start a piece, and which repeat often."""
+    order, firsts, _ = group(linearize(coords, shape[: len(coords)], len(coords[0])))
+    counts = numpy.diff(firsts, append=len(order))
+    starts_piece = (numpy.arange(len(order)) - firsts.repeat(counts)) % LONGEST_SUM == 0
+    return order, starts_piece, (counts > LONGEST_SUM).repeat(counts)
 
 
 def sample(dense: Any, coords: Coords, count: int, batch_rank: int = 0) -> Any:
@@ -129,10 +149,10 @@ def add_at(target: Any, coords: Coords, values: Any, **hints: Any) -> Any:
     if not values.size:
         return target
     is_long = sums.can_drift(target.dtype, len(values))
-    if not len(coords):
+    if not len(coords):  # XLA adds pairwise, but NumPy does so only along the last axis
+        is_long &= host.is_running()
         return target + sums.in_double(is_long, lambda x: x.sum(0, dtype=x.dtype), values)
-    is_known = all(isinstance(indices, numpy.ndarray) for indices in coords)
-    is_long = is_long and is_known and repeats_often(*coords)
+    is_long = is_long and _are_known(coords) and repeats_often(*coords)
     if host.is_running():
         return sums.in_double(is_long, functools.partial(_add_on_host, coords), target, values)
     if is_long:
@@ -152,13 +172,11 @@ def _scatter(target: Any, coords: Coords, values: Any, **hints: Any) -> Any:
 
 def _add_in_pieces(target: Any, coords: Coords, values: Any) -> Any:
     """Long sums go through pieces of their terms. Doubling all the terms' precision is slower."""
-    order, firsts, _ = group(linearize(coords, target.shape[: len(coords)], len(values)))
-    counts = numpy.diff(firsts, append=len(order))
-    is_long = (counts > LONGEST_SUM).repeat(counts)
+    order, starts_piece, is_long = _pieces(coords, target.shape)
     if not is_long.any():
         return _scatter(target, coords, values)
     short, long = numpy.sort(order[~is_long]), order[is_long]
-    starts_piece = (numpy.arange(len(order)) - firsts.repeat(counts))[is_long] % LONGEST_SUM == 0
+    starts_piece = starts_piece[is_long]
     pieces = jnp.zeros_like(values, shape=(starts_piece.sum(), *values.shape[1:]))
     pieces = _scatter(pieces, [starts_piece.cumsum() - 1], take(values, long))
     if len(short):

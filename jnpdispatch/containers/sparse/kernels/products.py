@@ -5,6 +5,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy
 
 from jnpdispatch.extend import accumulator
@@ -12,7 +14,7 @@ from jnpdispatch.extend import accumulator
 from ..coordinates import Indices, Shape, locate
 from ..pattern import Pattern
 from ..plan import matrices
-from . import forms, host, leaves, native, sums
+from . import forms, host, leaves, native, sums, xla_listed
 from .moves import mapped, take
 from .primitives import contract
 
@@ -51,6 +53,35 @@ def multiply_listed(
     """The same for traced indices, in a program. They and the values have one row."""
     form, output = forms.Listed(shape, values.shape[1]), forms.X if transposed else forms.Y
     return contract(form, output, values[..., None], x[None], *listing)[0]
+
+
+def _by_place(output: int, given: jax.Array, at: jax.Array, length: int) -> jax.Array:
+    """A product with a matrix of one column, whose entries are ones in the rows ``at``."""
+    if jnp.iscomplexobj(given):  # a complex product with one would turn inf into NaN
+        return jax.lax.complex(
+            *(_by_place(output, x, at, length) for x in (given.real, given.imag))
+        )
+    at, one = at.astype(jnp.int32)[None], jnp.ones((1, 1, 1), given.dtype)
+    listing = at, jnp.zeros_like(at), jnp.full((1, 1), at.shape[1], jnp.int32)
+    operands = (given[None, :, None], one)[:: 1 if output == forms.Y else -1]
+    form = forms.Listed((length, 1), at.shape[1])
+    found: jax.Array = contract(form, output, operands[0], operands[1], *listing)[0, :, 0]
+    return found
+
+
+def total_by(values: jax.Array, at: jax.Array, length: int) -> Any:
+    """The sums of a vector's elements by traced places, of which any number may coincide."""
+    if length and sums.can_drift(values.dtype, len(at)):
+        return _by_place(forms.Y, values, at, length)
+    return xla_listed.add_at(jnp.zeros_like(values, shape=length), at, values)
+
+
+def read_at(vector: jax.Array, at: jax.Array) -> Any:
+    """Its elements at traced places, which are clipped. The derivative is :func:`total_by`."""
+    at = jnp.clip(at, 0, len(vector) - 1)
+    if sums.can_drift(vector.dtype, len(at)):
+        return _by_place(forms.VALUES, vector, at, len(vector))
+    return vector.at[at].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def sampled(pattern: Pattern, y: Any, x: Any) -> Any:

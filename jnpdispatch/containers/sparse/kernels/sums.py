@@ -23,7 +23,10 @@ def can_drift(dtype: Any, terms: Any) -> bool:
 
 
 def in_double(is_long: bool, add_up: Callable[..., Any], *operands: Any) -> Any:
-    """``add_up(*operands)``, in double precision if ``is_long``, with or without x64."""
+    """``add_up(*operands)``, in double precision if ``is_long``, with or without x64.
+
+    It is for the host and for the inside of a primitive: with x64 off, JAX cannot transpose it.
+    """
     dtype = operands[0].dtype
     if not is_long or dtype not in _DOUBLE:
         return add_up(*operands)

@@ -35,17 +35,6 @@ def add_at(target: Any, at: Any, values: Any) -> Any:
     return update(values, mode="drop", wrap_negative_indices=False)
 
 
-def total_by(values: Any, at: Any, length: int) -> Any:
-    """The sums of the values by their places, of which any number may coincide."""
-
-    def add_up(is_long: bool) -> Any:
-        return sums.in_double(
-            is_long, lambda x: add_at(jnp.zeros_like(x, shape=length), at, x), values
-        )
-
-    return sums.by_traced_places(at, length, add_up, values.dtype)
-
-
 def used_rows(listing: Listing, fill: int) -> Any:
     rows, _, count = listing
     return jnp.where(places(len(rows)) < count, rows, fill)
