@@ -150,3 +150,21 @@ def test_second_derivatives_in_reverse_mode():
         return (fixed.sum() + traced.sum()) ** 2
 
     assert_accurate(jax.jit(jax.grad(jax.grad(squared)))(jnp.float32(1), rows), 0.08)
+
+
+def test_derivatives_on_an_explicit_mesh():
+    A, n = np.sparse.DynamicArray(hub()[:6000]), 6000
+    mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,))
+
+    def slope(t, A, x):
+        return jax.grad(lambda t: ((A.T @ (t * x))[7] ** 2).sum())(t)
+
+    def of_each(t, A, x):
+        return jax.vmap(slope, (None, 0, None))(t, A, x).sum()
+
+    x, batch = jnp.ones((n, 2), "float32"), np.sparse.batch([A, A])
+    with jax.set_mesh(mesh):
+        columns = jax.device_put(x, jax.P(None, "x"))
+        assert_accurate(jax.jit(jax.grad(slope))(jnp.float32(1), A, columns), 4 * 600**2)
+        items = jax.device_put(batch, jax.P("x"))
+        assert_accurate(jax.jit(jax.grad(of_each))(jnp.float32(1), items, x), 8 * 600**2)

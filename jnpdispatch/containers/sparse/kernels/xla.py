@@ -227,7 +227,7 @@ def matrix(pattern: Pattern, output: int, first: jax.Array, second: jax.Array) -
 def _segment_sum(terms: jax.Array, at: jax.Array, length: int, is_long: bool) -> Any:
     """JAX's, with explicitly sharded columns left as they are."""
 
-    def add_up(terms: jax.Array) -> jax.Array:
+    def add_up(terms: jax.Array, at: jax.Array) -> jax.Array:
         if not binding.is_explicitly_sharded([terms]):
             return jax.ops.segment_sum(terms, at, length)
         sharding = jax.typeof(terms).sharding
@@ -236,7 +236,10 @@ def _segment_sum(terms: jax.Array, at: jax.Array, length: int, is_long: bool) ->
             terms, mode="drop", wrap_negative_indices=False, out_sharding=sharding
         )
 
-    return sums.in_double(is_long, add_up, terms)
+    # On an explicit mesh JAX differentiates this kernel, and cannot do so in double precision.
+    accurate = jax.custom_jvp(lambda x, at: sums.in_double(True, lambda x: add_up(x, at), x))
+    accurate.defjvps(lambda tangent, _, __, at: add_up(tangent, at), None)
+    return (accurate if is_long else add_up)(terms, at)
 
 
 def shard(
