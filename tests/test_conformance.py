@@ -39,7 +39,8 @@ def sweep(name, functions, checks):
     report = check_container(make, oracle, checks=checks, functions=functions, skip=skip)
     report.assert_ok()
     tried = set(functions) - set(skip)
-    assert_left_out("refused", report.refused, tried, name)
+    is_traced = name == "dynamic" and "jit" in checks
+    assert_left_out("refused", report.refused, tried, "dynamic, traced" if is_traced else name)
     assert_left_out("untested", report.untested, tried, name)
 
 
