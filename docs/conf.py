@@ -24,6 +24,7 @@ TYPES = [
     np.sparse.DynamicArray,
     np.ArrayView,
     np.LazyArray,
+    np.LinearMap,
 ]
 
 

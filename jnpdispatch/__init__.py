@@ -1,7 +1,7 @@
 """All of ``jax.numpy``, for block arrays, sparse arrays, views and your own types."""
 
 # The mirror shadows sum, bool, max and more here, so this module holds no logic.
-from . import extend, fft, lazy, lib, linalg, sparse
+from . import _solvers, extend, fft, lazy, lib, linalg, sparse  # noqa: F401  (registers rules)
 from ._about import show_config
 from ._dispatch.densify import to_dense
 from ._dispatch.function import explain
@@ -10,6 +10,7 @@ from ._lift import lift
 from ._namespace.package import finish as _finish
 from ._options import get_options, options, set_options
 from .containers.block import BlockArray, BlockMatrix, blockarray
+from .containers.linear import LinearMap
 from .containers.sparse import SparseArray
 from .containers.view import ArrayView, LazyArray
 
@@ -24,6 +25,7 @@ __all__ = [
     "DispatchError",
     "FileFormatError",
     "LazyArray",
+    "LinearMap",
     "SparseArray",
     "blockarray",
     "explain",

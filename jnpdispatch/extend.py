@@ -46,8 +46,8 @@ from ._derived.pytrees import pytree
 from ._dispatch.call import Call
 from ._dispatch.call_options import Options
 from ._dispatch.compiled import compiled
-from ._dispatch.densify import convert
 from ._dispatch.function import function_behind
+from ._dispatch.policy import check_policy, convert, to_coo
 from ._dispatch.programs import run_compiled
 from ._dispatch.register import ANY, claim, container, refuse, rule
 from ._dispatch.table import Dense, is_container, scope
@@ -176,6 +176,7 @@ __all__ = [
     "as_einsum",
     "batch_shape",
     "check_fits",
+    "check_policy",
     "checked_shape",
     "checked_update",
     "claim",
@@ -207,5 +208,6 @@ __all__ = [
     "serializable",
     "show_values",
     "support_matrix",
+    "to_coo",
     "update_at",
 ]

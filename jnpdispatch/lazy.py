@@ -1,5 +1,6 @@
-"""Constants that are formulas: they take no memory at any size."""
+"""Matrices that are not stored: constants that are formulas, and maps known by their products."""
 
+from .containers.linear import aslinear
 from .containers.view.constants import arange, delta, eye, full, ones, tri, zeros
 
-__all__ = ["arange", "delta", "eye", "full", "ones", "tri", "zeros"]
+__all__ = ["arange", "aslinear", "delta", "eye", "full", "ones", "tri", "zeros"]

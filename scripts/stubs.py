@@ -35,6 +35,7 @@ OWN_NAMES = {
     "jnpdispatch._about": "show_config",
     "jnpdispatch._options": "get_options options set_options",
     "jnpdispatch.containers.block": "BlockArray BlockMatrix blockarray",
+    "jnpdispatch.containers.linear": "LinearMap",
     "jnpdispatch.containers.sparse": "SparseArray",
     "jnpdispatch.containers.view": "ArrayView LazyArray",
     "jax.numpy": "__array_api_version__ __array_namespace_info__",

@@ -25,4 +25,5 @@ def pinned(sweep, variant=None):
 
 def assert_left_out(sweep, left_out, tried, variant=None):
     """Of those that were tried, exactly the pinned ones were left out."""
-    assert set(left_out) == pinned(sweep, variant) & set(tried)
+    found, expected = set(left_out), pinned(sweep, variant) & set(tried)
+    assert found == expected, f"{sweep}: new {found - expected}, no longer {expected - found}"

@@ -86,7 +86,7 @@ def views_of(base):
 
 @pytest.mark.parametrize("name", views_of(numpy.arange(1000)))
 def test_a_stored_view_holds_only_what_it_can_reach(name):
-    view = views_of(np.arange(1.0, 1001))[name]
+    view = views_of(np.arange(1, 1001, dtype="float32"))[name]
     shown = numpy.unique(np.to_dense(view))
     np.save(stream := io.BytesIO(), np.blockarray([view]))
     for data, load in (stream.getvalue(), np.load), (pickle.dumps([view]), pickle.load):

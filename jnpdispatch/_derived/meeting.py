@@ -29,7 +29,7 @@ def compatible(func: Callable[..., Any], values: Iterable[Any]) -> list[Any]:
             return target.from_coo(*entries)
         if kind.materialize is None:
             return x  # the call then says what is missing
-        check_policy(call_on(function, given), x, kind.layer)
+        check_policy(call_on(function, given), given, x)
         return kind.materialize(x)
 
     return [converted(x) if any(x is y for y in others) else x for x in given]

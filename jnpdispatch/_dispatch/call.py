@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,20 +10,13 @@ import numpy
 from jax.typing import DTypeLike
 
 from .._catalog import Family, Role, Trait
-from .._errors import DensifyError, DispatchError, with_origin
-from .._options import get_options
-from . import densify, table
+from .._errors import DispatchError, with_origin
+from . import densify, policy, table
 from .abstract import SIZE_BLIND, for_any_size
 from .call_options import Options
 from .definition import Definition
 from .keys import NotStatic, freeze
 from .parameters import Slot, read, substitute
-
-
-def _bytes(x: object) -> int:
-    if isinstance(x, jax.Array | numpy.ndarray | jax.ShapeDtypeStruct):
-        return int(math.prod(x.shape) * x.dtype.itemsize)
-    return 0
 
 
 def _is_plain_array(x: Any) -> bool:
@@ -209,15 +201,7 @@ class Call:
 
     def check_dense(self, shape: tuple[int, ...], dtype: DTypeLike) -> None:
         """Raise ``DensifyError`` if a dense array like this would pass the densify limit."""
-        dense = jax.ShapeDtypeStruct(shape, dtype)
-        size, limit = _bytes(dense), get_options()["densify_limit"]
-        if size > limit and all(size > _bytes(leaf) for leaf in jax.tree.leaves(self.operands)):
-            raise self.error(
-                f"this needs a dense array of shape {dense.shape} ({size:,} bytes), and "
-                f"densify_limit is {limit:,}. Call np.to_dense if you mean it, or raise the limit "
-                "with np.options(densify_limit=...).",
-                DensifyError,
-            )
+        policy.check_limit(self, self.operands, jax.ShapeDtypeStruct(shape, dtype))
 
     def error(self, reason: str, kind: type[Exception] = DispatchError) -> Exception:
         """An exception to raise, whose message names the function and the operands' types."""

@@ -1,4 +1,4 @@
-"""Turning a container into a dense array or another type, and describing its dense form."""
+"""Turning a container into a dense array, and describing its dense form."""
 
 from typing import Any
 
@@ -22,24 +22,6 @@ def to_dense(x: Any) -> jax.Array:
             )
         x = kind.to_dense(x)
     return x if isinstance(x, jax.Array) else jnp.asarray(x)
-
-
-def convert(x: Any, cls: type) -> Any:
-    """Convert a container towards another type, as step 5 of dispatch does, but explicitly.
-
-    The result is a ``cls`` if ``to_coo`` and ``from_coo`` lead to one, and else a dense array.
-    """
-    target = table.kind_of(cls)
-    while (kind := table.kind_of(type(x))) is not None and not isinstance(x, cls):
-        if (
-            kind.to_coo
-            and target
-            and target.from_coo
-            and (coo := kind.to_coo(x)) is not NotImplemented
-        ):
-            return target.from_coo(*coo)
-        x = (kind.materialize or to_dense)(x)
-    return x
 
 
 def _knows_its_shape(x: object) -> bool:

@@ -112,7 +112,7 @@ class Function(Definition):
         plan = table.current.plans.get(key) or self._new_plan(key, args, kwargs)
         if plan is None:
             return self.original(*args, **kwargs)
-        for handler, owner, _ in plan[1]:
+        for handler, owner, _, _ in plan[1]:
             result = handler(Call(self, args, kwargs, plan[0], owner))
             if result is not NotImplemented:
                 break
@@ -187,6 +187,11 @@ def function_behind(public: Any) -> Function | None:
     return found if isinstance(found, Function) and found.public is public else None
 
 
+def _reason(step: resolve.Step, call: Call) -> str:
+    method = step.explain(call) if step.explain else None
+    return f"{step.reason}: {method}" if method else step.reason
+
+
 def explain(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
     """Say which handler ``func(*args, **kwargs)`` takes and why, without running it.
 
@@ -202,7 +207,7 @@ def explain(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
             f"np.explain takes a function of jnpdispatch, such as np.sum or np.lift(f), "
             f"not {func!r}."
         )
-    reasons = []
+    reasons, call = [], Call(function, args, kwargs, function.parameters.slots(args, kwargs))
     if claim := function.claimant(args, kwargs):
         reasons.append(
             f"{resolve.handler_name(claim.handler)}, which claims this {claim.parameter}"
@@ -211,8 +216,7 @@ def explain(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
         if table.holds_container((*args, *kwargs.values())):
             plan = function.plan(table.current, args, kwargs)
             assert plan is not None
-            reasons += [step.reason for step in plan.steps]
+            reasons += [_reason(step, call) for step in plan.steps]
         else:
             reasons.append("no container among the arguments: call the jax function")
-    call = Call(function, args, kwargs, function.parameters.slots(args, kwargs))
     return "\n".join([repr(call), *(f"  {i}. {reason}" for i, reason in enumerate(reasons, 1))])

@@ -2,36 +2,87 @@
 
 import contextvars
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from .._errors import DensifyError, DensifyWarning, warn_at_caller, with_origin
+import jax
+import numpy
+
+from .._errors import DensifyError, DensifyWarning, DispatchError, warn_at_caller, with_origin
 from .._options import get_options
 from . import table
-from .call import Call
-from .densify import describe
+from .densify import describe, to_dense
 
 # If set, it is told of each container that is made dense, in place of any warning.
 witness = contextvars.ContextVar[Callable[[object], None] | None]("witness", default=None)
 
 
-def check_policy(call: Call, operand: object, layer: str) -> None:
-    """Raise or warn, before anything is allocated, if an operand should not be made dense."""
-    dense = describe(operand)
-    call.check_dense(dense.shape, dense.dtype)
-    policy, tell = get_options()["densify"], witness.get()
-    if policy != "allow" and layer == "storage" and not _has_dense_operand(call, dense.shape):
+def _bytes(x: object) -> int:
+    if isinstance(x, jax.Array | numpy.ndarray | jax.ShapeDtypeStruct):
+        return int(math.prod(x.shape) * x.dtype.itemsize)
+    return 0
+
+
+def check_limit(who: object, operands: Sequence[object], dense: jax.ShapeDtypeStruct) -> None:
+    size, limit = _bytes(dense), get_options()["densify_limit"]
+    if size > limit and all(size > _bytes(leaf) for leaf in jax.tree.leaves(operands)):
         reason = (
-            f"this makes a {type(operand).__name__} of shape {dense.shape} dense. Call np.to_dense "
-            "on it first, or use np.options(densify='allow')."
+            f"this needs a dense array of shape {dense.shape} ({size:,} bytes), and "
+            f"densify_limit is {limit:,}. Call np.to_dense if you mean it, or raise the limit "
+            "with np.options(densify_limit=...)."
+        )
+        raise DensifyError(with_origin(f"{who}: {reason}"))
+
+
+def check_policy(who: object, operands: Sequence[object], x: object) -> None:
+    """Raise or warn, before anything is allocated, if a container should not be made dense.
+
+    Args:
+      who: the :class:`Call`, or the function's name, for the message.
+      operands: those of the call. Beside a dense one of its size, the container is no concern.
+      x: the container.
+    """
+    dense, kind = describe(x), table.kind_of(type(x))
+    check_limit(who, operands, dense)
+    policy, tell = get_options()["densify"], witness.get()
+    if policy != "allow" and kind and kind.warns and not _has_dense(operands, dense.size):
+        message = with_origin(
+            f"{who}: this makes a {type(x).__name__} of shape {dense.shape} dense. Call "
+            "np.to_dense on it first, or use np.options(densify='allow')."
         )
         if policy == "raise":
-            raise call.error(reason, DensifyError)
+            raise DensifyError(message)
         if tell is None:
-            warn_at_caller(DensifyWarning(with_origin(f"{call}: {reason}")))
+            warn_at_caller(DensifyWarning(message))
     if tell is not None:
-        tell(operand)
+        tell(x)
 
 
-def _has_dense_operand(call: Call, shape: tuple[int, ...]) -> bool:
-    sizes = [getattr(x, "size", 1) for x in call.operands if not table.is_container(x)]
-    return any(size >= math.prod(shape) for size in sizes)
+def _has_dense(operands: Sequence[object], size: int) -> bool:
+    return any(getattr(x, "size", 1) >= size for x in operands if not table.is_container(x))
+
+
+def convert(x: Any, cls: type, who: str | None = None) -> Any:
+    """Convert a container towards another type, as step 5 of dispatch does.
+
+    The result is a ``cls`` if ``to_coo`` and ``from_coo`` lead to one, and else a dense array.
+    If the user did not ask for the conversion, pass the function's name as ``who``. The densify
+    policy then applies.
+    """
+    target = table.kind_of(cls)
+    while (kind := table.kind_of(type(x))) is not None and not isinstance(x, cls):
+        if target and target.from_coo and (coo := to_coo(x)) is not NotImplemented:
+            return target.from_coo(*coo)
+        if who is not None:
+            if kind.materialize is None:
+                remedy = kind.remedy or "Call np.to_dense on it first."
+                raise DispatchError(f"{who} does not take a {type(x).__name__} here. {remedy}")
+            check_policy(who, [x], x)
+        x = (kind.materialize or to_dense)(x)
+    return x
+
+
+def to_coo(x: object) -> Any:
+    """A container's ``(values, coords, shape)``, or ``NotImplemented`` if it has no such list."""
+    kind = table.kind_of(type(x))
+    return kind.to_coo(x) if kind and kind.to_coo else NotImplemented

@@ -94,8 +94,9 @@ def container(  # type: ignore[misc]
     to_dense: Handler | None = None,
     to_coo: Handler | None = None,
     from_coo: Handler | None = None,
-    outranks: Iterable[TypeRef] = (),
+    outranks: Iterable[TypeRef | _AnyFunction] = (),
     remedy: str = "",
+    warns: bool = False,
     replace: bool = False,
 ) -> Any:
     """Declare a container type. With no ``cls``, return a class decorator.
@@ -110,14 +111,18 @@ def container(  # type: ignore[misc]
       to_dense: what ``np.to_dense`` uses, for a type that must never be converted implicitly.
       to_coo: returns ``(values, coords, shape)``, or ``NotImplemented``.
       from_coo: builds an instance from those three.
-      outranks: types of the same layer whose calls this type owns when both appear.
+      outranks: types of the same layer whose calls this type owns when both appear. ``ANY``
+        stands for all of them, except those that name this type in their own ``outranks``.
       remedy: the advice in the error for a refused call.
+      warns: whether the densify policy warns of it, or raises. It always does for a storage type.
       replace: allow replacing an earlier declaration. Its rules stay.
     """
     if layer not in table.LAYERS:
         raise RegistrationError(f"layer must be one of {table.LAYERS[::-1]}, not {layer!r}.")
     _check_callable(materialize=materialize, to_dense=to_dense, to_coo=to_coo, from_coo=from_coo)
-    outranked = tuple(outranks)
+    named = tuple(outranks)
+    outranked = tuple(ref for ref in named if not isinstance(ref, _AnyFunction))
+    ranking = outranked, remedy, warns or layer == "storage", len(outranked) < len(named)
     for ref in outranked:
         _check_ref(ref)
 
@@ -131,9 +136,7 @@ def container(  # type: ignore[misc]
                 )
             key = key or ref
             dense = to_dense or materialize
-            draft.kinds[key] = Kind(
-                key, layer, materialize, dense, to_coo, from_coo, outranked, remedy
-            )
+            draft.kinds[key] = Kind(key, layer, materialize, dense, to_coo, from_coo, *ranking)
         return ref
 
     return declare if cls is None else declare(cls)
@@ -212,6 +215,7 @@ def rule(
     note: str = "",
     parameters: Mapping[str, str] | None = None,
     via: TypeRef | None = None,
+    explain: Callable[[Call], str | None] | None = None,
     replace: bool = False,
 ) -> Callable[[F], F]:
     """Return a decorator that registers ``handler(call)`` for the calls that ``cls`` owns.
@@ -225,6 +229,8 @@ def rule(
       parameters: descriptions, by name, of extra keywords that the handler takes.
       via: for a rule that only converts, the type that it converts to, or ``Dense``. The support
         matrix then reports what that type does.
+      explain: for a rule that has several methods, says which it would use for a call.
+        ``np.explain`` shows the text, unless it is None.
       replace: allow replacing an earlier rule.
     """
     _check_declared(cls)
@@ -234,7 +240,8 @@ def rule(
 
     def decorate(handler: F) -> F:
         _check_accepts(handler, 1, "one Call")
-        add_rule(cls, targets, Rule(handler, note, dict(parameters or {}), via=via), replace)
+        new = Rule(handler, note, dict(parameters or {}), via=via, explain=explain)
+        add_rule(cls, targets, new, replace)
         return handler
 
     return decorate

@@ -18,6 +18,7 @@ class Step(NamedTuple):
     handler: Handler  # takes a Call, and returns NotImplemented to pass it on
     owner: Any
     reason: str
+    explain: Handler | None = None
 
 
 def describe_target(target: Target) -> str:
@@ -56,6 +57,7 @@ def steps(
                         find_class(kind.ref),
                         f"{handler_name(rule.handler)}, the rule of {type_name(kind.ref)} for "
                         f"{describe_target(target)} ({owner.layer} is the outermost layer)",
+                        rule.explain,
                     )
         for target in targets:
             if rule := default_for(snapshot, lineage, target):
@@ -81,9 +83,14 @@ def default_for(snapshot: Snapshot, lineage: tuple[Kind, ...], target: Target) -
     return rule if has_rule or has_signature else None
 
 
-def _outranks(lineage: tuple[Kind, ...], other: tuple[Kind, ...]) -> bool:
+def _names(lineage: tuple[Kind, ...], other: tuple[Kind, ...]) -> bool:
     outranked = {find_class(ref) for kind in lineage for ref in kind.outranks}
     return other[0] in lineage or any(find_class(kind.ref) in outranked for kind in other)
+
+
+def _outranks(lineage: tuple[Kind, ...], other: tuple[Kind, ...]) -> bool:
+    outranks_any = lineage[0].outranks_any and not other[0].outranks_any
+    return _names(lineage, other) or (outranks_any and not _names(other, lineage))
 
 
 def _owner_among(rivals: list[tuple[Kind, ...]]) -> tuple[Kind, ...]:
@@ -153,7 +160,7 @@ def _materialize(kind: Kind, call: Call) -> Any:
     assert kind.materialize is not None
     for operand in call.operands:
         if isinstance(operand, call._owner):
-            check_policy(call, operand, kind.layer)
+            check_policy(call, call.operands, operand)
     return call.map(kind.materialize)
 
 

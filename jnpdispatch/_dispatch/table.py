@@ -42,6 +42,8 @@ class Kind(NamedTuple):
     from_coo: Handler | None
     outranks: tuple[TypeRef, ...]
     remedy: str
+    warns: bool  # when it is made dense implicitly
+    outranks_any: bool
 
 
 class Rule(NamedTuple):
@@ -51,6 +53,7 @@ class Rule(NamedTuple):
     support: str = "keeps structure"
     via: TypeRef | None = None  # what the rule converts to, if that is all that it does
     needs: str | None = None  # for a default, the function that a type must have a handler for
+    explain: Handler | None = None  # takes the call, and says what the rule would do with it
 
 
 class Signature(NamedTuple):

@@ -36,7 +36,7 @@ def densified(step: Step, values: Sequence[Any], ignored: type | tuple[()] = ())
             if kind.materialize is None:
                 remedy = kind.remedy or "Pass materialize= to extend.container."
                 raise call.error(f"this needs a {type(x).__name__} as a dense array. {remedy}")
-            policy.check_policy(call, x, kind.layer)
+            policy.check_policy(call, call.operands, x)
             x = kind.materialize(x)
         return x
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,12 +10,13 @@ import jax
 import jax.numpy as jnp
 import lineax
 
-from .. import extend, sparse
-from ..containers.block import BlockArray
-from ..containers.block.structure import is_nested
+from .. import sparse
+from .._solvers.routes import stored_matrix
+from ..containers.linear import LinearMap
+from ..containers.linear.conversion import as_map
+from ..containers.linear.map import inexact
+from ..containers.linear.spaces import Space, Vector, dense
 from ..extend import namespace as np
-from ..scipy.sparse.linalg._operator import MatrixLinearOperator, check_names
-from ._operands import as_dense, as_operator, vector_dtype, vector_shapes
 
 __all__ = ["Direct", "operator", "preconditioner"]
 
@@ -32,79 +32,61 @@ _TAGS = {
 _DEFINITE = frozenset({lineax.positive_semidefinite_tag, lineax.negative_semidefinite_tag})
 
 
-@dataclasses.dataclass(frozen=True)
-class _Space:
-    """The pytree that a vector comes in."""
+_WHO = "interop.lineax.operator"
+Dtypes = tuple[jnp.dtype, ...]
 
-    tree: Any
-    leaves: tuple[jax.ShapeDtypeStruct, ...]
 
-    @classmethod
-    def like(cls, vector: Any) -> "_Space":
-        leaves, tree = jax.tree.flatten(jax.eval_shape(lambda x: x, vector))
-        return cls(tree, tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves))
-
-    @property
-    def sizes(self) -> list[int]:
-        return [math.prod(x.shape) for x in self.leaves]
-
-    def structure(self) -> Any:
-        return self.tree.unflatten(self.leaves)
-
-    def flat(self, vector: Any) -> jax.Array:
-        return jnp.concatenate([jnp.ravel(x) for x in self.tree.flatten_up_to(vector)])
-
-    def shaped(self, flat: jax.Array) -> Any:
-        pairs = zip(jax.lax.split(flat, self.sizes), self.leaves, strict=True)
-        return self.tree.unflatten(x.reshape(like.shape).astype(like.dtype) for x, like in pairs)
+def _cast(space: Space, dtypes: Dtypes, flat: jax.Array) -> Vector:
+    arrays = jax.tree.leaves(space.shaped(flat))
+    return space.tree.unflatten(map(jnp.astype, arrays, dtypes))
 
 
 class _Operator(lineax.AbstractLinearOperator):  # type: ignore[misc]
-    """Transposing and conjugating only set a flag, so the matrix's storage stays as it is."""
+    """A map, with the dtype of each array in its results and in its operands."""
 
-    products: Any
-    inputs: _Space = equinox.field(static=True)
-    outputs: _Space = equinox.field(static=True)
+    matrix: LinearMap
+    dtypes: tuple[Dtypes, Dtypes] = equinox.field(static=True)
     tags: frozenset[object] = equinox.field(static=True)
-    is_transposed: bool = equinox.field(static=True, default=False)
-    is_conjugated: bool = equinox.field(static=True, default=False)
 
-    def mv(self, vector: Any) -> Any:
-        x = self.inputs.flat(vector)
-        product = self.products.rmatvec if self.is_transposed else self.products.matvec
-        is_plain = self.is_transposed == self.is_conjugated
-        return self.outputs.shaped(product(x) if is_plain else product(x.conj()).conj())
+    def mv(self, vector: Vector) -> Vector:
+        outputs, inputs, *_ = self.matrix._outline
+        return _cast(outputs, self.dtypes[0], self.matrix._times(inputs.flat(vector, _WHO)))
 
-    def matrix(self) -> Any:
-        """The container, or else the dense matrix of an operator's products."""
-        if isinstance(self.products, MatrixLinearOperator):
-            matrix = self.products.A
-        else:
-            matrix = self.products.matmat(
-                jnp.eye(self.products.shape[1], dtype=self.products.dtype)
-            )
-        matrix = np.transpose(matrix) if self.is_transposed else matrix
-        return np.conj(matrix) if self.is_conjugated else matrix
+    def entries(self) -> Any:
+        """The container, or else the map."""
+        found = stored_matrix(self.matrix)
+        return self.matrix if found is None else found
 
-    def as_matrix(self) -> Any:
-        return as_dense(self.matrix()).astype(self.outputs.leaves[0].dtype)
+    def as_matrix(self) -> jax.Array:
+        return dense(self.entries(), _WHO).astype(self.dtypes[0][0])
 
     def transpose(self) -> "_Operator":
-        tags = lineax.transpose_tags(self.tags)
-        return _Operator(
-            self.products,
-            self.outputs,
-            self.inputs,
-            tags,
-            not self.is_transposed,
-            self.is_conjugated,
+        return _Operator(self.matrix.T, self.dtypes[::-1], lineax.transpose_tags(self.tags))
+
+    def _structure(self, side: int) -> Vector:
+        space = self.matrix._outline[:2][side]
+        return space.tree.unflatten(map(jax.ShapeDtypeStruct, space.shapes, self.dtypes[side]))
+
+    def in_structure(self) -> Vector:
+        return self._structure(1)
+
+    def out_structure(self) -> Vector:
+        return self._structure(0)
+
+
+def _between(
+    matrix: LinearMap, outputs: Vector, inputs: Vector, tags: Iterable[object]
+) -> _Operator:
+    """For vectors like these. An integer stands for the matrix's own dtype."""
+    sides = [jax.eval_shape(lambda x: x, x) for x in (outputs, inputs)]
+    given, taken = (
+        tuple(
+            x.dtype if inexact(x.dtype) == x.dtype else matrix.dtype for x in jax.tree.leaves(side)
         )
-
-    def in_structure(self) -> Any:
-        return self.inputs.structure()
-
-    def out_structure(self) -> Any:
-        return self.outputs.structure()
+        for side in sides
+    )
+    shaped = matrix._with(outputs=Space.of(sides[0]), inputs=Space.of(sides[1]))
+    return _Operator(shaped, (given, taken), frozenset(tags))
 
 
 def _has_tag(tag: object, x: _Operator) -> bool:
@@ -112,13 +94,13 @@ def _has_tag(tag: object, x: _Operator) -> bool:
 
 
 def _is_symmetric(x: _Operator) -> bool:
-    is_real = not jnp.issubdtype(x.products.dtype, jnp.complexfloating)
+    is_real = not jnp.issubdtype(x.matrix.dtype, jnp.complexfloating)
     symmetric = {lineax.symmetric_tag, lineax.diagonal_tag, *(_DEFINITE if is_real else ())}
     return not x.tags.isdisjoint(symmetric)
 
 
 def _diagonal(x: _Operator, offset: int = 0) -> jax.Array:
-    return np.to_dense(np.diagonal(x.matrix(), offset))
+    return np.to_dense(np.diagonal(x.entries(), offset))
 
 
 for _question, _tag in _TAGS.items():
@@ -128,7 +110,7 @@ lineax.linearise.register(_Operator)(lambda x: x)
 lineax.materialise.register(_Operator)(lambda x: x)
 lineax.diagonal.register(_Operator)(_diagonal)
 lineax.tridiagonal.register(_Operator)(lambda x: tuple(_diagonal(x, k) for k in (0, -1, 1)))
-lineax.conj.register(_Operator)(lambda x: dataclasses.replace(x, is_conjugated=not x.is_conjugated))
+lineax.conj.register(_Operator)(lambda x: dataclasses.replace(x, matrix=np.conj(x.matrix)))
 
 
 def operator(
@@ -137,92 +119,96 @@ def operator(
     """A ``lineax.AbstractLinearOperator`` that multiplies by a matrix, without making it dense.
 
     Args:
-      A: a matrix of any type, a ``LinearOperator``, a preconditioner or a ``Solver``.
+      A: whatever ``np.lazy.aslinear`` takes.
       tags: one of lineax's, such as ``lineax.positive_semidefinite_tag``, or several.
       input_structure: a vector like the operand, such as a ``BlockArray``: any pytree of arrays or
-        of ``jax.ShapeDtypeStruct``. By default it is flat, or has the blocks of a ``BlockMatrix``.
+        of ``jax.ShapeDtypeStruct``. By default it has the map's input shape.
       output_structure: likewise, for the result. For a square matrix, it defaults to a given
         ``input_structure``.
     """
-    products = as_operator(A, "interop.lineax.operator")
-    dtype = vector_dtype(products)
-    if output_structure is None and products.shape[0] == products.shape[1]:
+    matrix = as_map(A, _WHO)
+    if output_structure is None and matrix.shape[0] == matrix.shape[1]:
         output_structure = input_structure
-    check_names("interop.lineax.operator", A, output_structure, axes=[0])
-    check_names("interop.lineax.operator", A, input_structure, axes=[1])
-
-    def space(given: Any, shape: Any) -> _Space:
-        if given is not None:
-            return _Space.like(given)
-        if is_nested(shape):
-            return _Space.like(BlockArray([jax.ShapeDtypeStruct(x, dtype) for x in shape]))
-        return _Space.like(jax.ShapeDtypeStruct(shape, dtype))
-
-    outputs, inputs = map(
-        space, (output_structure, input_structure), vector_shapes(A, products.shape)
-    )
-    if (sizes := (sum(outputs.sizes), sum(inputs.sizes))) != products.shape:
+    own, given = matrix._outline[:2], (output_structure, input_structure)
+    sides = (s.example(matrix.dtype) if x is None else x for s, x in zip(own, given, strict=True))
+    found = _between(matrix, *sides, tags if isinstance(tags, Iterable) else [tags])  # type: ignore[call-arg]
+    spaces = found.matrix._outline[:2]
+    if (sizes := tuple(space.size for space in spaces)) != matrix.shape:
         raise ValueError(
-            f"interop.lineax.operator: a matrix of shape {products.shape} cannot map {sizes[1]} "
-            f"elements to {sizes[0]}. Check input_structure and output_structure."
+            f"{_WHO}: a matrix of shape {matrix.shape} cannot map {sizes[1]} elements to "
+            f"{sizes[0]}. Check input_structure and output_structure."
         )
-    kinds = {
-        jnp.issubdtype(x.dtype, jnp.complexfloating) for x in (*inputs.leaves, *outputs.leaves)
-    }
-    if False in kinds and (True in kinds or jnp.issubdtype(dtype, jnp.complexfloating)):
+    for ours, theirs in zip(own, spaces, strict=True):
+        if ours.names and theirs.names not in (None, ours.names):
+            raise ValueError(
+                f"{_WHO}: the matrix's blocks are named {ours.names}, and the structure's "
+                f"{theirs.names}. Put them in one order."
+            )
+    kinds = {dtype.kind == "c" for dtypes in found.dtypes for dtype in dtypes}
+    if False in kinds and (True in kinds or matrix.dtype.kind == "c"):
         raise TypeError(
-            f"interop.lineax.operator: a real vector would drop an imaginary part. For a {dtype} "
-            "matrix, make both structures complex."
+            f"{_WHO}: a real vector would drop an imaginary part. For a {matrix.dtype} matrix, "
+            "make both structures complex."
         )
-    return _Operator(
-        products, inputs, outputs, frozenset(tags if isinstance(tags, Iterable) else [tags])
+    return found
+
+
+def _untagged(x: Any) -> Any:
+    return _untagged(x.operator) if isinstance(x, lineax.TaggedLinearOperator) else x
+
+
+def _entries(operator: Any) -> Any:
+    """A stored matrix, or else the operator's sparse Jacobian, from a few of its products."""
+    ours = _untagged(operator)
+    if isinstance(ours, _Operator) and (matrix := stored_matrix(ours.matrix)) is not None:
+        return matrix
+    inputs, outputs = Space.of(operator.in_structure()), Space.of(operator.out_structure())
+    dtypes = tuple(x.dtype for x in jax.tree.leaves(operator.in_structure()))
+
+    def product(x: jax.Array, operator: Any) -> jax.Array:
+        return outputs.flat(operator.mv(_cast(inputs, dtypes, x)), _WHO)
+
+    # As an argument, its values do not decide the pattern, which must last from step to step.
+    return sparse.jacobian(product)(
+        jnp.zeros(inputs.size, jnp.finfo(inexact(*dtypes)).dtype), operator
     )
 
 
-def _ours(x: Any, who: str) -> _Operator:
-    while isinstance(x, lineax.TaggedLinearOperator):
-        x = x.operator
-    if not (isinstance(x, _Operator) and isinstance(x.products, MatrixLinearOperator)):
-        raise extend.DispatchError(
-            f"interop.lineax.{who} needs a matrix's entries, which this {type(x).__name__} lacks. "
-            "Add or scale the matrices first, and pass operator(A)."
-        )
-    return x
+def _inverse(operator: Any, inverse: object, tags: Iterable[object] = ()) -> _Operator:
+    return _between(as_map(inverse, _WHO), operator.in_structure(), operator.out_structure(), tags)
 
 
 def preconditioner(operator: Any, kind: str, **options: Any) -> Any:
     """:func:`jnpdispatch.sparse.preconditioner` for ``options={"preconditioner": ...}``.
 
     Args:
-      operator: the result of :func:`operator` for a matrix with concrete values.
+      operator: the result of :func:`operator`, or any sparse operator of lineax's.
       kind: ``"jacobi"`` or ``"amg"``.
       options: for PyAMG.
     """
-    ours = _ours(operator, "preconditioner")
-    is_negative = lineax.is_negative_semidefinite(operator)  # CG then works on the negation
-    found = sparse.preconditioner(-ours.matrix() if is_negative else ours.matrix(), kind, **options)
+    is_negative, matrix = lineax.is_negative_semidefinite(operator), _entries(operator)
+    # For a negative one, CG works on the negation.
+    found = sparse.preconditioner(np.negative(matrix) if is_negative else matrix, kind, **options)
     is_definite = is_negative or lineax.is_positive_semidefinite(operator)
-    tags = frozenset([lineax.positive_semidefinite_tag] if is_definite else [])
-    return _Operator(as_operator(found, "interop.lineax"), ours.outputs, ours.inputs, tags)
+    return _inverse(operator, found, [lineax.positive_semidefinite_tag] * is_definite)
 
 
 class Direct(lineax.AbstractLinearSolver):  # type: ignore[misc]
-    """:func:`jnpdispatch.sparse.factorize` as a lineax solver, for the result of :func:`operator`.
+    """:func:`jnpdispatch.sparse.factorize` as a lineax solver.
+
+    It takes the result of :func:`operator`, and any other operator whose matrix is sparse, such as
+    the Jacobians of diffrax and optimistix. ``np.sparse.jacobian`` finds their entries.
 
     Args:
-      method: ``"superlu"``, ``"pardiso"`` or ``"cholmod"``.
+      method: as for ``factorize``.
     """
 
-    method: str = equinox.field(static=True, default="superlu")
+    method: str = equinox.field(static=True, default="auto")
 
     def init(self, operator: Any, options: dict[str, Any]) -> Any:
-        ours = _ours(operator, "Direct")
-        is_positive = lineax.is_positive_semidefinite(operator)
-        assume_a = "pos" if is_positive else None
-        solver = sparse.factorize(ours.products.A, assume_a, method=self.method)
-        products = as_operator(solver, "interop.lineax.Direct")
-        return dataclasses.replace(
-            ours, products=products, inputs=ours.outputs, outputs=ours.inputs
+        assume_a = "pos" if lineax.is_positive_semidefinite(operator) else None
+        return _inverse(
+            operator, sparse.factorize(_entries(operator), assume_a, method=self.method)
         )
 
     def compute(self, state: Any, vector: Any, options: dict[str, Any]) -> Any:

@@ -16,9 +16,9 @@ from jax.typing import DTypeLike
 from .. import extend
 from ..containers.block import BlockArray
 from ..containers.block.labels import conflict
-from ..containers.block.structure import nested_size
+from ..containers.linear import aslinear
+from ..containers.linear.spaces import dense
 from ..extend import namespace as np
-from ._operands import as_dense, as_operator, vector_dtype, vector_shapes
 
 __all__ = ["from_scico", "operator", "to_scico", "wrap"]
 
@@ -50,7 +50,9 @@ def to_scico(x: Any) -> Any:
                 "interop.scico: SCICO's blocks cannot be nested. Use "
                 "np.blockarray(jax.tree.leaves(x)), or np.ravel on the nested block."
             )
-        return scico.numpy.blockarray([as_dense(block).astype(x.dtype) for block in x.blocks])
+        return scico.numpy.blockarray(
+            [dense(block, "interop.scico").astype(x.dtype) for block in x.blocks]
+        )
 
     return jax.tree.map(convert, x, is_leaf=_is_whole)
 
@@ -110,34 +112,29 @@ def operator(
     """A ``scico.linop.LinearOperator`` that multiplies by a matrix, without making it dense.
 
     Args:
-      A: a matrix of any type, a ``LinearOperator``, a preconditioner or a ``Solver``.
+      A: whatever ``np.lazy.aslinear`` takes.
       input_shape: the shape of the operand, such as an image's, or a nested one. Its elements are
-        read in row-major order. By default it is flat, or has the blocks of a ``BlockMatrix``.
+        read in row-major order. By default it is the map's own.
       output_shape: likewise, for the result.
-      dtype: that of both. By default, the matrix's as a floating-point type.
+      dtype: the operand's. By default, the matrix's as a floating-point type. For a real one, the
+        adjoint of a complex matrix gives the real part, as SCICO expects.
     """
-    matrix = as_operator(A, "interop.scico.operator")
-    rows, columns = (
-        default if given is None else (given,) if isinstance(given, int) else tuple(given)
-        for given, default in zip(
-            (output_shape, input_shape), vector_shapes(A, matrix.shape), strict=True
-        )
-    )
-    if (nested_size(rows), nested_size(columns)) != matrix.shape:
-        raise ValueError(
-            f"interop.scico.operator: a matrix of shape {matrix.shape} cannot map the input_shape "
-            f"{columns} to the output_shape {rows}."
-        )
-    dtype = vector_dtype(matrix) if dtype is None else jax.dtypes.canonicalize_dtype(dtype)
+    matrix = aslinear(A, input_shape, output_shape)
+    (outputs, inputs, *_), flat = matrix._outline, aslinear(matrix, *matrix.shape[::-1])
+    dtype = matrix.dtype if dtype is None else jax.dtypes.canonicalize_dtype(dtype)
 
-    def times(product: Callable[[Any], Any], shape: Any, x: Any) -> Any:
-        return to_scico(np.reshape(product(np.ravel(from_scico(x))), shape))
+    def forward(x: Any) -> Any:
+        return to_scico(outputs.shaped(flat @ np.ravel(from_scico(x))))
+
+    def adjoint(y: Any) -> Any:
+        x = flat.H @ np.ravel(from_scico(y))
+        return to_scico(inputs.shaped(x if dtype.kind == "c" else x.real))
 
     return scico.linop.LinearOperator(
-        columns,
-        rows,
-        eval_fn=functools.partial(times, matrix.matvec, rows),
-        adj_fn=functools.partial(times, matrix.rmatvec, columns),
+        inputs.shape,
+        outputs.shape,
+        eval_fn=forward,
+        adj_fn=adjoint,
         input_dtype=dtype,
-        output_dtype=jax.numpy.result_type(dtype, vector_dtype(matrix)),
+        output_dtype=jax.numpy.result_type(dtype, matrix.dtype),
     )

@@ -101,7 +101,10 @@ def test_eager_results_are_scipys(name, options):
     a, b = poisson(8), vector(64)
     x, info = getattr(linalg, name)(sparse.csr_array(a), b, **options)
     assert type(info) is int
-    assert_close((x, info), getattr(scipy.sparse.linalg, name)(a, b, **options), 1e-10)
+    if name == "minres" and not options:  # SciPy's stops short of the tolerance
+        assert info == 0 and numpy.linalg.norm(a @ x - b) <= 1e-5 * numpy.linalg.norm(b)
+    else:
+        assert_close((x, info), getattr(scipy.sparse.linalg, name)(a, b, **options), 1e-10)
 
 
 @pytest.mark.parametrize("has_stray", [False, True])
@@ -183,7 +186,7 @@ def test_operators_that_jax_cannot_trace_or_transpose():
     assert_close(jax.jit(lambda b: SOLVERS["gmres"](differences, b))(b), exact)
     gradient = jax.grad(lambda b, op: SOLVERS["gmres"](op, b).sum())
     assert_close(gradient(b, in_numpy(a)), numpy.linalg.solve(a.T, numpy.ones(N)))
-    with pytest.raises((ArithmeticError, jax.errors.JaxRuntimeError), match="rmatvec="):
+    with pytest.raises(NotImplementedError, match="rmatvec="):
         gradient(b, in_numpy(a, rmatvec=None))
 
 

@@ -28,14 +28,9 @@ def as_block(value: Any) -> Any:
     return np.asarray(value) if isinstance(value, (*_NUMBERS, list, tuple, range)) else value
 
 
-def is_operator(block: object) -> bool:
-    """Whether it has only products, as a ``LinearOperator`` or a preconditioner has."""
-    return hasattr(block, "matvec") and hasattr(block, "shape") and not extend.is_container(block)
-
-
 def summarize(block: Any) -> str:
     """A few characters that tell a block's type, dtype and shape."""
-    is_array = hasattr(block, "shape") and hasattr(block, "dtype") and not is_operator(block)
+    is_array = hasattr(block, "shape") and hasattr(block, "dtype")
     if extend.is_container(block) or not is_array:
         return repr(block)
     return f"{block.dtype}[{','.join(map(str, block.shape))}]"

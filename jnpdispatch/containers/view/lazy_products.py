@@ -11,6 +11,7 @@ from jnpdispatch import extend
 from jnpdispatch.extend import Call
 from jnpdispatch.extend import namespace as np
 
+from ..linear import aslinear
 from .formulas import Line, near_zero, ones_of_delta, ones_of_tri_row
 from .index_map import IndexMap, added
 from .lazy import LazyArray
@@ -185,3 +186,12 @@ def contract(call: Call) -> Any:
     else:
         result = _times_line(call, product, line, moving, output)
     return np.astype(result, einsum.result.dtype)
+
+
+@rule("kron", note="with a dense matrix, follows the densify policy.")
+def kron(call: Call) -> Any:
+    """The factors are small beside the result, so the policy must hear of that."""
+    are_plain = all(isinstance(x, Mapped) or not extend.is_container(x) for x in call.operands)
+    if are_plain and all(np.ndim(x) == 2 for x in call.operands):
+        extend.check_policy(call, call.operands, np.kron(*map(aslinear, call.operands)))
+    return NotImplemented

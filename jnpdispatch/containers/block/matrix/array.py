@@ -14,9 +14,11 @@ import jax.numpy as jnp
 from jnpdispatch import extend
 from jnpdispatch.extend import namespace as np
 
+from ...linear import LinearMap, conversion
+from ...linear.spaces import Space
 from .. import labels
 from ..array import BlockArray
-from ..structure import abbreviate, as_block, in_order, is_operator, summarize
+from ..structure import abbreviate, as_block, in_order, summarize
 from .jacobian import as_grid
 
 Sizes = tuple[int, ...]
@@ -24,11 +26,6 @@ Names = tuple[str, ...] | None
 Axes = tuple[Names, Names]  # of the block rows and the block columns
 
 UNNAMED: Axes = None, None
-
-ONLY_PRODUCTS = (
-    "a block is a linear operator, so it has only products, a transpose and iterative solves. For "
-    "sums and scaling, use aslinearoperator(M) of jnpdispatch.scipy.sparse.linalg."
-)
 
 
 def spans(sizes: Sizes) -> list[slice]:
@@ -58,8 +55,6 @@ def zeros_among(blocks: Sequence[Any], dtype: Any, shape: tuple[int, ...]) -> An
 
 def assemble(matrix: BlockMatrix) -> Any:
     """One matrix, which is sparse if any block is."""
-    if matrix._has_operators:
-        raise extend.DispatchError(f"This BlockMatrix cannot be assembled: {ONLY_PRODUCTS}")
     if not (present := extend.compatible(np.block, matrix._present())):
         return zeros_among([], matrix.dtype, matrix.shape)
     rest = iter(present)
@@ -73,24 +68,37 @@ def assemble(matrix: BlockMatrix) -> Any:
 
 
 def _to_dense(matrix: BlockMatrix) -> Any:
-    def dense(block: Any) -> Any:
-        if is_operator(block):
-            block = block @ jnp.eye(block.shape[1], dtype=matrix.dtype)
-        return np.to_dense(block)
+    return assemble(matrix.map(np.to_dense))
 
-    return assemble(matrix.map(dense))
+
+def _to_coo(matrix: BlockMatrix) -> Any:
+    held = filter(extend.is_container, matrix._present())
+    has_entries = [extend.to_coo(block) is not NotImplemented for block in held]
+    return extend.to_coo(assemble(matrix)) if has_entries and all(has_entries) else NotImplemented
+
+
+def _as_matrix_block(value: Any) -> Any:
+    """A map with shapes of its own would give shaped results, where blocks need flat ones."""
+    if not (isinstance(value, LinearMap) or conversion.is_operator(value)):
+        return as_block(value)
+    found = conversion.as_map(value, "BlockMatrix")
+    return conversion.flat(found._part, found.dtype)
 
 
 @extend.container(
-    layer="collection", materialize=assemble, to_dense=_to_dense, outranks=[BlockArray]
+    layer="collection",
+    materialize=assemble,
+    to_dense=_to_dense,
+    to_coo=_to_coo,
+    outranks=[BlockArray],
 )
 class BlockMatrix(extend.Operators):
     """A matrix held as a grid of blocks.
 
     Args:
       blocks: rows of matrices of any container type. ``None`` is a zero block. Leading axes,
-        which must be the same in every block, are batch axes. With a ``LinearOperator`` as a
-        block, the matrix has only products, a transpose and iterative solves.
+        which must be the same in every block, are batch axes. An operator, a ``Solver`` or a
+        preconditioner becomes a :class:`LinearMap`.
 
     Examples:
       >>> M = np.BlockMatrix([[np.eye(2), np.ones((2, 1))], [np.ones((1, 2)), None]])
@@ -108,7 +116,7 @@ class BlockMatrix(extend.Operators):
 
     def __init__(self, blocks: Iterable[Iterable[Any]]) -> None:
         rows = (in_order(row, "BlockMatrix") for row in in_order(blocks, "BlockMatrix"))
-        self._grid = tuple(tuple(map(as_block, row)) for row in rows)
+        self._grid = tuple(tuple(map(_as_matrix_block, row)) for row in rows)
         present = self._present()
         if any(isinstance(block, BlockArray) for block in present):
             raise TypeError(
@@ -130,10 +138,6 @@ class BlockMatrix(extend.Operators):
 
     def _present(self) -> list[Any]:
         return [block for row in self._grid for block in row if block is not None]
-
-    @property
-    def _has_operators(self) -> bool:
-        return any(map(is_operator, self._present()))
 
     def _flatten(self) -> tuple[list[Any], tuple[Any, ...]]:
         names = () if self._names == UNNAMED else self._names  # as stored exports have it
@@ -232,17 +236,6 @@ class BlockMatrix(extend.Operators):
         self._check_blocks()
         return self._sizes[1]
 
-    def _check_order(self, who: str, x: object, axes: Iterable[int] = (0, 1)) -> None:
-        """For code that reads a vector's blocks by position, along the rows or the columns."""
-        own = labels.names_of(x._labels) if isinstance(x, BlockArray) else None
-        for axis in axes:
-            if own and self._names[axis] not in (None, own):
-                raise ValueError(
-                    f"{who}: the BlockMatrix's blocks are named {self._names[axis]}, and the "
-                    f"BlockArray's {own}. Put them in one order, or pair them by position with "
-                    "np.blockarray(x.blocks)."
-                )
-
     def _check_blocks(self) -> None:
         for row, height in zip(self._grid, self._sizes[0], strict=True):
             for block, width in zip(row, self._sizes[1], strict=True):
@@ -262,8 +255,7 @@ class BlockMatrix(extend.Operators):
     @property
     def dtype(self) -> Any:
         """The dtype of the whole matrix."""
-        blocks = [(b.dtype or float) if is_operator(b) else b for b in self._present()]
-        return np.result_type(*blocks or [float])
+        return np.result_type(*self._present() or [float])
 
     def map(self, f: Callable[[Any], Any]) -> Self:
         """Apply a function that keeps a block's shape to each block that is not ``None``."""
@@ -289,6 +281,20 @@ class BlockMatrix(extend.Operators):
 def _shape(block: Any) -> tuple[int, ...]:
     shape: tuple[int, ...] = block.shape if hasattr(block, "shape") else np.shape(block)
     return shape
+
+
+@conversion.converts(BlockMatrix)
+def _as_map(matrix: BlockMatrix, dtype: jax.typing.DTypeLike) -> LinearMap:
+    """Its vectors have a block for each block row or column, with any names."""
+
+    def space(sizes: Sizes, names: Names) -> Space:
+        if len(sizes) == 1 and names is None:
+            return Space.of_shape(sizes)
+        blocks = [jax.ShapeDtypeStruct((n,), bool) for n in sizes]
+        return Space.of(BlockArray._unflatten(names, blocks))
+
+    outputs, inputs = map(space, matrix._sizes, matrix._names)
+    return conversion.stored(matrix, dtype)._with(outputs=outputs, inputs=inputs)
 
 
 def _from_state(state: dict[str, Any]) -> BlockMatrix:

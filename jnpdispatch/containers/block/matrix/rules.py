@@ -15,24 +15,17 @@ from jnpdispatch.extend import namespace as np
 
 from ..array import BlockArray
 from ..rules.mapping import Rule
-from ..structure import combined, is_operator, positions, updated_block
-from .array import ONLY_PRODUCTS, BlockMatrix, assemble, zeros_among
+from ..structure import combined, positions, updated_block
+from .array import BlockMatrix, assemble, zeros_among
 from .vectors import as_blocks, by_name, check_sizes, common_names, is_one_vector, like_operand
 
 
-def _refuse_operators(call: Call) -> None:
-    if any(isinstance(x, BlockMatrix) and x._has_operators for x in call.operands):
-        raise call.error(ONLY_PRODUCTS)
-
-
-def rule(*targets: object, takes_operators: bool = False, **options: Any) -> Callable[[Rule], Rule]:
+def rule(*targets: object, **options: Any) -> Callable[[Rule], Rule]:
     """Register a rule. Its zeros and slice bounds are not data that the user has to move."""
 
     def register(handler: Rule) -> Rule:
         @functools.wraps(handler)
         def run(call: Call) -> Any:
-            if not (takes_operators or call.has_default):
-                _refuse_operators(call)
             if any(isinstance(x, numpy.ndarray) for x in call.operands):
                 return handler(call)
             with jax.transfer_guard_host_to_device("allow"):
@@ -86,7 +79,7 @@ def _subgrid(matrix: BlockMatrix, rows: Any, columns: Any) -> BlockMatrix:
     )
 
 
-@rule(extend.getitem, takes_operators=True, note="indexed in blocks.")
+@rule(extend.getitem, note="indexed in blocks.")
 def get_blocks(call: Call) -> Any:
     matrix, rows, columns = _chosen(call)
     if isinstance(rows, int) and isinstance(columns, int):
@@ -194,7 +187,7 @@ def elementwise(call: Call) -> Any:
     return like._from_grid(grid, like.row_sizes, like.column_sizes, (rows, columns))
 
 
-@rule("transpose", takes_operators=True, note="the grid and each block are transposed.")
+@rule("transpose", note="the grid and each block are transposed.")
 def transpose(call: Call) -> Any:
     (matrix,), axes = call.operands, call.options.axes
     ndim = call.abstract().ndim
@@ -202,12 +195,7 @@ def transpose(call: Call) -> Any:
     if order != [*range(ndim - 2), ndim - 1, ndim - 2]:
         return matrix if order == sorted(order) else NotImplemented
 
-    def transposed(block: Any) -> Any:
-        if is_operator(block) and not hasattr(block, "T"):
-            raise call.error(f"{block!r} has no transpose. Wrap it in aslinearoperator.")
-        return block.T if is_operator(block) else np.matrix_transpose(block)
-
-    grid = zip(*matrix.map(transposed).blocks, strict=True)
+    grid = zip(*matrix.map(np.matrix_transpose).blocks, strict=True)
     return matrix._from_grid(grid, matrix.column_sizes, matrix.row_sizes, matrix._names[::-1])
 
 
@@ -272,7 +260,7 @@ def reduce(call: Call) -> Any:
     return np.reshape(whole, result.shape).astype(result.dtype)
 
 
-@rule("matmul", "dot", takes_operators=True, note="multiplies blocks, and skips zero blocks.")
+@rule("matmul", "dot", note="multiplies blocks, and skips zero blocks.")
 def product(call: Call) -> Any:
     a, b = call.operands
     ranks = [1 if isinstance(x, BlockArray) else np.ndim(x) for x in (a, b)]
@@ -283,10 +271,9 @@ def product(call: Call) -> Any:
     def times(left: Any, right: Any) -> Any:
         if left is None or right is None:
             return None
-        return left @ right if is_operator(left) else combined(np.matmul, left, right, **options)
+        return combined(np.matmul, left, right, **options)
 
     if isinstance(a, BlockMatrix) and isinstance(b, BlockMatrix):
-        _refuse_operators(call)
         check_sizes(call, a.column_sizes, b.row_sizes, "column")
         common_names(call, a._names[1], b._names[0])
         columns = list(zip(*b.blocks, strict=True))

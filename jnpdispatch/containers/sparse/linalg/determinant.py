@@ -10,13 +10,14 @@ import numpy
 from jax import lax
 
 from jnpdispatch import extend
+from jnpdispatch._callback import call_host
 from jnpdispatch.extend import accumulator
 from jnpdispatch.extend import namespace as np
 
 from ..coordinates import Indices
 from ..dynamic.array import is_dynamic
-from . import direct
-from .callback import call_host, unless_exported
+from . import direct, factors
+from .exported import unless_exported
 from .factors import Factors, Keeper, Method
 from .selected_inverse import selected_inverse
 
@@ -49,6 +50,17 @@ def _host_weights(coords: Any, found: Factors, values: Indices, *sent: Indices) 
     weights, used = numpy.zeros_like(values), rows < len(lu.perm_c)
     weights[used] = selected_inverse(lu, columns[used], rows[used])
     return [weights]
+
+
+def _host_cofactors(coords: Any, found: Factors, values: Indices, *sent: Indices) -> list[Any]:
+    """They are polynomials in the entries, so a singular matrix has nearly those of a near one."""
+    if found.exact_lu is None and numpy.isfinite(values).all():
+        rows, columns = coords or sent
+        used = rows < found.size
+        found = factors.near_singular(values[used], rows[used], columns[used], found.size)
+    sign, size = _host_slogdet(found, values)
+    (weights,) = _host_weights(coords, found, values.astype(found.dtype), *sent)
+    return [sign * numpy.exp(size) * weights]
 
 
 def _from_factors(
@@ -120,12 +132,60 @@ def _slogdet_jvp(how: How, primals: Any, tangents: Any) -> Any:
     return [sign, size], [(change - change.real) * sign, change.real]
 
 
-def slogdet(matrix: Any, method: Method, keeper: Keeper) -> Any:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _cofactors(how: How, matrix: Any) -> Any:
+    """The gradient of ``det(A)``, at the entries."""
+    coords = None if is_dynamic(matrix) else matrix.coords
+
+    def on_dense(matrix: Any) -> list[Any]:
+        slopes = jax.grad(jnp.linalg.det, holomorphic=matrix.dtype.kind == "c")
+        return [slopes(np.to_dense(matrix))[matrix.coords]]
+
+    return _from_factors(how, matrix, functools.partial(_host_cofactors, coords), on_dense)[0]
+
+
+@_cofactors.defjvp
+def _cofactors_jvp(how: How, primals: Any, tangents: Any) -> Any:
+    _, change = jax.jvp(lambda x: _det(how, x) * _weights(how, x), primals, tangents)
+    return _cofactors(how, *primals), change
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _det(how: How, matrix: Any) -> Any:
+    sign, size = _slogdet(how, matrix)
+    return sign * jnp.exp(size).astype(sign.dtype)
+
+
+@_det.defjvp
+def _det_jvp(how: How, primals: Any, tangents: Any) -> Any:
+    change = jax.jvp(lambda x: x.values, primals, tangents)[1]
+    return _det(how, *primals), jnp.sum(_cofactors(how, *primals) * change)
+
+
+def _in_program(static: tuple[Callable[..., Any], Method, Any], *arrays: Any) -> Any:
+    f, method, structure = static
+    return direct.over_batch(functools.partial(f, (method, Keeper())), structure.unflatten(arrays))
+
+
+def _run(f: Callable[..., Any], matrix: Any, method: Method, dtype: Any) -> Any:
+    """An eager call shares one program with the others on its pattern."""
+    arrays, structure = jax.tree.flatten(matrix.astype(accumulator(dtype)))
+    static = f, method._replace(name="superlu"), structure  # the others do not show their pivots
+    if direct.is_staging():
+        return _in_program(static, *arrays)
+    return extend.run_compiled(_in_program, static, *arrays, weight=4 * arrays[0].nbytes)
+
+
+def slogdet(matrix: Any, method: Method) -> Any:
     """As ``jnp.linalg.slogdet``."""
     if matrix.shape[-1] <= DENSE_UP_TO:
         return jnp.linalg.slogdet(np.to_dense(matrix))
     like = jax.eval_shape(jnp.linalg.slogdet, jax.ShapeDtypeStruct(matrix.shape, matrix.dtype))
-    how = method._replace(name="superlu"), keeper  # the others do not show their pivots
-    matrix = matrix.astype(accumulator(like.sign.dtype))
-    results = direct.over_batch(functools.partial(_slogdet, how), matrix)
+    results = _run(_slogdet, matrix, method, like.sign.dtype)
     return type(like)(*(x.astype(y.dtype) for x, y in zip(results, like, strict=True)))
+
+
+def det(matrix: Any, method: Method) -> Any:
+    """As ``jnp.linalg.det``."""
+    dtype = jax.eval_shape(jnp.linalg.det, jax.ShapeDtypeStruct(matrix.shape, matrix.dtype)).dtype
+    return _run(_det, matrix, method, dtype).astype(dtype)

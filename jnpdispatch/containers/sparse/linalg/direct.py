@@ -10,6 +10,7 @@ import numpy
 from jax import lax
 
 from jnpdispatch import extend
+from jnpdispatch._callback import call_host
 from jnpdispatch.extend import accumulator
 
 from ..array import SparseArray
@@ -18,7 +19,6 @@ from ..dynamic.array import DynamicArray, is_dynamic
 from ..kernels import host, leaves, tiers
 from ..pattern import Pattern
 from . import factors
-from .callback import call_host
 from .factors import Factors, Keeper, Method
 
 Sparse = SparseArray | DynamicArray
@@ -142,7 +142,7 @@ def _dynamic_program(static: Any, b: Any, *arrays: Any) -> Any:
     return in_program(matrix, b, method, Keeper() if keeps else None, transposed)
 
 
-def _is_staging() -> bool:
+def is_staging() -> bool:
     return isinstance(jax.device_put(0), jax.core.Tracer)
 
 
@@ -158,7 +158,7 @@ def _in_own_program(
 def solve(matrix: Sparse, b: Any, method: Method, keeper: Keeper, transposed: bool = False) -> Any:
     """The same, with a concrete matrix's factors left in ``keeper``. A program keeps the others."""
     if is_dynamic(matrix):
-        if keeper.factors and _is_staging():
+        if keeper.factors and is_staging():
             return _in_own_program(matrix, b, method, keeper, transposed)
         arrays, structure = jax.tree.flatten(matrix)
         is_kept = keeper.factors and keeper.factors.dtype == accumulator(result_dtype(matrix, b))
@@ -173,6 +173,6 @@ def solve(matrix: Sparse, b: Any, method: Method, keeper: Keeper, transposed: bo
         x = found.solve(numpy.asarray(b, found.dtype).reshape(len(b), -1), transposed)
         with host.running(where):
             return host.as_result(numpy.asarray(x, dtype).reshape(b.shape))
-    if found and _is_staging():
+    if found and is_staging():
         return _in_own_program(matrix, b, method, keeper, transposed)
     return tiers.compiled(_program(method, found is None, transposed), pattern, matrix._leaf, b)

@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import importlib.util
 import types
 import weakref
 from typing import Any
@@ -23,6 +24,17 @@ def optional(package: str, extra: str, who: str) -> types.ModuleType:
 
 def package_of(method: str) -> types.ModuleType:
     return optional(PACKAGES[method], method, f"np.sparse.factorize(method={method!r})")
+
+
+def is_installed(method: str) -> bool:
+    return importlib.util.find_spec(PACKAGES[method]) is not None
+
+
+def may_be_definite(matrix: Any) -> bool:
+    """Whether it is Hermitian, with a positive diagonal. CHOLMOD soon finds out the rest."""
+    if not (matrix.diagonal().real > 0).all():
+        return False
+    return bool(abs(matrix - matrix.conj().T).max() <= 1e-14 * abs(matrix).max())
 
 
 class SuperLU:

@@ -24,14 +24,27 @@ from . import factorisers, pivots
 # Backward errors, in units of the dtype's precision.
 _MOST_ERROR = 32  # on trial
 _MOST_ERROR_IN_USE = 256
+_NUDGE = 2.0**-44
+_LEAST_FOR_A_PACKAGE = 100_000  # entries. Below that, SuperLU is done before another is imported.
 
 
 class Method(NamedTuple):
     """How to factorise. Pickles of solvers name this class."""
 
-    name: str = "superlu"
+    name: str = "auto"
     assume_a: str | None = None
     options: tuple[tuple[str, Any], ...] = ()  # for splu, and then there is no other attempt
+
+    def candidates(self, entries: int, dtype: numpy.dtype[Any]) -> list[str]:
+        """The factorisers to try for a matrix of this size, in order. The last is SuperLU."""
+        names = [self.name]
+        if self.name == "auto":
+            is_worth_it = entries >= _LEAST_FOR_A_PACKAGE and not self.options
+            names = [
+                n for n in ("pardiso", "cholmod") if is_worth_it and factorisers.is_installed(n)
+            ]
+        others = [n for n in names if n == "cholmod" or (n == "pardiso" and dtype.kind != "c")]
+        return [*others[:1], "superlu"]
 
 
 class Factors:
@@ -39,34 +52,34 @@ class Factors:
 
     A quick method is tried on one right-hand side before it is kept, and each of its solutions is
     checked. Where it fails, SuperLU's partial pivoting takes over, so a wrong assumption costs only
-    time.
+    time. They have double precision whatever the values have, since the values are exact.
     """
 
     def __init__(self, pattern: Pattern, values: Indices, method: Method) -> None:
         self.dtype, self.method, self._lock = values.dtype, method, threading.Lock()
+        self.size = pattern.shape[0]
         self.lu: Any = None
         self._checked: Any = None  # the matrix, if the factors are a quick method's
         self._unrefined_error = 0.0
         if not (len(values) and numpy.isfinite(values).all()):  # SuperLU can crash on these
             return
         matrix = as_scipy(pattern, values).tocsc()
-        with numpy.errstate(all="ignore"):
-            is_done = not method.options and self._try_quickly(matrix, _known_of(pattern))
-        if not is_done:
+        matrix = matrix.astype(numpy.promote_types(self.dtype, float), copy=False)
+        for name in () if method.options else method.candidates(len(values), self.dtype):
+            with numpy.errstate(all="ignore"):
+                if self._try_quickly(name, matrix, _known_of(pattern)):
+                    return
             self.lu, self._checked, self._unrefined_error = None, None, 0.0  # frees them first
-            self.lu = _with_pivoting(matrix, method.options)
+        self.lu = _with_pivoting(matrix, method.options)
 
-    def _try_quickly(self, matrix: Any, known: "_Known") -> bool:
-        name, is_definite = self.method.name, self.method.assume_a == "pos"
-        if name == "pardiso" and self.dtype.kind != "f":
-            name = "superlu"
-        order = known.orders.get(name)
+    def _try_quickly(self, name: str, matrix: Any, known: "_Known") -> bool:
+        order, is_definite = known.orders.get(name), self.method.assume_a == "pos"
         attempt: Any
         if name == "pardiso":
             attempt = functools.partial(factorisers.Pardiso, matrix, order, is_definite)
-        elif name == "cholmod":
+        elif name == "cholmod" and factorisers.may_be_definite(matrix):
             attempt = functools.partial(factorisers.Cholmod, matrix)
-        elif pivots.suits_symmetric_order(matrix, is_definite):
+        elif name == "superlu" and pivots.suits_symmetric_order(matrix, is_definite):
             attempt = functools.partial(factorisers.Symmetric, matrix, order, is_definite)
         else:
             return False
@@ -83,9 +96,13 @@ class Factors:
 
     def _trial_error(self, sizes: Any) -> float:
         """Elementwise, so that it does not depend on how the rows are scaled."""
-        b = numpy.random.default_rng(0).uniform(1, 2, (sizes.shape[0], 1)).astype(self.dtype)
+        b = (
+            numpy.random.default_rng(0)
+            .uniform(1, 2, (sizes.shape[0], 1))
+            .astype(self._checked.dtype)
+        )
         x = self._refined(b, "N")
-        rounding = numpy.finfo(self.dtype).eps * (sizes @ abs(x) + abs(b))
+        rounding = numpy.finfo(float).eps * (sizes @ abs(x) + abs(b))
         if not rounding.max() < 1:  # it may be singular, and partial pivoting is the judge of that
             return numpy.inf
         return float((abs(self._checked @ x - b) / rounding).max())
@@ -102,7 +119,7 @@ class Factors:
     def _is_accurate(self, x: Indices, b: Indices, trans: str) -> bool:
         """In norm, as partial pivoting is."""
         error, of_x, of_b = (abs(y).max(0) for y in (self._residual(x, b, trans), x, b))
-        limits = numpy.finfo(self.dtype)
+        limits = numpy.finfo(float)
         rounding = limits.eps * (self._norms[trans] * of_x + of_b) + limits.tiny
         return bool(((error / rounding <= _MOST_ERROR_IN_USE) | ~numpy.isfinite(of_b)).all())
 
@@ -116,7 +133,12 @@ class Factors:
         return self.lu if self._unrefined_error <= _MOST_ERROR_IN_USE else self._pivoted
 
     def solve(self, b: Indices, transposed: bool = False) -> Any:
-        """For the columns of ``b``, which has the factors' dtype."""
+        """For the columns of ``b``, which has the values' dtype."""
+        wide = b.astype(numpy.promote_types(b.dtype, float), copy=False)
+        with numpy.errstate(over="ignore"):
+            return self._solve(wide, transposed).astype(b.dtype, copy=False)
+
+    def _solve(self, b: Indices, transposed: bool) -> Any:
         trans = "T" if transposed else "N"
         if self.lu is not None and b.size:
             with self._lock, numpy.errstate(all="ignore"):
@@ -131,6 +153,23 @@ class Factors:
 def _with_pivoting(matrix: Any, options: tuple[tuple[str, Any], ...] = ()) -> Any:
     matrix.eliminate_zeros()
     return factorisers.superlu(matrix, **{k: dict(v) if k == "options" else v for k, v in options})
+
+
+def near_singular(values: Indices, rows: Indices, columns: Indices, size: int) -> Factors:
+    """The factors of a matrix that differs from a singular one by little more than rounding."""
+    import scipy.sparse.csgraph
+
+    values = values * numpy.random.default_rng(0).uniform(1 - _NUDGE, 1 + _NUDGE, len(values))
+    matrix = scipy.sparse.csr_array((values, (rows, columns)), (size, size))
+    matrix.eliminate_zeros()
+    # If it is singular by its pattern, the rows and columns that are left over get an entry.
+    partners = scipy.sparse.csgraph.maximum_bipartite_matching(matrix, "column")
+    spare = numpy.flatnonzero(partners < 0), numpy.setdiff1d(numpy.arange(size), partners)
+    added = numpy.full(len(spare[0]), _NUDGE * (abs(values).max(initial=0) or 1))
+    matrix = matrix + scipy.sparse.csr_array((added, spare), matrix.shape)
+    matrix.sum_duplicates()
+    pattern = Pattern.of_rows(matrix.indptr, matrix.indices, matrix.shape)
+    return Factors(pattern, matrix.data, Method("superlu", options=(("diag_pivot_thresh", 1.0),)))
 
 
 class Keeper:
@@ -165,7 +204,7 @@ def find(
 ) -> Factors:
     by_content = _known_of(pattern).by_content
     digest = hashlib.sha256(numpy.ascontiguousarray(values).data).digest()
-    key = values.dtype.name, digest, method
+    key = values.dtype.name, digest, method.candidates(len(values), values.dtype)[0], *method[1:]
     found = by_content.get(key) or by_content.setdefault(key, Factors(pattern, values, method))
     if keeper is not None:
         keeper.factors = found

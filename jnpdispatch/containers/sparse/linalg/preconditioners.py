@@ -1,26 +1,34 @@
-"""Preconditioners: built once on the host, and applied by our kernels."""
+"""Preconditioners, which our kernels apply. Pickles name this module, so they stay in it."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy
+from jax import lax
+from jax.typing import DTypeLike
 
 from jnpdispatch import extend
 from jnpdispatch.extend import namespace as np
 
+from ...linear import LinearMap, conversion, parts
+from ...linear.map import compiled, inexact
+from ...linear.probing import probe
 from ..array import SparseArray, to_scipy_coo
 from ..construct import asarray
-from .factorisers import optional
+from ..coordinates import locate
+from ..dynamic.array import has_traced_indices
+from . import multigrid
+from .multigrid import CHEBYSHEV, WHO, Steps
+from .solve import with_entries
 
-_WHO = "np.sparse.preconditioner"
 _MOST_DENSE = 2000  # rows of the coarsest level; past that, it is only smoothed
-# Two Jacobi steps that make Chebyshev's polynomial for the top of the spectrum, from 1/8 to 1.1.
-_STEPS = 1 / (0.6125 + 0.4875 * numpy.cos(numpy.pi * numpy.array([0.25, 0.75])))
+_POWER_STEPS = 24  # which find a spectral radius to within a few percent, from below
 
 
 class _Level(NamedTuple):
@@ -30,41 +38,42 @@ class _Level(NamedTuple):
     prolongation: SparseArray | None
 
 
-def _smooth(level: _Level, b: Any, x: Any = None) -> Any:
-    for step in _STEPS.tolist():
-        scales = step * level.scales[:, None]
+def _smooth(level: _Level, steps: Steps, b: jax.Array, x: jax.Array | None = None) -> jax.Array:
+    for step in steps:
+        scales = float(step) * level.scales[:, None]
         x = scales * b if x is None else x + scales * (b - level.matrix @ x)
-    return x
+    return jnp.zeros_like(b) if x is None else x
 
 
-def _cycle(levels: Sequence[_Level], inverse: Any, b: Any) -> Any:
+def _cycle(m: Preconditioner, b: jax.Array, depth: int = 0) -> jax.Array:
     """One V-cycle for the columns of ``b``. It is symmetric if the matrix is."""
-    if not levels:
-        return (
-            inverse[:, None] * b
-            if inverse.ndim == 1
-            else jnp.matmul(inverse, b, precision="highest")
-        )
-    level, x = levels[0], _smooth(levels[0], b)
+    if depth == len(m._levels):
+        if m._inverse.ndim == 1:
+            return m._inverse[:, None] * b  # type: ignore[no-any-return]
+        return jnp.matmul(m._inverse, b, precision="highest")
+    level, (before, after) = m._levels[depth], m._steps
+    x = _smooth(level, before, b)
     if level.restriction is not None:
-        coarse = _cycle(levels[1:], inverse, level.restriction @ (b - level.matrix @ x))
-        x += level.prolongation @ coarse
-    return _smooth(level, b, x)
+        x += level.prolongation @ _cycle(m, level.restriction @ (b - level.matrix @ x), depth + 1)
+    return _smooth(level, after, b, x)
 
 
-def _apply(structure: Any, b: Any, *arrays: Any) -> Any:
-    levels, inverse = structure.unflatten(arrays)
-    return _cycle(levels, inverse, b[:, None] if b.ndim == 1 else b).reshape(b.shape)
+def _apply(m: Preconditioner, b: jax.Array) -> jax.Array:
+    return _cycle(m, b[:, None] if b.ndim == 1 else b).reshape(b.shape)
 
 
-class Preconditioner:
+class Preconditioner(conversion.Convertible):
     """An approximate inverse, and a pytree. Call it on a vector, or on a matrix's columns."""
 
-    def __init__(self, levels: Sequence[_Level], inverse: Any) -> None:
-        self._restore(None, (tuple(levels), inverse))
+    _steps = CHEBYSHEV, CHEBYSHEV  # older pickles hold none
 
-    def _restore(self, _: None, children: Sequence[Any]) -> None:
-        self._levels, self._inverse = children
+    def __init__(
+        self, levels: Sequence[_Level], inverse: Any, steps: tuple[Steps, Steps] = _steps
+    ) -> None:
+        self._restore(steps, (tuple(levels), inverse))
+
+    def _restore(self, steps: tuple[Steps, Steps], children: Sequence[Any]) -> None:
+        (self._levels, self._inverse), self._steps = children, steps
 
     @property
     def _finest(self) -> Any:
@@ -84,13 +93,36 @@ class Preconditioner:
             raise ValueError(
                 f"A preconditioner of the shape {self.shape} cannot take the shape {flat.shape}."
             )
-        arrays, structure = jax.tree.flatten((self._levels, self._inverse))
-        weight = sum(level.matrix._pattern.weight for level in self._levels)
-        x = extend.run_compiled(_apply, structure, flat, *arrays, weight=2 * weight)
-        x = np.reshape(x, np.shape(b))
+        x = np.reshape(compiled(_apply, self, flat), np.shape(b))
         return x if isinstance(x, jax.Array) else np.broadcast_arrays(x, b)[0]  # with b's names
 
-    __matmul__ = __call__
+    def refresh(self, matrix: Any) -> Preconditioner:
+        """The preconditioner for other values, which may be traced, with this pytree structure.
+
+        Multigrid keeps its transfers between levels, and finds all else anew. So the matrix must
+        have the same pattern, and after a large change a new preconditioner may be better.
+        """
+        who, is_jacobi = "Preconditioner.refresh", not self._levels and self._inverse.ndim == 1
+        matrix = _square(matrix, who)
+        if np.shape(matrix) != self.shape or not np.can_cast(
+            np.result_type(matrix), self.dtype, "same_kind"
+        ):
+            raise ValueError(
+                f"{who}: this one is for {self.dtype} and the shape {self.shape}, not for "
+                f"{np.result_type(matrix)} and {np.shape(matrix)}. Use {WHO}."
+            )
+        if is_jacobi:
+            return Preconditioner((), _inverse_diagonal(matrix, self.dtype, who))
+        if has_traced_indices(matrix):
+            raise extend.DispatchError(
+                f"{who}: multigrid needs a fixed pattern, and a DynamicArray's is traced. Use a "
+                "SparseArray, or 'jacobi'."
+            )
+        with _staying_concrete(matrix):
+            matrix = asarray(with_entries(matrix, who), self.dtype)
+        if self._levels and not _lies_on(matrix, self._levels[0].matrix):
+            raise ValueError(f"{who}: {matrix!r} has entries outside the first pattern. Use {WHO}.")
+        return compiled(_refreshed, self, matrix)
 
     def matvec(self, b: Any) -> Any:
         """The same for SciPy's own solvers, which write to what they get."""
@@ -100,103 +132,150 @@ class Preconditioner:
         return f"Preconditioner(shape={self.shape}, levels={len(self._levels) + 1})"
 
 
-def _inverse_diagonal(matrix: Any) -> Any:
-    if not numpy.isfinite(matrix.data).all():
-        raise ValueError(f"{_WHO}: the matrix has values that are not finite. Check its assembly.")
-    diagonal = matrix.diagonal()
+def _is_traced(matrix: object) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(matrix))
+
+
+def _staying_concrete(matrix: object) -> contextlib.AbstractContextManager[object]:
+    return contextlib.nullcontext() if _is_traced(matrix) else jax.core.eval_context()
+
+
+def _square(matrix: Any, who: str) -> Any:
+    with _staying_concrete(matrix):
+        matrix = (
+            conversion.as_map(matrix, who) if conversion.is_operator(matrix) else np.asarray(matrix)
+        )
+    if len(shape := np.shape(matrix)) != 2 or shape[0] != shape[1]:
+        raise ValueError(f"{who} takes a square matrix, not the shape {shape}.")
+    return matrix
+
+
+def _check_diagonal(diagonal: Any, others: Any, who: str) -> None:
+    if not (numpy.isfinite(diagonal).all() and numpy.isfinite(others).all()):
+        raise ValueError(f"{who}: the matrix has values that are not finite. Check its assembly.")
     if not diagonal.all():
         raise ValueError(
-            f"{_WHO}: the diagonal is zero in row {numpy.argmin(diagonal != 0)}. For a saddle "
+            f"{who}: the diagonal is zero in row {numpy.argmin(diagonal != 0)}. For a saddle "
             "point, precondition each block, or use np.sparse.factorize."
         )
-    return 1 / diagonal
 
 
-def _pseudoinverse(dense: Any, dtype: Any) -> Any:
+def _inverse_diagonal(matrix: Any, dtype: DTypeLike, who: str) -> jax.Array:
+    with _staying_concrete(matrix):
+        diagonal = np.to_dense(np.diagonal(matrix)).astype(dtype)
+        if not _is_traced(diagonal):
+            _check_diagonal(numpy.asarray(diagonal), 0, who)
+        return 1 / diagonal  # type: ignore[no-any-return]
+
+
+def _pseudoinverse(dense: Any, dtype: DTypeLike, xp: ModuleType) -> Any:
     """Of the matrix scaled to a unit diagonal, or a row with a penalty would hide all others."""
-    roots = numpy.sqrt(abs(dense.diagonal()))
-    roots[roots == 0] = 1
-    scales = numpy.outer(roots, roots)
-    inverse = numpy.linalg.pinv(dense / scales, rcond=10 * float(jnp.finfo(dtype).eps))
-    return (inverse / scales).astype(dtype)
+    roots = xp.sqrt(abs(dense.diagonal()))
+    roots = xp.where(roots == 0, 1, roots)
+    scaled, least = dense / roots / roots[:, None], 10 * float(jnp.finfo(dtype).eps)
+    return (xp.linalg.pinv(scaled, rtol=least) / roots / roots[:, None]).astype(dtype)
 
 
-@contextlib.contextmanager
-def _seeded() -> Iterator[None]:
-    """PyAMG draws from NumPy's global generator, which would make every run differ."""
-    state = numpy.random.get_state()  # noqa: NPY002
-    numpy.random.set_state(numpy.random.RandomState(0).get_state())  # noqa: NPY002
-    try:
-        yield
-    finally:
-        numpy.random.set_state(state)  # noqa: NPY002
+def _lies_on(matrix: SparseArray, like: SparseArray) -> bool:
+    own, other = matrix._pattern, like._pattern
+    return own.equals(other) or bool((locate(own.keys, other.keys) >= 0).all())
 
 
-@_seeded()
-def _multigrid(matrix: Any, dtype: Any, options: dict[str, Any]) -> Preconditioner:
-    pyamg = optional("pyamg", "amg", f"{_WHO}(A, 'amg')")
-    matrix.indices, matrix.indptr = (x.astype("int32") for x in (matrix.indices, matrix.indptr))
-    is_hermitian = abs(matrix - matrix.conj().T).max() <= 1e-6 * abs(matrix).max()
-    defaults = {"max_coarse": 200, "symmetry": "hermitian" if is_hermitian else "nonsymmetric"}
-    built = pyamg.smoothed_aggregation_solver(matrix, **defaults | options).levels
+def _on_pattern(matrix: SparseArray, like: SparseArray) -> SparseArray:
+    if matrix._pattern.equals(like._pattern):
+        return matrix
+    return like.with_values(
+        jnp.append(matrix.values, 0)[locate(like._pattern.keys, matrix._pattern.keys)]
+    )
 
-    def converted(x: Any) -> SparseArray:
-        x = x.tocsr(copy=True)
-        x.eliminate_zeros()
-        return asarray(x, dtype)
 
-    def smoothed(matrix: Any, *transfers: Any) -> _Level:
-        diagonal = matrix.diagonal()
-        scales = numpy.divide(1, diagonal, out=0 * diagonal, where=diagonal != 0)
-        radius = pyamg.util.linalg.approximate_spectral_radius(
-            matrix.tocsr().multiply(scales[:, None]).tocsr()
-        )
+def _traced_scales(matrix: SparseArray) -> jax.Array:
+    diagonal = np.to_dense(np.diagonal(matrix))
+    inverse = jnp.where(diagonal == 0, 0, 1 / diagonal)
+    roots = jnp.sqrt(abs(inverse))  # so that it is Hermitian if the matrix is
+
+    def step(x: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
+        size = jnp.linalg.norm(y := jnp.sign(inverse) * roots * (matrix @ (roots * x)))
+        return y / size, size
+
+    radii = lax.scan(step, probe(len(inverse), inverse.dtype), length=_POWER_STEPS)[1]
+    return inverse / (1.02 * radii[-1])  # type: ignore[no-any-return]
+
+
+def _refreshed(old: Preconditioner, matrix: SparseArray) -> Preconditioner:
+    levels = []
+    for level in old._levels:
+        matrix = _on_pattern(matrix, level.matrix)
+        levels.append(level._replace(matrix=matrix, scales=_traced_scales(matrix)))
+        if level.restriction is None:
+            return Preconditioner(levels, None, old._steps)
+        matrix = level.restriction @ (matrix @ level.prolongation)
+    return Preconditioner(levels, _pseudoinverse(np.to_dense(matrix), old.dtype, jnp), old._steps)
+
+
+def _multigrid(matrix: Any, dtype: DTypeLike, options: dict[str, Any]) -> Preconditioner:
+    rows, columns = getattr(matrix, "blocksize", (1, 1))
+    on_host = to_scipy_coo(asarray(with_entries(matrix, WHO)), WHO).tocsr()
+    on_host = on_host.astype(numpy.promote_types(dtype, float))
+    _check_diagonal(on_host.diagonal(), on_host.data, WHO)
+    matrices, transfers, steps = multigrid.hierarchy(
+        on_host, rows if rows == columns else 1, options
+    )
+
+    def level(matrix: Any, transfers: Sequence[Any]) -> _Level:
+        scales = jax.device_put(multigrid.scales(matrix).astype(dtype))
         return _Level(
-            converted(matrix), jax.device_put((scales / radius).astype(dtype)), *transfers
+            asarray(matrix, dtype),
+            scales,
+            *(x if x is None else asarray(x, dtype) for x in transfers),
         )
 
-    levels = [smoothed(x.A, converted(x.R), converted(x.P)) for x in built[:-1]]
-    coarsest = built[-1].A
+    levels, coarsest = list(map(level, matrices, transfers)), matrices[-1]
     if coarsest.shape[0] > _MOST_DENSE:
-        return Preconditioner([*levels, smoothed(coarsest, None, None)], None)
-    return Preconditioner(levels, jax.device_put(_pseudoinverse(coarsest.toarray(), dtype)))
+        return Preconditioner([*levels, level(coarsest, (None, None))], None, steps)
+    return Preconditioner(
+        levels, jax.device_put(_pseudoinverse(coarsest.toarray(), dtype, numpy)), steps
+    )
 
 
 def preconditioner(matrix: Any, kind: str, **options: Any) -> Preconditioner:
-    """An approximate inverse of a square matrix with concrete values, for ``M=`` of a solver.
+    """An approximate inverse of a square matrix, for ``M=`` of a solver.
 
-    The result is a pytree. It can be called on a vector under ``jit``, and serves for as long as
-    the matrix stays near this one.
+    The result is a pytree. It can be called on a vector under ``jit``, and ``M.refresh(A)`` gives
+    the one for other values.
 
     Args:
-      matrix: of either sparse type, or anything that converts to one.
+      matrix: of any type. For multigrid its values must be concrete. A BSR matrix's blocks are
+        taken to be the unknowns of one node, as in elasticity.
       kind: ``"jacobi"`` for the inverse diagonal, or ``"amg"`` for a V-cycle of algebraic
         multigrid, which needs the ``amg`` extra.
-      options: for PyAMG's ``smoothed_aggregation_solver``, such as the near null space ``B``.
+      options: for PyAMG's ``smoothed_aggregation_solver``, such as the near null space ``B``. One
+        that our cycle cannot honour is an error.
     """
     if kind not in ("jacobi", "amg"):
-        raise ValueError(f"{_WHO}: kind must be 'jacobi' or 'amg', not {kind!r}.")
+        raise ValueError(f"{WHO}: kind must be 'jacobi' or 'amg', not {kind!r}.")
     if options and kind == "jacobi":
-        raise TypeError(f"{_WHO}: 'jacobi' has no options, but got {[*options]}.")
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(matrix)):
+        raise TypeError(f"{WHO}: 'jacobi' has no options, but got {[*options]}.")
+    checked = _square(matrix, WHO)
+    dtype = extend.accumulator(inexact(np.result_type(checked)))
+    if kind == "jacobi" or not np.size(checked):
+        return Preconditioner((), _inverse_diagonal(checked, dtype, WHO))
+    if _is_traced(checked):
         raise extend.DispatchError(
-            f"{_WHO} is built on the host, so the {type(matrix).__name__} cannot be traced. Build "
-            "it outside the transform, and pass it in."
+            f"{WHO}: multigrid is built on the host, so the {type(matrix).__name__} cannot be "
+            "traced. Build it outside the transform, and call its refresh method inside."
         )
     with jax.core.eval_context():
-        matrix = asarray(matrix)
-        if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
-            raise ValueError(f"{_WHO} takes a square matrix, not the shape {matrix.shape}.")
-        dtype = extend.accumulator(jnp.result_type(matrix.dtype, 1.0))
-        on_host = to_scipy_coo(matrix, _WHO).tocsr().astype(numpy.promote_types(dtype, float))
-        scales = _inverse_diagonal(on_host)
-        if kind == "jacobi" or not len(scales):
-            return Preconditioner((), jax.device_put(scales.astype(dtype)))
-        return _multigrid(on_host, dtype, options)
+        return _multigrid(matrix if hasattr(matrix, "blocksize") else checked, dtype, options)
+
+
+@conversion.converts(Preconditioner)
+def _as_map(m: Preconditioner, _: jax.typing.DTypeLike) -> LinearMap:
+    return conversion.flat(parts.Applied(m.shape, m), m.dtype)
 
 
 extend.pytree(
     Preconditioner,
-    flatten=lambda x: ((x._levels, x._inverse), None),
+    flatten=lambda x: ((x._levels, x._inverse), x._steps),
     restore=Preconditioner._restore,
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,10 +14,12 @@ from jnpdispatch import extend
 from jnpdispatch.extend import Call
 from jnpdispatch.extend import namespace as np
 
+from ...linear import LinearMap, conversion, parts
 from ..array import SparseArray, is_sparse
 from ..assembly import as_values
 from ..construct import asarray, eye
 from ..dynamic.array import DynamicArray, either, has_traced_indices, is_any_sparse, is_dynamic
+from ..interop.foreign import BCOO, BCSR, SCIPY
 from ..rules.planned import composite, rule
 from . import determinant, direct, factorisers, factors
 from .factors import Keeper, Method
@@ -57,12 +60,25 @@ def slogdet(call: Call) -> Any:
     if matrix.shape[-1] <= determinant.DENSE_UP_TO:
         call.check_dense(matrix.shape, matrix.dtype)
         return call.map(np.to_dense)
-    sign, size = found = determinant.slogdet(matrix, Method(), Keeper())
-    return found if isinstance(result, tuple) else sign * jnp.exp(size).astype(sign.dtype)
+    return (determinant.slogdet if isinstance(result, tuple) else determinant.det)(matrix, Method())
+
+
+def _explain(call: Call) -> str | None:
+    matrix = call.operands[0]
+    if not _is_matrix(matrix):
+        return None
+    entries = matrix.capacity if is_dynamic(matrix) else matrix.nnz
+    name = Method().candidates(entries, np.result_type(*call.operands))[0]
+    return {
+        "superlu": "by SuperLU",
+        "pardiso": "by Pardiso, or by SuperLU if its result is not accurate",
+        "cholmod": "by CHOLMOD if it is positive definite, and else by SuperLU",
+    }[name]
 
 
 for _type in SparseArray, DynamicArray:
-    extend.rule(_type, "linalg.solve", note="by SuperLU on the host, with a dense result.")(solve)
+    _note = "by a factorisation on the host, with a dense result."
+    extend.rule(_type, "linalg.solve", note=_note, explain=_explain)(solve)
     extend.rule(_type, "linalg.slogdet", "linalg.det", note="by SuperLU on the host.")(slogdet)
 
 
@@ -88,7 +104,7 @@ def solve_triangular(call: Call) -> Any:
     return _solve_for(call, _triangle(call))
 
 
-class Solver:
+class Solver(conversion.Convertible):
     """A factorised sparse matrix. ``solver(b)`` and ``solver.solve(b)`` solve for ``b``.
 
     It is a pytree whose only leaves are the matrix's, so it can be passed through ``jit`` and
@@ -113,6 +129,8 @@ class Solver:
 
     def _factorised(self) -> Solver:
         matrix, dtype = self._matrix, self._matrix.dtype
+        if _is_traced(matrix) and not direct.is_staging():
+            matrix = jax.lax.stop_gradient(matrix)  # under grad alone, that leaves the values
         if is_dynamic(matrix) and matrix.ndim == 2 and not _is_traced(matrix):
             with jax.core.eval_context():
                 matrix = asarray(matrix)
@@ -143,7 +161,7 @@ class Solver:
                 f"Solver.solve: {matrix!r} takes a vector or columns of length "
                 f"{matrix.shape[-1]}, not the shape {b.shape}."
             )
-        if _is_traced(matrix):
+        if _is_traced(matrix) and direct.is_staging():
             return self._solve_traced(matrix, b, transposed=trans != "N")
         return direct.solve(matrix, b, self._method, self._keeper, trans != "N")
 
@@ -151,8 +169,7 @@ class Solver:
 
     def slogdet(self) -> Any:
         """The determinant's sign and the logarithm of its size, as ``np.linalg.slogdet``."""
-        keeper = self._keeper if self._method.name == "superlu" else Keeper()
-        return determinant.slogdet(self._matrix, self._method, keeper)
+        return determinant.slogdet(self._matrix, self._method)
 
     def refactor(self, values: Any) -> Solver:
         """A solver for the same pattern with other values, which reuses a symmetric ordering.
@@ -197,7 +214,7 @@ class Solver:
         return f"Solver({self._matrix!r})"
 
 
-def factorize(matrix: Any, assume_a: str | None = None, *, method: str = "superlu") -> Solver:
+def factorize(matrix: Any, assume_a: str | None = None, *, method: str = "auto") -> Solver:
     """Factorise a square sparse matrix once, to solve for many right-hand sides.
 
     With traced values, the first solve factorises, and later ones reuse the factors for as long
@@ -209,14 +226,26 @@ def factorize(matrix: Any, assume_a: str | None = None, *, method: str = "superl
         noticed without it, and a wrong assumption costs only time.
       method: ``"superlu"``, or one that needs the extra of its name: ``"pardiso"`` for real
         matrices, or ``"cholmod"`` for positive definite ones. SuperLU takes what they cannot.
+        ``"auto"`` picks, for a large matrix, the first of those two that is installed and suits it.
     """
     who = "np.sparse.factorize"
     if assume_a not in (None, "gen", "sym", "her", "pos"):
         raise ValueError(f"{who}: assume_a must be 'gen', 'sym' or 'pos', not {assume_a!r}.")
-    if method not in factorisers.PACKAGES:
-        raise ValueError(f"{who}: method must be one of {[*factorisers.PACKAGES]}, not {method!r}.")
-    factorisers.package_of(method)
-    return _solver(either(matrix), Method(method, "pos" if assume_a == "pos" else None), who)
+    if method not in (methods := ["auto", *factorisers.PACKAGES]):
+        raise ValueError(f"{who}: method must be one of {methods}, not {method!r}.")
+    if method != "auto":
+        factorisers.package_of(method)
+    how = Method(method, "pos" if assume_a == "pos" else None)
+    return _solver(either(with_entries(matrix, who)), how, who)
+
+
+def with_entries(matrix: Any, who: str) -> Any:
+    """Sparse if it can list its entries, and else dense, under the densify policy."""
+    if conversion.is_operator(matrix):
+        matrix = conversion.as_map(matrix, who)
+    if hasattr(matrix, "grid_shape"):
+        matrix = np.block(matrix)
+    return matrix if is_any_sparse(matrix) else extend.convert(matrix, SparseArray, who)
 
 
 def solver_for(matrix: Any, method: Method, who: str) -> Solver:
@@ -228,6 +257,19 @@ def _solver(matrix: direct.Sparse, method: Method, who: str) -> Solver:
     if not _is_matrix(matrix) or matrix.shape[-1] != matrix.shape[-2]:
         raise ValueError(f"{who} takes a square matrix, not the shape {matrix.shape}.")
     return Solver(matrix, None if method == Method() else method)._factorised()
+
+
+@conversion.converts(Solver)
+def _as_map(solver: Solver, _: jax.typing.DTypeLike) -> LinearMap:
+    matrix = conversion.as_map(solver._matrix, "np.lazy.aslinear")  # which refuses a batch
+    return conversion.flat(parts.Applied(matrix.shape, solver), matrix.dtype)
+
+
+@conversion.converts(BCOO, BCSR, *SCIPY, SparseArray)
+def _sparse_as_map(matrix: Any, _: jax.typing.DTypeLike) -> LinearMap:
+    is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(matrix))
+    with contextlib.nullcontext() if is_traced else jax.core.eval_context():
+        return conversion.stored(either(matrix))
 
 
 extend.pytree(Solver, flatten=lambda x: ((x._matrix,), x._program), restore=Solver._restore)

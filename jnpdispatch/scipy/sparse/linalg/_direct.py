@@ -12,11 +12,15 @@ import scipy.sparse.linalg
 
 from jnpdispatch import extend
 from jnpdispatch._errors import warn_at_caller
+from jnpdispatch._solvers import routes
+from jnpdispatch._solvers.components import by_components
+from jnpdispatch.containers.linear import LinearMap
+from jnpdispatch.containers.linear.spaces import Space, has_blocks
 from jnpdispatch.containers.sparse import construct
-from jnpdispatch.containers.sparse.dynamic.array import has_traced_indices, is_any_sparse
+from jnpdispatch.containers.sparse.dynamic.array import either, has_traced_indices, is_any_sparse
 from jnpdispatch.containers.sparse.linalg import factorisers
 from jnpdispatch.containers.sparse.linalg.factors import Method
-from jnpdispatch.containers.sparse.linalg.solve import Solver, solver_for
+from jnpdispatch.containers.sparse.linalg.solve import Solver, solver_for, with_entries
 from jnpdispatch.extend import namespace as np
 
 from .._convert import (
@@ -24,15 +28,16 @@ from .._convert import (
     as_sparse,
     from_scipy,
     kind_of,
+    pruned,
     spell,
     staying_concrete,
     to_scipy,
 )
 from .._mirror import FORWARDED, arguments, mirrors
-from . import _maps
-from ._components import by_components
+from . import _operands
 from ._hooks import dense
-from ._operator import LinearOperator, check_names, like_vector
+from ._operands import Operand
+from ._operator import LinearOperator
 
 _SOURCE = scipy.sparse.linalg
 _RUNS = (
@@ -43,16 +48,39 @@ _SUBSTITUTION = Method(options=(("permc_spec", "NATURAL"), ("diag_pivot_thresh",
 
 def sparse_operand(x: Any, who: str, *others: Any, is_square: bool = True) -> Any:
     """A matrix of either sparse type, with floating-point values that can hold the others'."""
-    matrix = _maps.operand(x, who, is_square)
+    a = Operand(x, who, is_square)
+    matrix, dtype = a.given, _operands.working_dtype(a, *others)
     if isinstance(matrix, LinearOperator):
-        if not extend.is_container(x):
-            raise TypeError(
-                f"{who} needs a matrix's entries, and a {type(x).__name__} only has products. Use "
-                "an iterative routine, such as gmres, svds or expm_multiply."
-            )
-        matrix = x
-    dtype = _maps.working_dtype(matrix, *others)
-    return matrix.astype(dtype) if has_traced_indices(matrix) else as_sparse(matrix, dtype)
+        matrix = a.as_map(dtype)
+    if isinstance(matrix, LinearMap) and (stored := routes.stored_matrix(matrix)) is not None:
+        matrix = stored
+    if isinstance(matrix, LinearMap) and extend.to_coo(matrix) is NotImplemented:
+        raise TypeError(
+            f"{who} needs a matrix's entries, and this {type(x).__name__} only has products. Use "
+            "np.linalg.solve, or an iterative routine, such as gmres, svds or expm_multiply."
+        )
+    if has_traced_indices(matrix):
+        return either(matrix).astype(dtype)
+    with staying_concrete(matrix):
+        return as_sparse(matrix if is_any_sparse(matrix) else with_entries(matrix, who), dtype)
+
+
+def sparse_result(apply: Callable[[jax.Array], jax.Array], a: Any, b: Any, who: str) -> Any:
+    """``apply(b)``, where ``apply`` multiplies dense columns by a function of ``a``."""
+    if has_traced_indices(a) or has_traced_indices(b):
+        raise extend.DispatchError(
+            f"{who}: a sparse result needs concrete indices, and a DynamicArray's are traced. Use "
+            "spsolve or expm_multiply with a dense right-hand side."
+        )
+    with staying_concrete(a, b):
+        return pruned(by_components(apply, as_sparse(a), as_sparse(b)))
+
+
+def _sides(a: Operand, b: Any) -> Any:
+    """A vector in any shape as a flat one, or columns."""
+    outputs = a.spaces()[0]
+    is_shaped = has_blocks(b) or (not outputs.is_flat and outputs.holds(b, a.who))
+    return _operands.flat_vector(b, outputs, a.who, "b") if is_shaped else dense(b)
 
 
 def _is_singular(solver: Solver) -> bool:
@@ -76,9 +104,8 @@ def _result_kind(x: Any) -> Kind:
 
 
 def _spsolve(who: str, given: Any, b: Any) -> Any:
-    check_names(who, given, b)
-    is_sparse = is_any_sparse(b) and b.shape[1:] not in ((), (1,))
-    sides = b if is_sparse else dense(b)
+    a, is_sparse = Operand(given, who), is_any_sparse(b) and b.shape[1:] not in ((), (1,))
+    sides = b if is_sparse else _sides(a, b)
     matrix = sparse_operand(given, who, sides)
     _check_rows(who, matrix, sides)
     solver = _factorised(matrix, who)
@@ -87,8 +114,9 @@ def _spsolve(who: str, given: Any, b: Any) -> Any:
             raise RuntimeError(f"{who}: Factor is exactly singular, or its values are not finite.")
         warn_at_caller(_SOURCE.MatrixRankWarning("Matrix is exactly singular"))
     if is_sparse:
-        return spell(by_components(solver.solve, matrix, sides, who), _result_kind(given))
-    return like_vector(solver.solve(sides.ravel() if sides.shape[1:] == (1,) else sides), b)
+        return spell(sparse_result(solver.solve, matrix, sides, who), _result_kind(given))
+    x = solver.solve(sides.ravel() if sides.shape[1:] == (1,) else sides)
+    return _operands.shaped_solution(x, a, b)
 
 
 @mirrors(_SOURCE, f"{_RUNS} It chooses the ordering itself, and takes any format.")
@@ -98,7 +126,7 @@ def spsolve(A: Any, b: Any, permc_spec: str | None = None, use_umfpack: bool = T
 
 @mirrors(_SOURCE, f"{_RUNS} Of traced values, it stores all of each connected component's block.")
 def inv(A: Any) -> Any:
-    shape = _maps.operand(A, who := "sparse.linalg.inv").shape
+    shape = Operand(A, who := "sparse.linalg.inv").shape
     with jax.core.eval_context():
         identity = construct.eye(shape[0], dtype=bool)
     found = _spsolve(who, A, identity)
@@ -114,8 +142,8 @@ def spsolve_triangular(
     overwrite_b: bool = False,
     unit_diagonal: bool = False,
 ) -> Any:
-    who, sides, unit = "sparse.linalg.spsolve_triangular", dense(b), int(unit_diagonal)
-    check_names(who, A, b)
+    who, unit = "sparse.linalg.spsolve_triangular", int(unit_diagonal)
+    sides = _sides(a := Operand(A, who), b)
     matrix = sparse_operand(A, who, sides)
     _check_rows(who, matrix, sides)
     with staying_concrete(matrix):
@@ -124,7 +152,7 @@ def spsolve_triangular(
     solver = _factorised(matrix, who, _SUBSTITUTION)
     if _is_singular(solver):
         raise numpy.linalg.LinAlgError(f"{who}: A is singular: zero entry on diagonal.")
-    return like_vector(solver.solve(sides), b)
+    return _operands.shaped_solution(solver.solve(sides), a, b)
 
 
 def _factor(name: str) -> Any:
@@ -157,7 +185,8 @@ class SuperLU:
         """Solve with the matrix, or with its transpose for ``"T"`` and its adjoint for ``"H"``."""
         sides = dense(rhs)
         _check_rows("SuperLU.solve", self, sides)
-        return like_vector(self._solver.solve(sides, trans), rhs)
+        x = self._solver.solve(sides, trans)
+        return Space.of(rhs).shaped(x) if has_blocks(rhs) else x
 
     def __reduce__(self) -> Any:
         return SuperLU, (self._solver, self._options)
@@ -199,7 +228,7 @@ class _IncompleteLU:
 
         def solve(trans: str) -> Callable[[Any], Any]:
             exact = functools.partial(self._scipys.solve, trans=trans)
-            return lambda b: _maps.in_parts(exact, numpy.asarray(b), self._dtype)
+            return lambda b: _operands.in_parts(exact, numpy.asarray(b), self._dtype)
 
         inverse = LinearOperator(self.shape, solve("N"), solve("H"), dtype=self._dtype)
         if trans not in ("N", "T", "H"):

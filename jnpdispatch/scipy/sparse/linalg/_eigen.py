@@ -1,202 +1,123 @@
-"""``eigsh`` and ``eigs``: ARPACK on the host, with derivatives."""
+"""SciPy's ``eigsh`` and ``eigs``. ``_solvers/eigen.py`` and ``general_eigen.py`` run them."""
 
-import functools
-import inspect
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy
-import scipy.optimize
 import scipy.sparse.linalg
+
+from jnpdispatch._solvers import eigen, general_eigen, host
+from jnpdispatch._solvers.pencils import Limits, Pencil, Request
+from jnpdispatch.containers.linear import LinearMap
+from jnpdispatch.containers.linear.conversion import flat
+from jnpdispatch.containers.linear.probing import probe
+from jnpdispatch.containers.linear.spaces import Space
+from jnpdispatch.containers.sparse.dynamic.array import is_any_sparse
 
 from .._convert import is_traced
 from .._mirror import arguments, label, mirrors
-from . import _host, _maps, _vectors
-from ._derivatives import first_order, lacking, unless
-from ._iterative import vector
-from ._maps import Explicit, Map
-from ._vectors import column_dots
+from . import _operands
+from ._operands import Operand
 
 _SOURCE = scipy.sparse.linalg
-_TAKES_RNG = "rng" in inspect.signature(_SOURCE.eigsh).parameters
-_RUNS = """It runs under ``jit`` and ``vmap``, where a failure to converge gives NaN. Without ``v0``
+_CHOICES = {
+    "eigsh": {"which": ("LM", "SM", "LA", "SA", "BE"), "mode": ("normal", "buckling", "cayley")},
+    "eigs": {"which": ("LM", "SM", "LR", "SR", "LI", "SI"), "OPpart": ("r", "i")},
+}
+RUNS = """It runs under ``jit`` and ``vmap``, where a failure to converge gives NaN. Without ``v0``
 or ``rng``, the start is the same each time."""
 
 
-class _Plan(NamedTuple):
-    name: str
-    k: int
-    options: dict[str, Any]
-    wants_vectors: bool
-    fixes_signs: bool
-    is_ordered_as_values: bool = False  # ARPACK's order is another when it gives no vectors
-
-    @property
-    def who(self) -> str:
-        return label(_SOURCE, self.name)
+def start_of(v0: Any, rng: Any, space: Space, who: str) -> Any:
+    if v0 is not None:
+        return _operands.flat_vector(v0, space, who, "v0")
+    if rng is None:
+        return probe(space.size, float, xp=numpy)
+    return numpy.random.default_rng(rng).uniform(-1, 1, space.size)
 
 
-def signs(vectors: Any) -> Any:
-    """Factors that make each column unique, so that the same call gives the same vectors."""
-    overlaps = _host.probe(len(vectors), seed=1) @ vectors
-    return (
-        numpy.exp(-1j * numpy.angle(overlaps))
-        if vectors.dtype.kind == "c"
-        else numpy.where(overlaps < 0, -1, 1)
-    )
+def limits_of(given: dict[str, Any], size: int) -> Limits:
+    return Limits(given.get("tol", 0.0), given.get("maxiter", min(10 * size, 2**30)))
 
 
-def _matching(wanted: Any, offered: Any) -> Any:
-    """The index of a different one of the offered values for each that is wanted."""
-    return scipy.optimize.linear_sum_assignment(abs(wanted[:, None] - offered) ** 2)[1]
+def _check(name: str, a: Operand, others: dict[str, Operand], given: dict[str, Any]) -> None:
+    who, k, size = a.who, given.get("k", 6), a.shape[0]
+    if k <= 0:
+        raise ValueError(f"{who}: k must be greater than 0, not {k}.")
+    if k >= size - (name == "eigs") and not isinstance(a.given, numpy.ndarray | jax.Array):
+        raise TypeError(f"{who}: k={k} is too many for {size} rows. Use np.linalg.eigh or eig.")
+    for key, choices in _CHOICES[name].items():
+        if given.get(key, choices[0]) not in choices:
+            raise ValueError(f"{who}: {key} must be one of {choices}, not {given[key]!r}.")
+    if given.get("ncv", k + 1) <= k:
+        raise ValueError(f"{who}: ncv must be greater than k, which is {k}.")
+    if "OPinv" in others and "sigma" not in given:
+        raise ValueError(f"{who}: OPinv is the inverse of A - sigma * M, so it needs sigma.")
+    if "Minv" in others and ("sigma" in given or "M" not in others):
+        raise ValueError(f"{who}: Minv needs M, and has no use with sigma.")
 
 
-def _arpack(plan: _Plan, operators: dict[str, Any], arrays: dict[str, Any]) -> Any:
-    options, sigma = plan.options | ({"rng": 0} if _TAKES_RNG else {}), arrays.get("sigma")
-    is_plain = not numpy.iscomplexobj(sigma or 0) or operators["A"].dtype.kind == "c"
-    if sigma is None:
-        operators = operators | {"A": _host.for_products(operators["A"])}
-    elif is_plain and plan.k < operators["A"].shape[0] - 1:
-        operators = operators | {"OPinv": _vectors.shifted_inverse(operators, sigma)}
-    arpack = functools.partial(getattr(_SOURCE, plan.name), **operators, **arrays, **options)
-    found = arpack(k=plan.k, return_eigenvectors=plan.wants_vectors)
-    if not (plan.is_ordered_as_values and plan.k > 1):
-        return found
-    order = _matching(arpack(k=plan.k, return_eigenvectors=False), found[0])
-    return found[0][order], found[1][:, order]
+def _pencil(a: Operand, others: dict[str, Operand], sigma: Any, dtype: jnp.dtype) -> Pencil:
+    def as_flat(x: Operand | None) -> LinearMap | None:
+        return None if x is None else flat(x.as_map(dtype)._part, x.as_map(dtype).dtype)
 
-
-def _run(plan: _Plan, maps: dict[str, Map], arrays: dict[str, Any]) -> Any:
-    def routine(operators: dict[str, Any], arrays: dict[str, Any]) -> Any:
-        found = _arpack(plan, operators, arrays)
-        if not plan.wants_vectors:
-            return found
-        return found[0], found[1] * signs(found[1]) if plan.fixes_signs else found[1]
-
-    size, dtype = maps["A"].shape[0], maps["A"].dtype
-    dtype = jnp.result_type(dtype, 1j) if plan.name == "eigs" else dtype
-    # For a dense matrix, SciPy gives all of them if ARPACK cannot give so many.
-    k = size if plan.k >= size - (dtype.kind == "c") else plan.k
-    values = _host.shaped(dtype if plan.name == "eigs" else jnp.finfo(dtype).dtype, k)
-    like = (values, _host.shaped(dtype, size, k)) if plan.wants_vectors else values
-    return _host.run(routine, like, maps, arrays)
-
-
-_solve = jax.custom_jvp(_run, nondiff_argnums=(0,))
-
-
-def _changes(maps: dict[str, Map], d_maps: dict[str, Map], v: Any, is_hermitian: bool) -> Any:
-    """``dA @ v`` and ``dM @ v``. A gradient in a Hermitian matrix's entries is Hermitian too."""
-
-    def product(x: Map) -> Any:
-        return (x(v) + x.adjoint(v)) / 2 if is_hermitian and isinstance(x, Explicit) else x(v)
-
-    return [jax.jvp(product, [maps[n]], [d_maps[n]])[1] if n in maps else 0 * v for n in "AM"]
-
-
-def _hermitian_tangents(plan: _Plan, primals: Any, d_maps: Any, w: Any, v: Any) -> Any:
-    maps, arrays = primals
-    (dav, dmv), mv = _changes(maps, d_maps, v, True), maps.get("M", lambda x: x)(v)
-    dw = column_dots(v, dav - w * dmv).real / column_dots(v, mv).real
-    if not plan.wants_vectors:
-        return dw, None
-    used = {name: x for name, x in maps.items() if name != "Minv"}
-    z = _vectors.tangents(plan.who, used, arrays.get("sigma"), w, v, dav - w * dmv - dw * mv)
-    # The vectors keep their length, which is measured by A in the buckling mode.
-    bv, dbv = (w * mv, dav) if plan.options.get("mode") == "buckling" else (mv, dmv)
-    growth = (column_dots(bv, z) + column_dots(v, dbv) / 2).real / column_dots(v, bv).real
-    return dw, z - growth * v
-
-
-def _left_vectors(plan: _Plan, operators: dict[str, Any], arrays: Any, w: Any, v: Any) -> Any:
-    """Those with ``left.T @ M @ v = I``, or NaN where an eigenvalue is defective."""
-    size, a = len(v), operators["A"]
-    mv = operators["M"] @ v if "M" in operators else v
-    if not numpy.isfinite(w).all():
-        return v
-    if len(w) == size:
-        left = numpy.linalg.pinv(mv, rcond=0).T
-    else:
-        has_entries = not isinstance(a, _SOURCE.LinearOperator)
-        flipped = {n: x.T for n, x in operators.items() if n in "AM" or not has_entries}
-        # A few more, since values that tie for the last place may be chosen differently.
-        wider = plan._replace(
-            k=min(plan.k + 2, size - 2), wants_vectors=True, is_ordered_as_values=False
+    if sigma is not None:
+        sigma = jnp.asarray(
+            sigma, jnp.result_type(jnp.finfo(dtype).dtype, 1j if jnp.iscomplexobj(sigma) else 1.0)
         )
-        if "ncv" in plan.options:
-            wider = wider._replace(
-                options=plan.options | {"ncv": min(plan.options["ncv"] + 4, size)}
-            )
-        others, left = _arpack(wider, flipped, arrays)
-        if a.dtype.kind != "c":  # nor need a conjugate pair be whole
-            is_alone = abs(others.conj()[:, None] - others).min(1) > 1e-6 * abs(others.imag)
-            others = numpy.concatenate([others, others[is_alone].conj()])
-            left = numpy.concatenate([left, left[:, is_alone].conj()], 1)
-        left = left[:, _matching(w, others)]
-        left = left @ numpy.linalg.pinv(left.T @ mv, rcond=0).T
-    eps = numpy.finfo(a.dtype).eps
-    condition = numpy.linalg.norm(left, axis=0) * numpy.linalg.norm(mv, axis=0)
-    is_sound = (condition < eps ** (-1 / 3)) & (abs((left * mv).sum(0) - 1) < 0.01)
-    return numpy.where(is_sound, left, numpy.nan)
-
-
-def _general_tangents(plan: _Plan, primals: Any, d_maps: Any, w: Any, v: Any) -> Any:
-    maps, arrays = first_order(primals, plan.who)
-
-    def routine(operators: dict[str, Any], sent: Any) -> Any:
-        arrays, parts = sent
-        w, v = (real + 1j * imaginary for real, imaginary in parts)
-        return _left_vectors(plan, operators, arrays, w, v)
-
-    parts = jax.lax.stop_gradient([(x.real, x.imag) for x in (w, v)])
-    left = _host.run(routine, _host.shaped(v.dtype, *v.shape), maps, (arrays, parts))
-    message = (
-        f"{plan.who}: an eigenvalue has no derivative, since it is defective or nearly so, or its "
-        "left vector was not found. Ask for others, or for a larger k."
-    )
-    left = unless(jnp.isnan(left).any() & jnp.isfinite(w).all(), left, message)
-    dav, dmv = _changes(primals[0], d_maps, v, False)
-    dw = (left * (dav - w * dmv)).sum(0)
-    message = f"{plan.who}: the vectors have no derivative. For a Hermitian matrix, use eigsh."
-    return dw, lacking(v, dw, message) if plan.wants_vectors else None
-
-
-@_solve.defjvp
-def _derivative(plan: _Plan, primals: Any, tangents: Any) -> Any:
-    whole = (
-        plan if plan.wants_vectors else plan._replace(wants_vectors=True, is_ordered_as_values=True)
-    )
-    w, v = _solve(whole, *primals)
-    rule = _hermitian_tangents if plan.name == "eigsh" else _general_tangents
-    dw, dv = rule(plan, primals, tangents[0], w, v)
-    return ((w, v), (dw, dv)) if plan.wants_vectors else (w, dw)
+    inverse = as_flat(others.get("OPinv") or others.get("Minv"))
+    return Pencil(as_flat(a), as_flat(others.get("M")), sigma, inverse)  # type: ignore[arg-type]
 
 
 def _eigenpairs(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     who, rng = label(_SOURCE, name), kwargs.pop("rng", None)
     given = {n: x for n, x in arguments(_SOURCE, name, args, kwargs).items() if x is not None}
-    rng, a = given.pop("rng", rng), _maps.operand(given.pop("A"), who)
-    others = _maps.helpers({n: given.pop(n, None) for n in ("M", "Minv", "OPinv")}, a.shape, who)
-    dtype, size, k = _maps.working_dtype(a, *others.values()), a.shape[0], given.pop("k", 6)
-    if k <= 0:
-        raise ValueError(f"{who}: k must be greater than 0, not {k}.")
-    _host.check_tolerance(who, given.get("tol", 0), dtype)
-    v0 = given.pop("v0", None)
-    start = _host.probe(size, seed=0 if rng is None else rng) if v0 is None else v0
-    arrays = {"v0": vector(start, size, who, "v0")}
-    arrays |= {"sigma": given.pop("sigma")} if "sigma" in given else {}
-    wants_vectors = bool(given.pop("return_eigenvectors", True))
-    plan = _Plan(name, k, given, wants_vectors, fixes_signs=v0 is None and rng is None)
-    maps = {n: _maps.as_map(x, dtype) for n, x in {"A": a, **others}.items()}
-    return (_solve if is_traced(maps, arrays) else _run)(plan, maps, arrays)
+    rng, a, v0 = given.pop("rng", rng), Operand(given.pop("A"), who), given.pop("v0", None)
+    others = _operands.helpers(given, ("M", "Minv", "OPinv"), a)
+    _check(name, a, others, given)
+    dtype, size, sigma = (
+        _operands.working_dtype(a, *others.values()),
+        a.shape[0],
+        given.get("sigma"),
+    )
+    start, limits = start_of(v0, rng, a.spaces()[1], who), limits_of(given, size)
+    _operands.check_tolerance(who, limits.tol, dtype)
+    request = Request(
+        *(who, int(given.get("k", 6)), given.get("which", "LM"), given.get("ncv")),
+        given.get("mode", "normal") if sigma is not None else "normal",
+        bool(given.get("return_eigenvectors", True)),
+        fixes_signs=v0 is None and rng is None,
+        OPpart=given.get("OPpart"),
+    )
+    is_for_arpack = name == "eigs" and (is_any_sparse(a.given) or isinstance(a.given, jax.Array))
+    if _operands.runs_in_scipy(a, others, (start, sigma, limits), dtype, is_for_arpack):
+        operands = {key: x.on_host(dtype) for key, x in {"A": a, **others}.items()}
+        shift = None if sigma is None else numpy.asarray(sigma).item()
+        w, v = host.eigenpairs(name, request, operands, shift, numpy.asarray(start), limits)
+        dtype = jnp.result_type(dtype, 1j) if name == "eigs" else dtype
+        w = _operands.as_result(w, dtype if name == "eigs" else jnp.finfo(dtype).dtype)
+        return (w, _operands.as_result(v, dtype)) if request.return_eigenvectors else w
+    pencil = _pencil(a, others, sigma, dtype)
+    request = request if name == "eigs" else request.at_most(size)
+    solve = eigen.solve if name == "eigsh" else general_eigen.solve
+    found = solve(request, pencil, jnp.asarray(start, pencil.a.dtype), limits)
+    if has_failed(found):
+        is_singular = sigma is not None and has_failed(pencil.solver()(probe(size, pencil.a.dtype)))
+        raise host.singular_shift() if is_singular else host.no_convergence(who)
+    return found
 
 
-@mirrors(_SOURCE, f"{_RUNS} The values have derivatives, and so do the vectors of simple ones.")
+def has_failed(found: object) -> bool:
+    """Whether it is concrete and not finite. Traced results stay NaN."""
+    return not is_traced(found) and not numpy.isfinite(jax.tree.leaves(found)[0]).all()
+
+
+@mirrors(_SOURCE, f"{RUNS} The values have derivatives, and so do the vectors of simple ones.")
 def eigsh(*args: Any, **kwargs: Any) -> Any:
     return _eigenpairs("eigsh", args, kwargs)
 
 
-@mirrors(_SOURCE, f"{_RUNS} The values have first derivatives, and the vectors have none.")
+@mirrors(_SOURCE, f"{RUNS} The values have first derivatives, and the vectors have none.")
 def eigs(*args: Any, **kwargs: Any) -> Any:
     return _eigenpairs("eigs", args, kwargs)

@@ -7,13 +7,14 @@ import numpy
 import scipy.sparse.linalg
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from jnpdispatch.containers.linear import LinearMap
 from jnpdispatch.containers.sparse.dynamic.array import is_any_sparse
 from jnpdispatch.extend import namespace as np
 
 from .. import _arithmetic
-from .._convert import plain
+from .._convert import is_matrix_of_blocks, plain
 from .._mirror import mirrors
-from . import _maps
+from . import _operands
 from ._direct import sparse_operand
 from ._operator import is_operator
 from ._singular import svds
@@ -42,10 +43,10 @@ def _spectral_norm(x: Any) -> Any:
 
 @mirrors(_SOURCE, "It has derivatives. With ``ord=2``, it takes a ``LinearOperator`` too.")
 def norm(x: Any, ord: Any = None, axis: Any = None) -> Any:
-    if is_operator(x) and ord == 2 and axis is None:
+    if (is_operator(x) or isinstance(x, LinearMap)) and ord == 2 and axis is None:
         return _spectral_norm(x)
     if is_any_sparse(x):
-        x = plain(x).astype(_maps.working_dtype(x))
+        x = plain(x).astype(_operands.working_dtype(x))
     else:
         x = sparse_operand(x, _WHO, is_square=False)
     axes = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)
@@ -69,7 +70,7 @@ def norm(x: Any, ord: Any = None, axis: Any = None) -> Any:
 def matrix_power(A: Any, power: int) -> Any:
     if is_operator(A):
         return A**power
-    matrix = A if is_any_sparse(A) else _maps.matrix_of(A)
+    matrix = np.block(A) if is_matrix_of_blocks(A) else A if is_any_sparse(A) else plain(A)
     if is_any_sparse(matrix):
         return _arithmetic.matrix_power(matrix, power)
-    return np.linalg.matrix_power(A if matrix is None else matrix, power)
+    return np.linalg.matrix_power(matrix, power)

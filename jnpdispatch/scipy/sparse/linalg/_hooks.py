@@ -1,4 +1,7 @@
-"""Calling a user's product, which may be written for NumPy or for JAX."""
+"""Calling a user's product, which may be written for NumPy or for JAX.
+
+Nothing but a try can tell which: ``lambda x: 2 * x`` suits both, and SciPy's interface has no flag.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,15 +11,16 @@ import jax.numpy as jnp
 import numpy
 
 from jnpdispatch import extend
-from jnpdispatch.containers.sparse.linalg.callback import call_host
+from jnpdispatch.containers.linear import foreign
+from jnpdispatch.containers.linear.function import NO_ADJOINT
+from jnpdispatch.containers.linear.map import inexact
 from jnpdispatch.extend import namespace as np
 
 from .._convert import is_traced, plain
-from ._derivatives import as_linear
 
 Hook = Callable[[Any], Any]
 # What NumPy code raises for a JAX array: it converts a tracer, assigns to it, or asks for .flags.
-NEEDS_NUMPY = TypeError, ValueError, AttributeError
+_NEEDS_NUMPY = TypeError, ValueError, AttributeError
 
 
 def dense(x: Any) -> Any:
@@ -34,13 +38,13 @@ def call(hook: Hook, adjoint: Hook, x: Any, rows: int) -> Any:
             return hook(jnp.asarray(x))
     try:
         return hook(x)
-    except NEEDS_NUMPY:
+    except _NEEDS_NUMPY:
         if not is_traced(x):
             return hook(numpy.array(x))
         return _through_the_host(hook, adjoint, x, rows)
 
 
-def _through_the_host(hook: Hook, adjoint: Hook, x: Any, rows: int) -> Any:
+def _through_the_host(hook: Hook, adjoint: Hook, x: jax.Array, rows: int) -> jax.Array:
     with jax.core.eval_context():
         sample = dense(hook(numpy.zeros(x.shape, x.dtype)))
     if is_traced(sample):
@@ -48,28 +52,21 @@ def _through_the_host(hook: Hook, adjoint: Hook, x: Any, rows: int) -> Any:
             "A LinearOperator's function uses traced values, so it cannot also need NumPy's "
             "arrays. Write it with jnpdispatch's functions."
         )
-    dtype, columns = jnp.result_type(sample.dtype, x.dtype), x.shape[1:]
-    size = rows * int(numpy.prod(columns, dtype=int))
 
-    def on_host(f: Hook, length: int) -> Hook:
-        def flat(v: Any) -> Any:
-            return dense(f(v.reshape(-1, *columns).copy())).reshape(length)
+    def flat(f: Hook) -> Hook:
+        return lambda v: dense(f(v.reshape(-1, *x.shape[1:])))
 
-        return lambda v: call_host(flat, jax.ShapeDtypeStruct((length,), dtype), v)
-
-    transposed = on_host(lambda v: dense(adjoint(v.conj())).conj(), x.size)
-    y = as_linear(on_host(hook, size), transposed, x.astype(dtype).ravel(), size)
-    return y.reshape(rows, *columns)
+    shape, dtype = (rows * x[:1].size, x.size), inexact(sample.dtype, x.dtype)
+    has_adjoint = foreign.is_implemented(flat(adjoint), shape[0], dtype)
+    on_host = foreign.of_numpy(flat(hook), flat(adjoint) if has_adjoint else None, shape, dtype)
+    return on_host._times(x.ravel()).reshape(rows, *x.shape[1:])
 
 
 def derived_adjoint(hook: Hook, y: Any, length: int, dtype: Any) -> Any:
     """The adjoint of a product that JAX can trace."""
-    dtype = jnp.result_type(*map(jax.dtypes.canonicalize_dtype, (dtype, y.dtype)), 1.0)
+    dtype = inexact(dtype, y.dtype)
     try:
         _, back = jax.vjp(lambda x: dense(hook(x)).astype(dtype).ravel(), jnp.zeros(length, dtype))
-    except NEEDS_NUMPY as error:
-        raise NotImplementedError(
-            "rmatvec is not defined, and JAX cannot derive it from this matvec. Pass rmatvec= to "
-            "the LinearOperator."
-        ) from error
-    return back(jnp.asarray(y, dtype).conj().ravel())[0].conj()
+        return back(jnp.asarray(y, dtype).conj().ravel())[0].conj()
+    except _NEEDS_NUMPY as error:
+        raise NotImplementedError(NO_ADJOINT) from error

@@ -1,103 +1,79 @@
-"""The iterative solvers of square systems, and their implicit derivative."""
+"""SciPy's names for the iterative solvers of square systems. ``_solvers/square.py`` runs them."""
 
-import functools
 import inspect
 import types
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
 import jax.numpy as jnp
-import scipy.sparse.linalg
-from jax import lax
+import numpy
 
-from .._convert import is_traced, staying_concrete
+from jnpdispatch._solvers import host, square
+from jnpdispatch.containers.linear import LinearMap, aslinear
+from jnpdispatch.containers.linear.conversion import flat
+from jnpdispatch.containers.view.constants import eye
+
+from .._convert import is_traced
 from .._mirror import arguments, label, mirrors
-from . import _host, _loops, _maps
-from ._derivatives import unless
-from ._hooks import dense
-from ._maps import Map
-from ._operator import LinearOperator, check_names, like_vector
+from . import _operands
+from ._operands import Operand
+from ._operator import LinearOperator
 
+# The loop of _solvers/krylov.py that serves each name.
+LOOPS = {
+    "cg": "cg",
+    "minres": "minres",
+    "bicg": "bicg",
+    "qmr": "bicg",
+    "bicgstab": "bicgstab",
+    "cgs": "bicgstab",
+    "tfqmr": "bicgstab",
+    "gmres": "gmres",
+    "lgmres": "gmres",
+    "gcrotmk": "gmres",
+}
 _PRECONDITIONERS = "M", "M1", "M2"
-_NEED_ADJOINTS = "bicg", "qmr"
-_KEPT_FOR_DERIVATIVES = "restart", "inner_m", "outer_k", "m", "k"
-_NOTE = """It runs under ``jit`` and ``vmap``, where ``info`` is an array. Derivatives in ``A`` and
-``b`` are those of the exact solution, by a second solve, and are NaN if that does not converge."""
+_FOR_NUMPY = "callback", "show", "check", "CU", "outer_v"  # they print, or are changed in place
+_NOTE = """On JAX values it is a loop in the program, and under a transform ``info`` is an array.
+``info`` is zero only if the true residual is small. Derivatives in ``A`` and ``b`` are those of the
+exact solution, by a second solve, and are NaN if that fails."""
 
 
-class _Plan(NamedTuple):
-    name: str
-    options: dict[str, Any]
-
-    @property
-    def has_loop(self) -> bool:
-        return self.name in _loops.LOOPS and "callback" not in self.options
-
-
-def vector(x: Any, length: int, who: str, name: str) -> Any:
-    flat = dense(x)
-    if flat.shape not in ((length,), (length, 1)):
-        raise ValueError(
-            f"{who}: {name} has the shape {flat.shape}, and A needs ({length},). For several "
-            "vectors, use jax.vmap."
-        )
-    with staying_concrete(flat):
-        return flat.ravel()
+def _method(name: str, given: dict[str, Any]) -> square.Method:
+    shown = given.get("callback_type", "legacy")
+    if shown not in ("x", "pr_norm", "legacy"):
+        raise ValueError(f"gmres: callback_type must be 'x', 'pr_norm' or 'legacy', not {shown!r}.")
+    restart, kept = {
+        "lgmres": (given.get("inner_m", 30), given.get("outer_k", 3)),
+        "gcrotmk": (given.get("m", 20), given.get("k", given.get("m", 20))),
+    }.get(name, (given.get("restart", 20), 0))
+    shows_residual = name == "gmres" and shown != "x"
+    return square.Method(
+        LOOPS[name], int(restart), int(kept), given.get("callback"), shows_residual
+    )
 
 
-def _run(plan: _Plan, maps: dict[str, Map], arrays: dict[str, Any]) -> Any:
-    if plan.has_loop and is_traced(maps, arrays):
-        options = {key: x for key, x in plan.options.items() if key != "callback_type"}
-        return _loops.solve(plan.name, options, maps, arrays)
+def _system(a: Operand, others: dict[str, Operand], shift: Any, dtype: jnp.dtype) -> square.System:
+    def as_flat(x: Operand) -> LinearMap:
+        return flat(x.as_map(dtype)._part, x.as_map(dtype).dtype)
 
-    def routine(operators: dict[str, Any], arrays: dict[str, Any]) -> Any:
-        if plan.name not in _NEED_ADJOINTS:
-            operators["A"] = _host.for_products(operators["A"])
-        return getattr(scipy.sparse.linalg, plan.name)(**operators, **arrays, **plan.options)
-
-    like = _host.shaped(maps["A"].dtype, len(arrays["b"])), _host.shaped("int32")
-    return _host.run(routine, like, maps, arrays)
+    matrix, m = as_flat(a), None
+    if shift is not None:
+        matrix -= shift * aslinear(eye(a.shape[0], dtype=dtype))
+    for x in others.values():  # qmr's two are the factors of one
+        m = as_flat(x) if m is None else as_flat(x) @ m
+    return square.System(matrix, m)
 
 
-_solve = jax.custom_jvp(_run, nondiff_argnums=(0,))
-
-
-def _times(a: Map, shift: Any, x: Any) -> Any:
-    return a(x) if shift is None else a(x) - shift * x
-
-
-def _tolerances(arrays: dict[str, Any], dtype: Any) -> dict[str, Any]:
-    """A derivative is linear, so its tolerance must be relative."""
-    size, rtol = jnp.linalg.norm(arrays["b"]), arrays["rtol"]
-    absolute = jnp.minimum(arrays.get("atol", 0.0) / jnp.where(size > 0, size, 1), 1e-5)
-    relative = jnp.maximum(jnp.maximum(rtol, absolute), jnp.finfo(dtype).eps ** 0.75)
-    return {"rtol": relative} | ({"atol": 0.0} if "atol" in arrays else {})
-
-
-@_solve.defjvp
-def _derivative(plan: _Plan, primals: Any, tangents: Any) -> Any:
-    (maps, arrays), (d_maps, d_arrays) = primals, tangents
-    x, info = _solve(plan, maps, arrays)
-    a, shift = maps["A"], arrays.get("shift")
-    moved = d_maps["A"], d_arrays.get("shift")
-    _, d_product = jax.jvp(lambda a, shift: _times(a, shift, x), (a, shift), moved)
-    again = _Plan(plan.name, {k: v for k, v in plan.options.items() if k in _KEPT_FOR_DERIVATIVES})
-    numbers = _tolerances(arrays, x.dtype) | ({} if shift is None else {"shift": shift})
-
-    is_symmetric = plan.name in ("cg", "minres") and x.dtype.kind != "c"
-
-    def solve(is_transposed: bool, _: Any, b: Any) -> Any:
-        flipped = {n: m.T if is_transposed and m.has_adjoint else m for n, m in maps.items()}
-        if is_transposed and not (a.has_adjoint or is_symmetric):
-            return unless(b != 0, b, f"A gradient through {plan.name}: {_maps.NO_ADJOINT}")
-        y, info = _solve(again, flipped, numbers | {"b": b})
-        return jnp.where(info == 0, y, jnp.nan)
-
-    solvers = (functools.partial(solve, is_transposed) for is_transposed in (False, True))
-    change = d_arrays["b"].astype(x.dtype) - d_product
-    dx = lax.custom_linear_solve(functools.partial(_times, a, shift), change, *solvers)
-    return (x, info), (dx, jnp.zeros_like(info, jax.dtypes.float0))
+def _check_tolerances(who: str, rtol: Any, atol: Any, b: Any, dtype: jnp.dtype) -> None:
+    if is_traced(rtol, atol):
+        return
+    if atol < 0:
+        raise ValueError(f"{who}: atol must not be negative, but is {atol}.")
+    if not atol:
+        _operands.check_tolerance(who, rtol, dtype)
+    elif not is_traced(b) and (size := numpy.linalg.norm(numpy.asarray(b, complex))):
+        _operands.check_tolerance(who, max(rtol, atol / size), dtype)
 
 
 def solver(source: types.ModuleType, name: str) -> Callable[..., Any]:
@@ -108,42 +84,45 @@ def solver(source: types.ModuleType, name: str) -> Callable[..., Any]:
     def solve(*args: Any, **kwargs: Any) -> Any:
         given = arguments(source, name, args, kwargs)
         given = defaults | {key: x for key, x in given.items() if x is not None}
-        matrix, b = given.pop("A"), given.pop("b")
-        check_names(who, matrix, b, given.get("x0"))
-        a = _maps.operand(matrix, who)
+        matrix, sides, start = given.pop("A"), given.pop("b"), given.pop("x0", None)
+        a = Operand(matrix, who)
         if "M" in parameters and "M" not in given and hasattr(matrix, "psolve"):
             given["M"] = LinearOperator(a.shape, matrix.psolve, getattr(matrix, "rpsolve", None))
-        others = _maps.helpers({n: given.pop(n, None) for n in _PRECONDITIONERS}, a.shape, who)
-        arrays: dict[str, Any] = {n: given.pop(n) for n in ("rtol", "atol", "shift") if n in given}
-        arrays["b"] = vector(b, a.shape[0], who, "b")
-        dtype = _maps.working_dtype(a, arrays["b"])
-        if not is_traced(arrays["b"]) and not jnp.issubdtype(arrays["b"].dtype, jnp.inexact):
-            arrays["b"] = arrays["b"].astype(dtype)
-        if isinstance(x0 := given.pop("x0", None), str):
-            if x0 != "Mb":
-                raise ValueError(f"{who}: x0 must be a vector or 'Mb', not {x0!r}.")
-            x0 = others["M"] @ arrays["b"] if "M" in others else arrays["b"]
-        if x0 is not None:
-            arrays["x0"] = vector(x0, a.shape[0], who, "x0")
-        _check_tolerances(who, arrays, dtype)
-        maps = {n: _maps.as_map(x, dtype) for n, x in {"A": a, **others}.items()}
-        if is_traced(maps, arrays):
-            arrays |= {n: jnp.asarray(arrays[n], dtype) for n in ("b", "x0") if n in arrays}
-            x, info = _solve(_Plan(name, given), maps, arrays)
-            return like_vector(x, b), info
-        x, info = _run(_Plan(name, given), maps, arrays)
-        return like_vector(x, b), int(info)
+        others, (outputs, inputs) = _operands.helpers(given, _PRECONDITIONERS, a), a.spaces()
+        b = _operands.flat_vector(sides, outputs, who, "b")
+        dtype = _operands.working_dtype(a, b)
+        if isinstance(start, str) and start != "Mb":
+            raise ValueError(f"{who}: x0 must be a vector or 'Mb', not {start!r}.")
+        is_given = not (start is None or isinstance(start, str))
+        x0 = _operands.flat_vector(start, inputs, who, "x0") if is_given else start and b
+        is_from_m = isinstance(start, str) and "M" in others
+        rtol, atol = given["rtol"], given.get("atol", 0.0)
+        _check_tolerances(who, rtol, atol, b, dtype)
+        numbers = [x for key, x in given.items() if key not in _FOR_NUMPY]
+        is_for_numpy = any(given.get(key, False) is not False for key in _FOR_NUMPY)
+        scipy_can = not (name == "minres" and dtype.kind == "c")
+        if scipy_can and _operands.runs_in_scipy(a, others, (b, x0, numbers), dtype, is_for_numpy):
+            operands = {key: x.on_host(dtype) for key, x in {"A": a, **others}.items()}
+            b, x0 = (y if y is None else numpy.asarray(y, operands["A"].dtype) for y in (b, x0))
+            found, info = host.solve(
+                name, operands, b, operands["M"] @ b if is_from_m else x0, given
+            )
+            return _operands.shaped_solution(_operands.as_result(found, dtype), a, sides), info
+        system, method = _system(a, others, given.get("shift"), dtype), _method(name, given)
+        dtype = jnp.result_type(*(x.dtype for x in system if x is not None))
+        b, x0 = (y if y is None else jnp.asarray(y, dtype) for y in (b, x0))
+        maxiter = given.get("maxiter")
+        if (
+            method.callback
+            and maxiter
+            and method.shows_residual
+            and given.get("callback_type") != "pr_norm"
+        ):
+            maxiter = -(
+                -maxiter // method.restart
+            )  # the legacy callback makes it count inner steps
+        x0 = system.m @ b if is_from_m and system.m is not None else x0
+        x, code = square.solve(method, system, b, x0, square.Limits(rtol, atol, maxiter))
+        return _operands.shaped_solution(x, a, sides), code if is_traced(code) else int(code)
 
     return solve
-
-
-def _check_tolerances(who: str, arrays: dict[str, Any], dtype: Any) -> None:
-    rtol, atol, b = arrays["rtol"], arrays.get("atol", 0), arrays["b"]
-    if is_traced(rtol, atol):
-        return
-    if atol < 0:
-        raise ValueError(f"{who}: atol must not be negative, but is {atol}.")
-    if not atol:
-        _host.check_tolerance(who, rtol, dtype)
-    elif not is_traced(b) and (size := _host.norm(b)):
-        _host.check_tolerance(who, max(rtol, atol / size), dtype)

@@ -1,7 +1,8 @@
-"""``LinearOperator`` and its algebra."""
+"""``LinearOperator``, which is SciPy's spelling of a linear map."""
 
 from __future__ import annotations
 
+import dataclasses
 import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -13,33 +14,22 @@ import scipy.sparse.linalg
 
 from jnpdispatch import extend
 from jnpdispatch.containers.block.array import BlockArray
-from jnpdispatch.containers.block.matrix.array import BlockMatrix
-from jnpdispatch.containers.block.rules.creation import split_like
-from jnpdispatch.containers.block.structure import is_operator as has_only_products
+from jnpdispatch.containers.linear import LinearMap, conversion, foreign, parts
+from jnpdispatch.containers.linear.map import inexact, of_function
+from jnpdispatch.containers.linear.parts import STATIC, Part
+from jnpdispatch.containers.linear.spaces import Space, result_space
 from jnpdispatch.containers.sparse.dynamic.array import is_any_sparse
 from jnpdispatch.extend import namespace as np
 
 from .._arithmetic import is_scalar
 from .._convert import is_traced, plain
+from .._dense import array_of
 from .._mirror import mirrors
 from . import _hooks
 from ._hooks import dense
 
 _NOTE = """Its functions may be written for JAX, and may close over traced values; a missing
 ``rmatvec`` is then derived. Functions that need NumPy run on the host. It has exactly two axes."""
-
-
-def like_vector(y: Any, x: Any) -> Any:
-    """A flat result in the blocks of an operand, if that has blocks and as many elements."""
-    return split_like(y, x) if isinstance(x, BlockArray) and y.shape == (np.size(x),) else y
-
-
-def check_names(who: str, matrix: Any, *vectors: Any, axes: Sequence[int] = (0, 1)) -> None:
-    """Vectors are flattened here, so their blocks must be in a named block matrix's order."""
-    if isinstance(matrix, MatrixLinearOperator):
-        matrix = matrix.A
-    for x in vectors if isinstance(matrix, BlockMatrix) else ():
-        matrix._check_order(who, x, axes)
 
 
 def _stack(columns: Sequence[Any]) -> Any:
@@ -107,9 +97,13 @@ class LinearOperator:
         return self.H.matmat(x) if self._defines("_adjoint") else self._by_columns(self.rmatvec, x)
 
     def _product(self, name: str, given: Any) -> Any:
-        x, is_adjoint = dense(given), name.startswith("r")
-        check_names(name, self, given, axes=[int(not is_adjoint)])
+        is_adjoint = name.startswith("r")
         rows, columns = self.shape[:: -1 if is_adjoint else 1]
+        if isinstance(given, BlockArray):
+            outputs, inputs = self._spaces()[:: -1 if is_adjoint else 1]
+            y = self._product(name, inputs.flat(given, name))
+            return (result_space(inputs, outputs, given, name) or outputs).shaped(y)
+        x = dense(given)
         is_vector = name.endswith("vec")
         if x.shape[:1] != (columns,) or (
             x.shape[1:] not in ((), (1,)) if is_vector else x.ndim != 2
@@ -131,7 +125,13 @@ class LinearOperator:
                 if isinstance(x, numpy.ndarray)
                 else jnp.asarray(y)
             )
-        return like_vector(y.reshape(rows, *x.shape[1:]), given)
+        return y.reshape(rows, *x.shape[1:])
+
+    def _spaces(self) -> tuple[Space, Space]:
+        return Space.of_shape(self.shape[0]), Space.of_shape(self.shape[1])
+
+    def _as_part(self) -> Part:
+        return _Untraced(self.shape, self)
 
     def matvec(self, x: Any) -> Any:
         """``A @ x`` for a vector or one column. NumPy in gives NumPy out."""
@@ -152,9 +152,12 @@ class LinearOperator:
     def dot(self, x: Any) -> Any:
         """The product with an operator, a scalar, a vector or a matrix."""
         if is_operator(x):
-            return _ProductLinearOperator(self, aslinearoperator(x))
+            return _joined(parts.Product, self, aslinearoperator(x))
         if is_scalar(x):
-            return _ScaledLinearOperator(self, x)
+            part = parts.Scaled(self.shape, self._as_part(), x)
+            return _Expression(part, jnp.result_type(self.dtype or bool, x))
+        if _is_factor(x):
+            return np.matmul(conversion.as_map(self, "LinearOperator.dot"), x)
         x = x if isinstance(x, BlockArray) else dense(x)
         is_vector = isinstance(x, BlockArray) or x.shape[1:] in ((), (1,))
         return self.matvec(x) if is_vector else self.matmat(x)
@@ -165,6 +168,8 @@ class LinearOperator:
             return aslinearoperator(x).dot(self)
         if is_scalar(x):
             return self.dot(x)
+        if _is_factor(x):
+            return np.matmul(plain(x), conversion.as_map(self, "LinearOperator.rdot"))
         return self.T.matvec(x) if isinstance(x, BlockArray) else self.T.dot(dense(x).T).T
 
     def __call__(self, x: Any) -> Any:
@@ -190,15 +195,21 @@ class LinearOperator:
         return self.dot(1.0 / x)
 
     def __pow__(self, n: Any) -> Any:
-        return _PowerLinearOperator(self, n)
+        if self.shape[0] != self.shape[1] or not (is_scalar(n) and n == int(n) >= 0):
+            raise ValueError(
+                f"** takes a square operator and an integer >= 0, not {self!r} and {n!r}."
+            )
+        return _Expression(parts.Product(self.shape, (self._as_part(),) * int(n)), self.dtype)
 
     def __add__(self, x: Any) -> Any:
+        if isinstance(x, LinearMap):
+            return conversion.as_map(self, "LinearOperator.__add__") + x
         if not is_operator(x):
             raise TypeError(
                 f"A LinearOperator cannot be added to a {type(x).__name__}. Write "
                 "aslinearoperator(x)."
             )
-        return _SumLinearOperator(self, aslinearoperator(x))
+        return _joined(parts.Sum, self, aslinearoperator(x))
 
     __radd__ = __add__
 
@@ -212,10 +223,12 @@ class LinearOperator:
         return -self + x
 
     def _adjoint(self) -> Any:
-        return _AdjointLinearOperator(self)
+        return _Expression(
+            parts.Conjugated(self.shape[::-1], self._as_part().transposed()), self.dtype
+        )
 
     def _transpose(self) -> Any:
-        return _TransposedLinearOperator(self)
+        return _Expression(self._as_part().transposed(), self.dtype)
 
     def adjoint(self) -> Any:
         """The conjugate transpose, which is also ``.H``."""
@@ -243,6 +256,27 @@ def is_operator(x: object) -> bool:
     return isinstance(x, LinearOperator | scipy.sparse.linalg.LinearOperator)
 
 
+def _is_factor(x: Any) -> bool:
+    """Whether a product with it is a map, since evaluating that would make it dense."""
+    return extend.is_container(x) and not hasattr(x, "__jax_array__") and np.ndim(x) == 2
+
+
+class _Untraced(Part):
+    """An operator whose functions are simply called, so that NumPy's arrays reach them."""
+
+    operator: LinearOperator
+    is_transposed: bool = dataclasses.field(default=False, metadata=STATIC)
+
+    def times(self, x: Any) -> Any:
+        if not self.is_transposed:
+            return self.operator.matvec(x) if x.ndim == 1 else self.operator.matmat(x)
+        adjoint = self.operator.rmatvec if x.ndim == 1 else self.operator.rmatmat
+        return adjoint(x.conj()).conj()
+
+    def transposed(self) -> Part:
+        return self.flipped(is_transposed=not self.is_transposed)
+
+
 class _Composite(LinearOperator):
     """A pytree, whose children are ``args``."""
 
@@ -253,12 +287,10 @@ class _Composite(LinearOperator):
         self.args = args
 
     def _restore(self, static: Any, args: Sequence[Any]) -> None:
-        self.args, (self.dtype, self.shape, *self._static) = tuple(args), static
+        self.args, (self.dtype, self.shape) = tuple(args), static
 
     def _flatten(self) -> Any:
-        return self.args, (self.dtype, self.shape, *self._static)
-
-    _static: Sequence[Any] = ()
+        return self.args, (self.dtype, self.shape)
 
     def _matvec(self, x: Any) -> Any:
         return self._matmat(x)
@@ -268,14 +300,6 @@ class _Composite(LinearOperator):
 
 
 extend.pytree(_Composite, flatten=_Composite._flatten, restore=_Composite._restore)
-
-
-def _common_dtype(*operators: LinearOperator) -> Any:
-    return numpy.result_type(*(x.dtype or bool for x in operators))
-
-
-def _adjoint_times(a: LinearOperator, x: Any) -> Any:
-    return a.rmatvec(x) if x.ndim == 1 else a.rmatmat(x)
 
 
 class _CustomLinearOperator(_Composite):
@@ -318,134 +342,92 @@ class _CustomLinearOperator(_Composite):
 
 
 class MatrixLinearOperator(_Composite):
+    """Of a matrix of any type, or of a map."""
+
     def __init__(self, matrix: Any) -> None:
-        super().__init__(matrix.dtype, matrix.shape, matrix)
+        super().__init__(np.result_type(matrix), np.shape(matrix), matrix)
 
     A = property(lambda self: self.args[0])
 
-    def _matmat(self, x: Any) -> Any:
-        return plain(self.A) @ x
-
-    def _rmatmat(self, x: Any) -> Any:
-        return dense(plain(self.A).T @ x.conj()).conj()
-
-    def _adjoint(self) -> Any:
-        return MatrixLinearOperator(self.A.T.conj())
-
-    def _transpose(self) -> Any:
-        return MatrixLinearOperator(self.A.T)
-
-
-class _BlockLinearOperator(_Composite):
-    """A ``BlockMatrix`` with operators among its blocks."""
-
-    def __init__(self, matrix: BlockMatrix) -> None:
-        ours = matrix.map(lambda b: aslinearoperator(b) if has_only_products(b) else b)
-        super().__init__(ours.dtype, ours.shape, ours)
+    def _spaces(self) -> tuple[Space, Space]:
+        if hasattr(self.A, "input_shape") or hasattr(self.A, "grid_shape"):
+            return conversion.as_map(self.A, "aslinearoperator")._outline[:2]
+        return super()._spaces()
 
     def _matmat(self, x: Any) -> Any:
-        return self.args[0] @ x
+        # A map may give blocks, or an image.
+        y = dense(np.matmul(self.A, x)) if extend.is_container(self.A) else self.A @ x
+        return y.reshape(self.shape[0], *x.shape[1:])
 
     def _rmatmat(self, x: Any) -> Any:
-        return (self.args[0].T @ x.conj()).conj()
+        if is_any_sparse(self.A) or not extend.is_container(self.A):
+            return (self.A.T @ x.conj()).conj()
+        return np.to_dense(conversion.as_map(self.A, "aslinearoperator").H @ x)
 
 
-class _AdjointLinearOperator(_Composite):
-    def __init__(self, a: LinearOperator) -> None:
-        super().__init__(a.dtype, a.shape[::-1], a)
+class _Expression(_Composite):
+    """Operators that the parts of a map join."""
+
+    def __init__(self, part: Part, dtype: Any) -> None:
+        super().__init__(dtype, part.shape, part)
+
+    def _as_part(self) -> Part:
+        return self.args[0]  # type: ignore[no-any-return]
 
     def _matmat(self, x: Any) -> Any:
-        return _adjoint_times(self.args[0], x)
+        return self.args[0].times(x.copy())
 
     def _rmatmat(self, x: Any) -> Any:
-        return self.args[0].dot(x)
+        return self.args[0].transposed().times(x.conj().copy()).conj()
 
 
-class _TransposedLinearOperator(_AdjointLinearOperator):
-    def _matmat(self, x: Any) -> Any:
-        return super()._matmat(x.conj()).conj()
-
-    def _rmatmat(self, x: Any) -> Any:
-        return super()._rmatmat(x.conj()).conj()
-
-
-class _SumLinearOperator(_Composite):
-    def __init__(self, a: LinearOperator, b: LinearOperator) -> None:
-        if a.shape != b.shape:
-            raise ValueError(f"cannot add {a!r} and {b!r}: shape mismatch")
-        super().__init__(_common_dtype(a, b), a.shape, a, b)
-
-    def _matmat(self, x: Any) -> Any:
-        return self.args[0].dot(x) + self.args[1].dot(x)
-
-    def _rmatmat(self, x: Any) -> Any:
-        return _adjoint_times(self.args[0], x) + _adjoint_times(self.args[1], x)
+def _joined(
+    kind: type[parts.Sum | parts.Product], a: LinearOperator, b: LinearOperator
+) -> _Expression:
+    if not (a.shape == b.shape if kind is parts.Sum else a.shape[1] == b.shape[0]):
+        verb = "add" if kind is parts.Sum else "multiply"
+        raise ValueError(f"cannot {verb} {a!r} and {b!r}: shape mismatch")
+    part = parts.chain(kind, (a.shape[0], b.shape[1]), a._as_part(), b._as_part())
+    return _Expression(part, numpy.result_type(a.dtype or bool, b.dtype or bool))
 
 
-class _ProductLinearOperator(_Composite):
-    def __init__(self, a: LinearOperator, b: LinearOperator) -> None:
-        if a.shape[1] != b.shape[0]:
-            raise ValueError(f"cannot multiply {a!r} and {b!r}: shape mismatch")
-        super().__init__(_common_dtype(a, b), (a.shape[0], b.shape[1]), a, b)
-
-    def _matmat(self, x: Any) -> Any:
-        return self.args[0].dot(self.args[1].dot(x))
-
-    def _rmatmat(self, x: Any) -> Any:
-        return _adjoint_times(self.args[1], _adjoint_times(self.args[0], x))
+def _gives_adjoint(x: LinearOperator) -> bool:
+    if isinstance(x, _CustomLinearOperator):
+        return bool(x.args[1] or x.args[3])
+    return any(map(x._defines, ("_rmatvec", "_rmatmat", "_adjoint")))
 
 
-class _ScaledLinearOperator(_Composite):
-    def __init__(self, a: LinearOperator, factor: Any) -> None:
-        super().__init__(jnp.result_type(a.dtype or bool, factor), a.shape, a, factor)
+@conversion.converts(LinearOperator)
+def _as_map(x: LinearOperator, dtype: jax.typing.DTypeLike) -> LinearMap:
+    if isinstance(x, MatrixLinearOperator):
+        return conversion.as_map(x.A, "aslinearoperator", dtype)
+    x._init_dtype()
+    if isinstance(x, _Expression):
 
-    def _matmat(self, x: Any) -> Any:
-        return self.args[1] * self.args[0].dot(x)
+        def traced(part: Any) -> Any:
+            if not isinstance(part, _Untraced):  # a factor
+                return jnp.asarray(part, jnp.result_type(inexact(dtype), part))
+            found = _as_map(part.operator, dtype)._part
+            return found.transposed() if part.is_transposed else found
 
-    def _rmatmat(self, x: Any) -> Any:
-        return self.args[1].conjugate() * _adjoint_times(self.args[0], x)
-
-
-class _PowerLinearOperator(_Composite):
-    def __init__(self, a: LinearOperator, n: Any) -> None:
-        if a.shape[0] != a.shape[1] or not (is_scalar(n) and n == int(n) >= 0):
-            raise ValueError(
-                f"** takes a square operator and an integer >= 0, not {a!r} and {n!r}."
-            )
-        super().__init__(a.dtype, a.shape, a)
-        self._static = [int(n)]
-
-    def _repeat(self, product: Callable[[Any, Any], Any], x: Any) -> Any:
-        for _ in range(self._static[0]):
-            x = product(self.args[0], x)
-        return x.copy()
-
-    def _matmat(self, x: Any) -> Any:
-        return self._repeat(operator.matmul, x)
-
-    def _rmatmat(self, x: Any) -> Any:
-        return self._repeat(_adjoint_times, x)
+        whole = jax.tree.map(traced, x._as_part(), is_leaf=lambda p: isinstance(p, _Untraced))
+        return conversion.flat(whole, x.dtype)
+    like = jax.ShapeDtypeStruct(x.shape[1:], inexact(x.dtype, dtype))
+    has_adjoint = _gives_adjoint(x) and foreign.is_implemented(x.rmatvec, x.shape[0], like.dtype)
+    return of_function(x.matvec, like, x.rmatvec if has_adjoint else None, "LinearOperator")
 
 
-def is_matrix(x: Any) -> bool:
-    if isinstance(x, BlockMatrix):
-        return not x._has_operators
-    return (
-        isinstance(x, numpy.ndarray | jax.Array | list)
-        or is_any_sparse(x)
-        or extend.is_container(x)
-    )
-
-
-@mirrors(scipy.sparse.linalg, "It takes any of our matrices too, and SciPy's own operators.")
+@mirrors(scipy.sparse.linalg, "It takes whatever ``np.lazy.aslinear`` takes.")
 def aslinearoperator(A: Any) -> LinearOperator:
     if isinstance(A, LinearOperator):
         return A
-    if is_matrix(A):
-        matrix = A if extend.is_container(A) and not is_any_sparse(A) else plain(A)
-        return MatrixLinearOperator(matrix.reshape(1, -1) if matrix.ndim < 2 else matrix)
-    if isinstance(A, BlockMatrix):
-        return _BlockLinearOperator(A)
+    if isinstance(A, numpy.ndarray | jax.Array | list) or extend.is_container(A):
+        matrix = plain(A) if is_any_sparse(A) else array_of(A)
+        return MatrixLinearOperator(
+            np.reshape(matrix, (1, -1)) if np.ndim(matrix) in (0, 1) else matrix
+        )
+    if conversion.is_operator(A) and not is_operator(A):
+        return MatrixLinearOperator(conversion.as_map(A, "aslinearoperator"))
     if not (hasattr(A, "shape") and hasattr(A, "matvec")):
         raise TypeError(
             f"aslinearoperator: the type {type(A).__name__} is not understood. For a function, "

@@ -1,0 +1,103 @@
+"""What the solvers' derivative rules share."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import NoReturn, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy
+from jax.custom_derivatives import SymbolicZero
+
+from jnpdispatch import extend
+from jnpdispatch.containers.linear import opaque
+from jnpdispatch.containers.sparse.kernels import checks
+
+from .vectors import Linear
+
+T = TypeVar("T")
+
+
+def moves(tangent: object) -> bool:
+    return not all(isinstance(x, SymbolicZero) for x in jax.tree.leaves(tangent))
+
+
+def change(f: Callable[[T], jax.Array], primal: T, tangent: T) -> jax.Array:
+    """``jax.jvp`` in those leaves alone that move."""
+    leaves, structure = jax.tree.flatten(primal)
+    moving = {i: x for i, x in enumerate(jax.tree.leaves(tangent)) if moves(x)}
+
+    def of_moving(given: dict[int, jax.Array]) -> jax.Array:
+        return f(jax.tree.unflatten(structure, [given.get(i, x) for i, x in enumerate(leaves)]))
+
+    return jax.jvp(of_moving, [{i: leaves[i] for i in moving}], [moving])[1]  # type: ignore[no-any-return]
+
+
+def transposable(f: Linear) -> Linear:
+    """JAX can transpose a linear function's derivative even where it cannot the function."""
+    return lambda x: jax.jvp(f, [jnp.zeros_like(x)], [x])[1]
+
+
+def none_for(result: jax.Array) -> jax.Array:
+    """The tangent of a count or a flag."""
+    return numpy.zeros(result.shape, jax.dtypes.float0)  # type: ignore[return-value]
+
+
+def unless(is_bad: jax.Array, x: jax.Array, message: str) -> jax.Array:
+    """``x``, or an error when the program runs."""
+    found = checks.finding(is_bad, numpy.int32(0))
+    passes = checks.passes(found, checks.Problem(ArithmeticError, message), can_mark=True)
+    return jnp.where(passes, x, jnp.nan)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Missing:
+    """From one number to ``size`` of them: NaN forwards, and an error backwards."""
+
+    message: str
+    size: int
+    is_transposed: bool = False
+
+    @property
+    def length(self) -> int:
+        return 1 if self.is_transposed else self.size
+
+    def transposed(self) -> "_Missing":
+        return dataclasses.replace(self, is_transposed=not self.is_transposed)
+
+    def __call__(self, _: Sequence[jax.Array], x: jax.Array) -> jax.Array:
+        if self.is_transposed:
+            return unless(x != 0, jnp.zeros(1, x.dtype), self.message)
+        return jnp.full(self.size, jnp.nan, x.dtype)
+
+
+def lacking(result: jax.Array, tangent: jax.Array, message: str) -> jax.Array:
+    """The tangent of a result that has none, beside one that has.
+
+    Forward mode cannot tell whether it is wanted, and gives NaN. Reverse mode can, and raises.
+    """
+    if not jnp.issubdtype(result.dtype, jnp.inexact):
+        return none_for(result)
+    number = tangent.real.sum().astype(result.dtype)[None]
+    return opaque.apply(_Missing(message, result.size), [], number).reshape(result.shape)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _constant(who: str, x: jax.Array) -> jax.Array:
+    return x
+
+
+def _refuse(who: str, *_: object) -> NoReturn:
+    raise extend.DispatchError(
+        f"{who} has no second derivative in the matrix. Use the dense function of np.linalg on "
+        "A.toarray()."
+    )
+
+
+_constant.defjvp(_refuse, symbolic_zeros=True)
+
+
+def first_order(tree: T, who: str) -> T:
+    """For what a derivative uses as a constant, though it is none."""
+    return jax.tree.map(functools.partial(_constant, who), tree)  # type: ignore[no-any-return]

@@ -1,0 +1,7 @@
+"""Linear maps: matrices that are known by their products."""
+
+from . import foreign, rules
+from .conversion import aslinear
+from .map import LinearMap
+
+__all__ = ["LinearMap", "aslinear"]

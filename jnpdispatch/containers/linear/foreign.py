@@ -1,0 +1,80 @@
+"""The operators of SciPy, SCICO and lineax as maps. None of those is imported for this."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy
+from jax.typing import DTypeLike
+from numpy.typing import NDArray
+
+from jnpdispatch._callback import call_host
+from jnpdispatch.extend import namespace as np
+
+from .conversion import converts
+from .map import LinearMap, inexact, of_function
+from .spaces import Space, Vector, has_blocks
+
+_WHO = "np.lazy.aslinear"
+NumPyProduct = Callable[[NDArray[numpy.inexact]], NDArray[numpy.inexact]]
+
+
+def of_numpy(
+    matvec: NumPyProduct, rmatvec: NumPyProduct | None, shape: tuple[int, int], dtype: DTypeLike
+) -> LinearMap:
+    """A map whose products a program asks of the host."""
+
+    def on_host(product: NumPyProduct, length: int, x: jax.Array) -> jax.Array:
+        like = jax.ShapeDtypeStruct((length,), x.dtype)
+        return call_host(lambda v: numpy.reshape(product(v.copy()), length), like, x)  # type: ignore[no-any-return]
+
+    adjoint = rmatvec and functools.partial(on_host, rmatvec, shape[1])
+    like = jax.ShapeDtypeStruct(shape[1:], dtype)
+    return of_function(functools.partial(on_host, matvec, shape[0]), like, adjoint, _WHO, is_opaque=True)
+
+
+def is_implemented(product: NumPyProduct, length: int, dtype: DTypeLike) -> bool:
+    """SciPy's operators tell that they lack an adjoint only when it is called."""
+    try:
+        product(numpy.zeros(length, dtype))
+    except NotImplementedError:
+        return False
+    return True
+
+
+@converts("scipy.sparse.linalg.LinearOperator")
+def _of_scipy(operator: Any, dtype: DTypeLike) -> LinearMap:
+    dtype = inexact(operator.dtype or float, dtype)
+    has_adjoint = is_implemented(operator.rmatvec, operator.shape[0], dtype)
+    return of_numpy(
+        operator.matvec, operator.rmatvec if has_adjoint else None, operator.shape, dtype
+    )
+
+
+@converts("scico.linop.LinearOperator")
+def _of_scico(operator: Any, _: DTypeLike) -> LinearMap:
+    import scico.numpy
+
+    def on_our_blocks(product: Callable[[Vector], Vector], x: Vector) -> Vector:
+        y = product(scico.numpy.blockarray(x.blocks) if has_blocks(x) else x)
+        if not isinstance(y, scico.numpy.BlockArray):
+            return y
+        return np.reshape(jnp.concatenate([block.ravel() for block in y.arrays]), y.shape)
+
+    def adjoint(y: Vector) -> Vector:
+        return on_our_blocks(operator.adj, np.astype(y, operator.output_dtype))
+
+    like = Space.of_shape(operator.input_shape).example(inexact(operator.input_dtype))
+    return of_function(functools.partial(on_our_blocks, operator), like, adjoint, _WHO)
+
+
+@converts("lineax.AbstractLinearOperator")
+def _of_lineax(operator: Any, _: DTypeLike) -> LinearMap:
+    like = operator.in_structure()
+
+    def product(x: Vector) -> Vector:
+        return operator.mv(jax.tree.map(lambda x, like: x.astype(like.dtype), x, like))
+
+    return of_function(product, like, None, _WHO)

@@ -1,0 +1,228 @@
+"""The algebra of maps. Nothing is evaluated until a map meets a dense operand."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from jnpdispatch import extend
+from jnpdispatch.extend import Call
+from jnpdispatch.extend import namespace as np
+
+from . import parts
+from .conversion import as_map, flat
+from .map import LinearMap, Outline, inexact
+from .spaces import Space, Vector, has_blocks, in_blocks, result_space
+
+rule = functools.partial(extend.rule, LinearMap)
+
+
+def _is_scalar(x: object) -> bool:
+    return not extend.is_container(x) and not np.ndim(x)
+
+
+def _as_maps(call: Call, operands: Sequence[object]) -> list[LinearMap] | None:
+    if any(has_blocks(x) or np.ndim(x) != 2 for x in operands):
+        return None
+    return [as_map(x, str(call)) for x in operands]
+
+
+def _common(call: Call, spaces: Sequence[Space]) -> Space:
+    found = spaces[0]
+    for space in spaces[1:]:
+        if (merged := found.merged(space)) is None:
+            remedy = " To pair their elements in order, set the shapes with np.lazy.aslinear."
+            raise call.error(
+                f"the shapes {found} and {space} do not fit." + remedy * (found.size == space.size),
+                TypeError,
+            )
+        found = merged
+    return found
+
+
+def _shared_assumption(maps: Sequence[LinearMap]) -> str | None:
+    given = {a._outline.assume_a for a in maps}
+    return None if None in given else "her" if "her" in given else "pos"
+
+
+def _scaled(a: LinearMap, factor: jax.typing.ArrayLike) -> LinearMap:
+    dtype = jnp.result_type(a.dtype, factor)
+    assume_a = None if jnp.iscomplexobj(factor) else a._outline.assume_a
+    if assume_a and not (isinstance(factor, int | float) and factor > 0):
+        assume_a = "her"
+    part = parts.Scaled(a.shape, a._part, jnp.asarray(factor, dtype))
+    return LinearMap._new(part, a._outline._replace(dtype=dtype, assume_a=assume_a))
+
+
+@rule("multiply", "divide", "negative", "positive", note="with a scalar, gives a map.")
+def scale(call: Call) -> LinearMap:
+    a, *others = call.operands[:: 1 if isinstance(call.operands[0], LinearMap) else -1]
+    if not others:
+        return _scaled(a, -1) if call.name == "negative" else a  # type: ignore[no-any-return]
+    if not _is_scalar(others[0]) or (call.name == "divide" and call.operands[0] is not a):
+        return NotImplemented  # type: ignore[no-any-return]
+    return _scaled(a, others[0] if call.name == "multiply" else 1 / jnp.asarray(others[0]))
+
+
+@rule("add", "subtract", note="with a matrix of the same shape, gives a map.")
+def add(call: Call) -> LinearMap:
+    first, second = call.operands
+    if isinstance(first, int) and first == 0:  # where Python's sum starts
+        return second if call.name == "add" else -second  # type: ignore[no-any-return]
+    if not (maps := _as_maps(call, call.operands)):
+        return NotImplemented  # type: ignore[no-any-return]
+    a, b = maps
+    if a.shape != b.shape:
+        call.abstract()  # an error, unless they broadcast
+        return NotImplemented  # type: ignore[no-any-return]
+    b = b if call.name == "add" else _scaled(b, -1)
+    outputs = _common(call, [a._outline.outputs, b._outline.outputs])
+    inputs = _common(call, [a._outline.inputs, b._outline.inputs])
+    outline = Outline(outputs, inputs, inexact(a.dtype, b.dtype), _shared_assumption(maps))
+    return LinearMap._new(parts.chain(parts.Sum, a.shape, a._part, b._part), outline)
+
+
+def _composed(call: Call, a: LinearMap, b: LinearMap) -> LinearMap:
+    middle = _common(call, [a._outline.inputs, b._outline.outputs])
+    # A square, flat matrix passes the other's shape on.
+    outputs, inputs = (
+        middle if x._outline.inputs == x._outline.outputs and own.is_flat else own
+        for x, own in ((a, a._outline.outputs), (b, b._outline.inputs))
+    )
+    part = parts.chain(parts.Product, (a.shape[0], b.shape[1]), a._part, b._part)
+    return LinearMap._new(part, Outline(outputs, inputs, inexact(a.dtype, b.dtype)))
+
+
+def _is_factor(x: object, beside: LinearMap, who: str) -> bool:
+    """Whether it is a matrix to keep as it is, and neither data nor a view of data."""
+    if isinstance(x, LinearMap):
+        return True
+    if not extend.is_container(x) or has_blocks(x) or hasattr(x, "__jax_array__"):
+        return False
+    return np.ndim(x) == 2 and not beside._outline.inputs.holds(x, who)
+
+
+@rule("matmul", note="applies the map, or with a map or a sparse matrix gives a map.")
+def matmul(call: Call) -> Vector:
+    (left, right), who = call.operands, str(call)
+    if not call.uses_only("precision", "preferred_element_type"):
+        return NotImplemented
+    if isinstance(left, LinearMap) and not _is_factor(right, left, who):
+        found = left._product(right, who)
+    elif isinstance(left, LinearMap) or _is_factor(left, right.T, who):
+        found = _composed(call, as_map(left, who), as_map(right, who))
+    elif result_space(right._outline.outputs, right._outline.inputs, left, who):
+        found = right.T._product(left, who)
+    else:
+        found = np.transpose(right.T._product(np.transpose(left), who))
+    dtype = call.options.preferred_element_type
+    return found if dtype is None else np.astype(found, dtype)
+
+
+@rule("dot", note="is the same as ``matmul``.")
+def dot(call: Call) -> Vector:
+    if any(map(_is_scalar, call.operands)):
+        return np.multiply(*call.operands)
+    is_batch = any(not has_blocks(x) and np.ndim(x) > 2 for x in call.operands)
+    return NotImplemented if is_batch else matmul(call)
+
+
+@rule(
+    *sorted(set(extend.PRODUCTS) - {"matmul", "dot"}),
+    note="over one axis of the map, with a dense array, applies the map.",
+)
+def contract(call: Call) -> jax.Array:
+    einsum = extend.as_einsum(call)
+    if einsum is None or len(einsum.operands) != 2:
+        return NotImplemented  # type: ignore[no-any-return]
+    pairs = list(zip(einsum.operands, einsum.inputs, strict=True))
+    (a, own), (x, letters) = pairs[:: 1 if isinstance(pairs[0][0], LinearMap) else -1]
+    a, (kept, summed) = (a, own) if own[0] in einsum.output else (a.T, own[::-1])
+    others = letters.replace(summed, "", 1)
+    is_plain = summed in letters and len({kept, summed, *others}) == len(others) + 2
+    if extend.is_container(x) or not is_plain or set(einsum.output) != {kept, *others}:
+        return NotImplemented  # type: ignore[no-any-return]
+    x = jnp.moveaxis(x, letters.index(summed), 0)
+    y = flat(a._part, a.dtype)._product(x.reshape(len(x), x[:1].size), str(call))
+    y = y.reshape(len(y), *x.shape[1:])
+    return jnp.einsum(f"{kept}{others}->{einsum.output}", y).astype(einsum.result.dtype)
+
+
+@rule("transpose", note="gives a map.")
+def transpose(call: Call) -> LinearMap:
+    (a,), axes = call.operands, call.options.axes
+    call.abstract()
+    return a.T if axes is None or axes[0] % 2 else a  # type: ignore[no-any-return]
+
+
+@rule("conjugate", note="gives a map.")
+def conjugate(call: Call) -> LinearMap:
+    return call.operands[0]._conjugated()  # type: ignore[no-any-return]
+
+
+@rule("astype", note="to a dtype that can hold it, gives a map.")
+def astype(call: Call) -> LinearMap:
+    (a,), dtype = call.operands, call.abstract().dtype
+    if not call.uses_only("dtype", "copy") or jnp.promote_types(a.dtype, dtype) != dtype:
+        return NotImplemented  # type: ignore[no-any-return]
+    return a._with(dtype=dtype)  # type: ignore[no-any-return]
+
+
+@rule("reshape", note="to its own shape, is the map.")
+def reshape(call: Call) -> LinearMap:
+    (a,) = call.operands
+    return a if call.abstract().shape == a.shape else NotImplemented  # type: ignore[no-any-return]
+
+
+@rule("zeros_like", note="gives a map.")
+def zeros_like(call: Call) -> LinearMap:
+    (a,), result = call.operands, call.abstract()
+    if (
+        not call.uses_only("dtype", "shape")
+        or result.ndim != 2
+        or inexact(result.dtype) != result.dtype
+    ):
+        return NotImplemented  # type: ignore[no-any-return]
+    zero = flat(parts.Zero(result.shape), result.dtype)
+    is_alike = call.options.shape is None
+    return zero._with(outputs=a._outline.outputs, inputs=a._outline.inputs) if is_alike else zero
+
+
+@rule("kron", note="gives a map.")
+def kron(call: Call) -> LinearMap:
+    if not (maps := _as_maps(call, call.operands)):
+        return NotImplemented  # type: ignore[no-any-return]
+    (a, b), dtype = maps, inexact(*(x.dtype for x in maps))
+    shape = a.shape[0] * b.shape[0], a.shape[1] * b.shape[1]
+    found = flat(parts.Kron(shape, (a._part, b._part)), dtype)
+    return found._with(assume_a=_shared_assumption(maps))
+
+
+@rule("concatenate", note="gives a map, whose results or operands have a block for each.")
+def concatenate(call: Call) -> LinearMap:
+    is_listed = not extend.is_container(call.get(call.operand_names[0]))
+    maps = _as_maps(call, call.operands) if is_listed and call.uses_only("axis") else None
+    if not maps or call.options.axis is None:
+        return NotImplemented  # type: ignore[no-any-return]
+    shape, axis = call.abstract().shape, call.options.one_axis(2)
+    if len(maps) == 1:
+        return maps[0]
+    outputs, inputs = [a._outline.outputs for a in maps], [a._outline.inputs for a in maps]
+    outline = Outline(
+        _common(call, outputs) if axis else in_blocks(outputs),
+        in_blocks(inputs) if axis else _common(call, inputs),
+        inexact(*(a.dtype for a in maps)),
+    )
+    return LinearMap._new(parts.Stack(shape, tuple(a._part for a in maps), axis), outline)
+
+
+@rule("diagonal", note="is read from the parts, if they are stored matrices.")
+def diagonal(call: Call) -> jax.Array:
+    (a,), result = call.operands, call.abstract()
+    is_main = isinstance(call.options.offset, int) and call.options.offset == 0
+    found = a._part.diagonal() if is_main else None
+    return NotImplemented if found is None else found.astype(result.dtype)  # type: ignore[no-any-return]
+
+
+extend.derive(LinearMap, "transpose", "reshape", "concatenate", "diagonal", "matmul")

@@ -1,0 +1,189 @@
+"""Reading a solver's arguments: as maps for our loops, or as SciPy's operands for its routines."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.extend.core
+import jax.numpy as jnp
+import numpy
+import scipy.sparse
+import scipy.sparse.linalg
+from jax.typing import DTypeLike
+from numpy.typing import NDArray
+
+from jnpdispatch import extend
+from jnpdispatch._errors import warn_at_caller
+from jnpdispatch._solvers import host
+from jnpdispatch.containers.linear import LinearMap, conversion, function
+from jnpdispatch.containers.linear.map import inexact
+from jnpdispatch.containers.linear.spaces import Space, Vector, has_blocks, result_space
+from jnpdispatch.containers.sparse.dynamic.array import is_any_sparse
+from jnpdispatch.extend import namespace as np
+
+from .._convert import CLASSES, is_matrix_of_blocks, is_traced, plain
+from .._dense import array_of
+from ._hooks import dense
+from ._operator import LinearOperator, MatrixLinearOperator, aslinearoperator, is_operator
+
+with jax.core.eval_context():
+    _UNTRACED = jax.extend.core.get_opaque_trace_state()
+
+
+def working_dtype(*operands: Any) -> jnp.dtype:
+    """The dtype of results: that of the operands, as a float of at least single precision."""
+    dtypes = [getattr(x, "dtype", x) for x in operands if getattr(x, "dtype", x) is not None]
+    return extend.accumulator(inexact(*dtypes))  # type: ignore[no-any-return]
+
+
+class Operand:
+    """A matrix or an operator, as a user gave it."""
+
+    def __init__(self, x: Any, who: str, is_square: bool = True) -> None:
+        x = array_of(x.A if isinstance(x, MatrixLinearOperator) else x)
+        if is_operator(x) or not (
+            hasattr(x, "ndim") or extend.is_container(x) or conversion.is_operator(x)
+        ):
+            x = aslinearoperator(x)
+            x._init_dtype()
+        elif conversion.is_operator(x):
+            x = conversion.as_map(x, who)
+        shape = np.shape(x) if extend.is_container(x) else x.shape
+        if len(shape) != 2 or has_blocks(x) or (is_square and shape[0] != shape[1]):
+            raise ValueError(
+                f"{who} expected a {'square ' * is_square}matrix, not the shape {shape}."
+                + " For a batch, use jax.vmap." * (len(shape) > 2)
+            )
+        self.given, self.who, self.shape = x, who, shape
+        self.dtype = np.result_type(x) if extend.is_container(x) else x.dtype
+        self._maps: dict[jnp.dtype, LinearMap] = {}
+
+    def spaces(self) -> tuple[Space, Space]:
+        """Those of results and of operands."""
+        if isinstance(self.given, LinearMap) or is_matrix_of_blocks(self.given):
+            return conversion.as_map(self.given, self.who)._outline[:2]
+        return Space.of_shape(self.shape[0]), Space.of_shape(self.shape[1])
+
+    def as_map(self, dtype: jnp.dtype) -> LinearMap:
+        """For vectors of this dtype."""
+        if dtype not in self._maps:
+            found = conversion.as_map(self.given, self.who, jnp.finfo(dtype).dtype)
+            self._maps[dtype] = found._with(dtype=inexact(found.dtype, dtype))
+        return self._maps[dtype]
+
+    @property
+    def is_concrete(self) -> bool:
+        """Inside a transform, any function may close over traced values."""
+        if not isinstance(self.given, LinearOperator):
+            return not is_traced(self.given)
+        return bool(jax.extend.core.get_opaque_trace_state() == _UNTRACED)
+
+    @property
+    def has_numpy_values(self) -> bool:
+        """Whether it is what a program written for SciPy would pass."""
+        kinds = numpy.ndarray, LinearOperator, *CLASSES.values()
+        return isinstance(self.given, kinds) or scipy.sparse.issparse(self.given)
+
+    def needs_numpy(self, dtype: jnp.dtype) -> bool:
+        return isinstance(self.given, LinearOperator) and function.calls_host(self.as_map(dtype))
+
+    def on_host(self, dtype: jnp.dtype) -> host.Operand:
+        """In double precision, which costs little there and suits SciPy's tolerances."""
+        x, wide = self.given, numpy.promote_types(dtype, float)
+        if isinstance(x, numpy.ndarray):
+            return numpy.asarray(x, wide)
+        if scipy.sparse.issparse(x):
+            return scipy.sparse.csr_array(x, dtype=wide)
+        if is_any_sparse(x) or isinstance(x, jax.Array):
+            build, arrays = host.parcel(plain(x))
+            return build(*map(numpy.asarray, arrays)).astype(wide, copy=False)
+        x = x if isinstance(x, LinearOperator) else aslinearoperator(self.as_map(dtype))
+        # Without x64, functions that are written for NumPy still have double precision.
+        own = dtype if jax.config.read("jax_enable_x64") else wide
+        own = own if numpy.dtype(self.dtype).kind == "c" else numpy.finfo(own).dtype
+        products = (_widened(f, own, wide) for f in (x.matvec, x.rmatvec))
+        return scipy.sparse.linalg.LinearOperator(self.shape, *products, dtype=wide)
+
+
+def in_parts(product: Callable[[NDArray], Any], x: NDArray, dtype: DTypeLike) -> NDArray:
+    """A real operator's product, for a vector that may be complex."""
+    if numpy.iscomplexobj(x) and numpy.dtype(dtype).kind != "c":
+        return in_parts(product, x.real, dtype) + 1j * in_parts(product, x.imag, dtype)
+    return numpy.asarray(product(x.astype(dtype)))
+
+
+def _widened(
+    product: Callable[[NDArray], Any], own: DTypeLike, wide: DTypeLike
+) -> Callable[[NDArray], NDArray]:
+    def times(x: NDArray) -> NDArray:
+        y = in_parts(product, numpy.asarray(x).ravel(), own)
+        return y.astype(numpy.result_type(wide, y))
+
+    return times
+
+
+def helpers(given: dict[str, Any], names: tuple[str, ...], a: Operand) -> dict[str, Operand]:
+    """Take further square operands, such as preconditioners, out of the arguments."""
+    found = {n: Operand(given.pop(n), f"{a.who}'s {n}") for n in names if n in given}
+    for name, x in found.items():
+        if x.shape != a.shape:
+            raise ValueError(f"{a.who}: {name} has the shape {x.shape}, and A has {a.shape}.")
+    return found
+
+
+def runs_in_scipy(
+    a: Operand,
+    others: dict[str, Operand],
+    values: object,
+    dtype: jnp.dtype,
+    has_numpy_option: bool = False,
+) -> bool:
+    """Whether all is concrete, and the problem or one of the user's functions is NumPy's."""
+    operands = a, *others.values()
+    if is_traced(values) or not all(x.is_concrete for x in operands):
+        return False
+    has_jax_values = any(isinstance(x, jax.Array) and x.ndim for x in jax.tree.leaves(values))
+    is_numpy = a.has_numpy_values and not has_jax_values
+    return is_numpy or has_numpy_option or any(x.needs_numpy(dtype) for x in operands)
+
+
+def flat_vector(x: Vector, space: Space, who: str, name: str) -> Any:
+    """NumPy's stays so."""
+    x = x if has_blocks(x) or (not space.is_array and space.holds(x, who)) else dense(x)
+    if isinstance(x, numpy.ndarray | jax.Array):
+        if x.shape in ((space.size,), (space.size, 1)) or space.holds(x, who):
+            return x if x.ndim == 1 else x.ravel()
+    elif result_space(space, space, x, who):
+        return space.flat(x, who)
+    raise ValueError(
+        f"{who}: {name} has the shape {Space.of(x)}, and A needs {space}. For several vectors, "
+        "use jax.vmap."
+    )
+
+
+def shaped_solution(x: jax.Array, a: Operand, b: Vector, x0: Vector = None) -> Vector:
+    """In the shape that ``A`` takes if ``b`` has that of its results, or else in their blocks."""
+    outputs, inputs = a.spaces()
+    if has_blocks(x0):
+        return (result_space(inputs, inputs, x0, a.who) or inputs).shaped(x)
+    is_shaped = has_blocks(b) or not (outputs.is_flat and inputs.is_flat)
+    space = is_shaped and result_space(
+        outputs, inputs, numpy.asarray(b) if type(b) is list else b, a.who
+    )
+    return space.shaped(x) if space else x
+
+
+def as_result(x: NDArray, dtype: DTypeLike) -> jax.Array:
+    with jax.core.eval_context():
+        return jax.device_put(numpy.asarray(x, dtype))  # type: ignore[no-any-return]
+
+
+def check_tolerance(who: str, tolerance: Any, dtype: jnp.dtype) -> None:
+    precision = jnp.finfo(dtype)
+    if precision.bits < 64 and not is_traced(tolerance) and 0 < tolerance < precision.eps:
+        warn_at_caller(
+            RuntimeWarning(
+                f"{who}: a result in {dtype} cannot meet a tolerance of {tolerance:g}. "
+                'Call jax.config.update("jax_enable_x64", True) first, and use float64.'
+            )
+        )
