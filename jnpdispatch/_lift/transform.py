@@ -26,7 +26,7 @@ from .tracing import Parted, is_lifted, trace
 
 def _plain(x: Any) -> Any:
     """SciPy's matrices, and their namesakes here, give some functions another meaning."""
-    if isinstance(x, BlockMatrix) and not x._has_operators:
+    if isinstance(x, BlockMatrix):
         # In a tangent, integer leaves are taken for indices.
         return x.map(lambda b: _plain(b if np.result_type(b) == x.dtype else np.astype(b, x.dtype)))
     return asarray(x) if is_scipy(x) or isinstance(x, SparseArray) else x

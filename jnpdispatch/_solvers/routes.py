@@ -117,7 +117,7 @@ def solve(call: Call) -> Vector:
         raise call.error(f"{a!r} is not square. For least squares, use lsmr.", ValueError)
     outputs, inputs, *_ = a._outline
     if space := result_space(outputs, inputs, b, who):
-        return space.shaped(compiled(_solve, a, outputs.flat(b, who)))
+        return space.shaped(compiled(_solve, a, outputs.flat(b, who)), b)
     if has_blocks(b) or np.ndim(b) != 2 or np.shape(b)[0] != outputs.size:
         raise call.error(
             f"{a!r} needs a b of shape {outputs}, or {outputs.size} elements as a vector or as "

@@ -142,7 +142,8 @@ def operator(
         if ours.names and theirs.names not in (None, ours.names):
             raise ValueError(
                 f"{_WHO}: the matrix's blocks are named {ours.names}, and the structure's "
-                f"{theirs.names}. Put them in one order."
+                f"{theirs.names}. Put them in one order, or pair them by position with "
+                "np.blockarray(x.blocks)."
             )
     kinds = {dtype.kind == "c" for dtypes in found.dtypes for dtype in dtypes}
     if False in kinds and (True in kinds or matrix.dtype.kind == "c"):

@@ -1,15 +1,19 @@
 """lineax on our matrices. The oracle is ``jax.numpy`` on the dense matrix."""
 
+import functools
+
 import jax
+import jax.flatten_util
 import jax.numpy as jnp
 import lineax as lx
 import numpy
+import optimistix
 import pytest
 
 import jnpdispatch as np
 from jnpdispatch.interop import lineax as glue
 from jnpdispatch.scipy.sparse import linalg
-from tests.helpers import assert_same, holey
+from tests.helpers import assert_same, holey, primitives
 
 pytestmark = pytest.mark.usefixtures("never_densify")
 N = 6
@@ -41,7 +45,7 @@ def test_products(kind):
     assert_same(jax.jit(lambda b: [x.mv(b) for x in forms])(b), [x @ b for x in expected], 1e-4)
     with np.options(densify="allow"):
         assert_same([x.as_matrix() for x in forms], expected, 1e-4)
-    assert_same(lx.diagonal(lx.conj(A)), dense.diagonal().conj(), 1e-4)
+        assert_same(lx.diagonal(lx.conj(A)), dense.diagonal().conj(), 1e-4)
 
 
 SOLVERS = {
@@ -82,8 +86,49 @@ def test_direct_solves_eagerly_and_mapped():
     assert_same(found, jnp.linalg.solve(system().T, jnp.stack([B, B**2], 1)).T)
     singular = glue.operator(np.sparse.eye(N, k=1, dtype="float32"))
     assert lx.linear_solve(singular, B, glue.Direct(), throw=False).result == lx.RESULTS.singular
-    with pytest.raises(np.DispatchError, match=r"Direct needs a matrix's entries.*AddLinear"):
-        lx.linear_solve(A + A, B, glue.Direct())
+    assert_same(lx.linear_solve(A + A, B, glue.Direct()).value, jnp.linalg.solve(2 * system(), B))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+def test_direct_finds_the_entries_of_a_function(dtype):
+    b = {"u": B[:4].reshape(2, 2).astype(dtype), "v": B[4:].astype(dtype)}
+    flat, unflatten = jax.flatten_util.ravel_pytree(b)
+    A = np.sparse.asarray(system(dtype))
+    f = lx.FunctionLinearOperator(lambda x: unflatten(A @ jax.flatten_util.ravel_pytree(x)[0]), b)
+    found = jax.jit(lambda b: lx.linear_solve(f, b, glue.Direct()).value)(b)
+    assert_same(found, unflatten(jnp.linalg.solve(system(dtype), flat)))
+    assert_same(np.lazy.aslinear(f) @ flat, system(dtype) @ flat, 1e-4)
+    assert_same(linalg.gmres(f, b)[0], found, 1e-4)
+
+
+def test_an_integer_structure_is_promoted():
+    A = glue.operator(np.sparse.eye(2, dtype="float32") / 2, input_structure=jnp.arange(2))
+    assert_same(A.mv(jnp.ones(2, int)), jnp.full(2, 0.5, "float32"))
+
+
+def reaction(_, u, rate):
+    return 40 * (jnp.roll(u, 1) - 2 * u + jnp.roll(u, -1)) + rate * u * (1 - u**2)
+
+
+def test_newtons_method():
+    def root(rate, solver):
+        newton = optimistix.Newton(1e-10, 1e-10, linear_solver=solver)
+        adjoint = optimistix.ImplicitAdjoint(solver)
+        start = jnp.linspace(0, 1, 200)
+
+        def residual(u, rate):
+            return u - 0.1 * reaction(0, u, rate) - start
+
+        return (
+            optimistix.root_find(residual, newton, start, rate, adjoint=adjoint).value ** 3
+        ).sum()
+
+    with jax.enable_x64(True):
+        ours, dense = (
+            jax.value_and_grad(functools.partial(root, solver=s)) for s in (glue.Direct(), lx.LU())
+        )
+        assert_same(jax.jit(ours)(2.0), jax.jit(dense)(2.0), 1e-9)
+        assert "[200,200]" in primitives(dense, 2.0) and "[200,200]" not in primitives(ours, 2.0)
 
 
 def test_lineaxs_dense_solvers_follow_the_policy():

@@ -130,3 +130,21 @@ def test_wrap_pairs_blocks_by_name(scico):
     assert not np.any(subtract(x, x[::-1]))
     with pytest.raises(ValueError, match=r"scico\.wrap: the blocks have different names"):
         subtract(x, np.blockarray({"a": x[0], "b": x[1]}))
+
+
+def test_the_adjoint_for_a_real_operand_is_real(glue):
+    dense = (DENSE + 1j * DENSE.T).astype("complex64")
+    A, y = glue.operator(np.sparse.asarray(dense), dtype="float32"), jnp.asarray(dense[0])
+    assert_same(A.adj(y), (dense.conj().T @ y).real, 1e-4)
+    assert_same(np.lazy.aslinear(A).H @ y, dense.conj().T @ y, 1e-4)
+
+
+def test_scicos_operators_are_maps(scico):
+    theirs = scico.linop.FiniteDifference((3, 4), input_dtype=numpy.float32)
+    D, image = np.lazy.aslinear(theirs), jnp.arange(12, dtype="float32").reshape(3, 4) ** 2
+    assert (D.input_shape, D.output_shape) == ((3, 4), ((2, 4), (3, 3)))
+    assert_same((D @ image).blocks, (jnp.diff(image, axis=0), jnp.diff(image, axis=1)))
+    assert_same(linalg.aslinearoperator(theirs) @ image.ravel(), np.ravel(D @ image))
+    x, info = linalg.cg(D.T @ D + np.lazy.eye(12, dtype="float32"), image, rtol=1e-6)
+    assert info == 0
+    assert_same(theirs.gram(x) + x, image, 1e-3)

@@ -32,7 +32,9 @@ def of_numpy(
 
     adjoint = rmatvec and functools.partial(on_host, rmatvec, shape[1])
     like = jax.ShapeDtypeStruct(shape[1:], dtype)
-    return of_function(functools.partial(on_host, matvec, shape[0]), like, adjoint, _WHO, is_opaque=True)
+    return of_function(
+        functools.partial(on_host, matvec, shape[0]), like, adjoint, _WHO, is_opaque=True
+    )
 
 
 def is_implemented(product: NumPyProduct, length: int, dtype: DTypeLike) -> bool:

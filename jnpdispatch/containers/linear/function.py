@@ -108,7 +108,9 @@ def _is_differentiable(f: Closure, constants: Sequence[jax.Array]) -> bool:
     return True
 
 
-def trace(f: Linear, adjoint: Linear | None, length: int, dtype: DTypeLike, is_opaque: bool) -> Function:
+def trace(
+    f: Linear, adjoint: Linear | None, length: int, dtype: DTypeLike, is_opaque: bool
+) -> Function:
     """Of functions of flat vectors. ``adjoint`` is traced for the results of ``f``.
 
     JAX is not asked to differentiate an opaque one.

@@ -75,7 +75,9 @@ def checked(part: Function, who: str) -> Function:
     with jax.core.eval_context():
         stand_ins = map(_stand_in, constants, range(len(constants)))
         static = f, part.products.is_differentiable and part.products.adjoint is None
-        moves_zero, is_bent, is_underived = jax.device_get(extend.run_compiled(_trial, static, *stand_ins))
+        moves_zero, is_bent, is_underived = jax.device_get(
+            extend.run_compiled(_trial, static, *stand_ins)
+        )
     if moves_zero and any(jnp.issubdtype(x.dtype, jnp.inexact) for x in traced):
         return dataclasses.replace(part, constants=_marked(f, constants))  # they may be zeros
     if moves_zero:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, NoReturn, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy
 from jax.typing import DTypeLike
 
 from jnpdispatch import extend
@@ -134,7 +135,7 @@ class LinearMap(extend.Operators):
         """The same with an operand in any shape, as one compiled call."""
         outputs, inputs, *_ = self._outline
         if space := result_space(inputs, outputs, x, who):
-            return space.shaped(compiled(LinearMap._times, self, inputs.flat(x, who)))
+            return space.shaped(compiled(LinearMap._times, self, inputs.flat(x, who)), x)
         if has_blocks(x) or np.ndim(x) != 2 or np.shape(x)[0] != inputs.size:
             raise TypeError(
                 f"{who}: {self!r} takes the shape {inputs}, or {inputs.size} elements as a vector "
@@ -145,6 +146,24 @@ class LinearMap(extend.Operators):
     def __call__(self, x: Vector) -> Vector:
         """The same as ``self @ x``."""
         return np.matmul(self, x)
+
+    def matvec(self, x: Vector) -> Vector:
+        """The same. For a NumPy vector it gives one, so SciPy's own solvers take a map."""
+        y = np.matmul(self, x)
+        return (
+            numpy.array(np.to_dense(y)).ravel()
+            if isinstance(x, numpy.ndarray) and x.ndim == 1
+            else y
+        )
+
+    def rmatvec(self, x: Vector) -> Vector:
+        """The same with the conjugate transpose."""
+        return self.H.matvec(x)
+
+    @property
+    def __array_namespace__(self) -> NoReturn:  # type: ignore[override]
+        """With one, SciPy would use ``@`` in place of ``matvec``, and write to the result."""
+        raise AttributeError("__array_namespace__")
 
     def __reduce__(self) -> tuple[object, ...]:
         return LinearMap._new, (self._part, self._outline)
@@ -199,7 +218,9 @@ def of_function(
             )
         return inputs.flat(x, who)
 
-    part = function.trace(forward, None if adjoint is None else backward, inputs.size, dtype, is_opaque)
+    part = function.trace(
+        forward, None if adjoint is None else backward, inputs.size, dtype, is_opaque
+    )
     return LinearMap._new(part, Outline(found[-1], inputs, part.dtype))
 
 

@@ -94,9 +94,16 @@ class Space:
         pieces = [jnp.ravel(dense(array, who)) for array in self.arrays(x, who)]
         return pieces[0] if len(pieces) == 1 else jnp.concatenate(pieces)
 
-    def shaped(self, flat: jax.Array) -> Vector:
+    def shaped(self, flat: jax.Array, like: Vector = None) -> Vector:
+        """If ``like`` has our names in another order, so has the result."""
         pieces = [flat] if len(self.shapes) == 1 else lax.split(flat, self.sizes)
-        return self.tree.unflatten(map(jnp.reshape, pieces, self.shapes))
+        x, order = (
+            self.tree.unflatten(map(jnp.reshape, pieces, self.shapes)),
+            has_blocks(like) and like.names,
+        )
+        if order and self.names and order != self.names and sorted(order) == sorted(self.names):
+            return type(x)({name: x[name] for name in order})
+        return x
 
     def merged(self, other: Space) -> Space | None:
         """The one that says more, or None if they conflict. What is flat takes on any shape."""

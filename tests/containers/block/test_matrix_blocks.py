@@ -98,9 +98,9 @@ def ours(scale=1.0):
 
 
 def test_products_with_an_operator():
-    M, b = saddle(operator := ours()), np.blockarray({"u": B[:3], "p": B[3:]})
-    assert M[0, 0] is operator and (M.shape, M.dtype) == ((4, 4), "float32")
-    assert "LinearOperator" in repr(M) and (M @ b).names == b.names
+    M, b = saddle(ours()), np.blockarray({"u": B[:3], "p": B[3:]})
+    assert isinstance(M[0, 0], np.LinearMap) and (M.shape, M.dtype) == ((4, 4), "float32")
+    assert "LinearMap" in repr(M) and (M @ b).names == b.names
 
     def products(M):
         return M @ b, B @ M, M.T @ WHOLE, np.lift(jnp.dot)(M, B), np.to_dense(M)
@@ -131,9 +131,19 @@ def test_a_gradient_through_an_operator():
 
 
 @pytest.mark.parametrize(
-    "f",
-    [np.sum, np.block, np.sort, lambda M: 2 * M, lambda M: M @ M, lambda M: np.linalg.solve(M, B)],
+    "f", [np.block, lambda M: 2 * M - M.T, lambda M: M @ M, lambda M: np.linalg.solve(M, B)]
 )
-def test_an_operator_has_no_elements(f):
-    with pytest.raises(np.DispatchError, match=r"BlockMatrix.*linear operator.*aslinearoperator"):
-        f(saddle(ours()))
+def test_the_algebra_of_operator_blocks(f, never_densify):
+    assert_same(f(saddle(ours())), f(jnp.asarray(WHOLE)), 1e-4)
+
+
+@pytest.mark.parametrize("f", [np.sum, np.sort])
+def test_the_elements_of_an_operator_follow_the_policy(f):
+    with pytest.warns(np.DensifyWarning, match="makes a LinearMap"):
+        assert_same(f(saddle(ours())), f(WHOLE))
+
+
+def test_a_solver_as_a_block():
+    M = np.BlockMatrix([[np.sparse.factorize(K), None], [C, jnp.ones((1, 1), "float32")]])
+    whole = numpy.block([[numpy.linalg.inv(K), 0 * C.T], [C, numpy.ones((1, 1), "float32")]])
+    assert_same(jax.jit(lambda M: (M @ B, M.T @ B))(M), (whole @ B, B @ whole))

@@ -133,6 +133,11 @@ def named_matrix():
         np.matmul,
         np.linalg.solve,
         lambda M, x: x @ M,
+        lambda M, x: linalg.gmres(M, x, rtol=1e-6)[0],
+        lambda M, x: linalg.lsqr(M, x)[0],
+        linalg.spsolve,
+        lambda M, x: linalg.aslinearoperator(M) @ x,
+        lambda M, x: np.linalg.solve(2 * np.lazy.aslinear(M), x),
         lambda M, x: (2 * M + M @ M).T @ x,
         lambda M, x: np.linalg.solve_triangular(M.at[0, 1].set(None), x, lower=True),
     ],
@@ -162,10 +167,7 @@ def test_names_that_cannot_be_paired_are_an_error():
         lambda: M @ np.blockarray({"u": STATE["u"], "v": STATE["p"]}),
         lambda: M + other,
         lambda: M @ other,
-        lambda: linalg.gmres(M, flipped),
-        lambda: linalg.spsolve(M, flipped),
-        lambda: linalg.lsqr(M, flipped),
-        lambda: linalg.aslinearoperator(M) @ flipped,
+        lambda: linalg.gmres(M, np.blockarray({"u": STATE["u"], "v": STATE["p"]})),
         lambda: np.interop.lineax.operator(M, input_structure=flipped),
     ):
         with pytest.raises(ValueError, match=r"\('u', 'p'\).* by position"):
@@ -182,3 +184,32 @@ def test_names_are_stored():
         program.call(M),
     ):
         assert_identical(found, M)
+
+
+def test_a_registered_type_in_solvers(Diagonal, never_densify):
+    """It has a product from one side only."""
+    b = jnp.arange(6.0, dtype="float32")
+
+    def solve(d):
+        M = np.BlockMatrix([[Diagonal(d), None], [None, 5 * EYE]])
+        return linalg.cg(M, b)[0]
+
+    assert_same(solve(jnp.asarray(D)), b / numpy.float32([2, 3, 4, 5, 5, 5]))
+    assert_same(jax.jit(jax.grad(lambda d: solve(d).sum()))(D), -b[:3] / D**2, 1e-4)
+    assert_same(linalg.lsqr(Diagonal(jnp.asarray(D)), b[:3])[0], b[:3] / D, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("factorize", lambda A: np.sparse.factorize(A)(D)),
+        ("spsolve", lambda A: linalg.spsolve(A, D)),
+        ("preconditioner", lambda A: np.sparse.preconditioner(A, "amg")(D)),
+        ("diagonal", lambda A: np.sparse.preconditioner(A, "jacobi")(D)),
+    ],
+)
+def test_what_needs_a_registered_types_entries_follows_the_policy(Diagonal, name, call):
+    with np.options(densify="raise"), pytest.raises(np.DensifyError, match=f"{name}.*Diagonal"):
+        call(Diagonal(jnp.asarray(D)))
+    with np.options(densify="allow"):
+        assert_same(call(Diagonal(jnp.asarray(D))), numpy.ones(3, "float32"))

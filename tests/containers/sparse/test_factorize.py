@@ -403,3 +403,71 @@ def test_an_exported_determinant_is_dense():
     A = S(narrow(poisson()))
     f = jax.jit(jax.value_and_grad(lambda v: np.linalg.slogdet(A.with_values(v))[1]))
     assert_same(jax.export.export(f)(A.values).call(A.values), f(A.values))
+
+
+@pytest.mark.parametrize(
+    ("absent", "name", "kind", "word"),
+    [
+        *[([], "unsymmetric values", "Pardiso", "Pardiso")] * HAS_PARDISO,
+        ([], "hermitian", "Cholmod", "CHOLMOD"),
+        (["pypardiso"], "definite", "Cholmod", "CHOLMOD"),
+        (["pypardiso"], "indefinite", "Symmetric", "else by SuperLU"),
+        (["pypardiso", "cvxopt"], "definite", "Symmetric", ": by SuperLU"),
+    ],
+)
+def test_the_default_is_the_best_that_is_installed(x64, monkeypatch, absent, name, kind, word):
+    A, b = S(MATRICES[name]), numpy.ones(SIZE)
+    assert ": by SuperLU" in np.explain(np.linalg.solve, A, b)  # it is small
+    monkeypatch.setattr(factors, "_LEAST_FOR_A_PACKAGE", 1)
+    for package in absent:
+        monkeypatch.setitem(sys.modules, package, None)
+    solver = factorize(7 * A)
+    assert type(lu_of(solver)).__name__ == kind and word in np.explain(np.linalg.solve, A, b)
+    assert backward_error(7 * MATRICES[name], solver(b), b) < 50
+
+
+def test_single_precision_entries_are_exact():
+    size = 10_000
+    A = np.sparse.diags([-1, 2, -1], [-1, 0, 1], (size, size)).astype("float32")
+    exact = numpy.arange(1, size + 1) * numpy.arange(size, 0, -1) / 2
+    for solve in np.linalg.solve, jax.jit(np.linalg.solve):
+        numpy.testing.assert_allclose(solve(A, np.ones(size, "float32")), exact, 1e-6)
+
+
+@pytest.mark.parametrize("name", ["a path's Laplacian", "a shift", "rank two short"])
+def test_the_gradient_of_a_large_singular_determinant(x64, name):
+    path = singular_matrices()[0].astype(float)
+    dense = {
+        "a path's Laplacian": path,
+        "a shift": numpy.eye(SIZE, k=1),
+        "rank two short": numpy.diag(numpy.arange(SIZE) > 1.0) * 1.0,
+    }[name]
+    change = numpy.eye(SIZE) + 3 * numpy.eye(SIZE, k=1 - SIZE)
+    u, s, vh = numpy.linalg.svd(dense)
+    adjugate = numpy.linalg.det(u @ vh) * s[:-1].prod() * numpy.outer(vh[-1], u[:, -1])
+    slope = jax.grad(lambda t: np.linalg.det(S(dense) + t * S(change)))(0.0)
+    numpy.testing.assert_allclose(slope, (adjugate @ change).trace(), 1e-8, 1e-8)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda A, t: np.linalg.slogdet(A * t)[1],
+        lambda A, t: jax.grad(lambda t: np.scipy.sparse.linalg.spsolve(A * t, np.ones(SIZE)).sum())(
+            t
+        ),
+        lambda A, t: jax.grad(lambda t: np.linalg.det(A * t))(t),
+    ],
+)
+def test_an_eager_loop_compiles_nothing_and_keeps_few_factors(f, compiles):
+    A = S(narrow(poisson()) / 4)
+    for t in range(40):  # past the call at which a product is compiled
+        f(A, 1.0 + t / 99)
+    compiles.clear()
+    gc.collect()
+    before = sum(isinstance(x, factors.Factors) for x in gc.get_objects())
+    for t in range(10):
+        jax.block_until_ready(f(A, 2.0 + t / 99))
+    gc.collect()
+    assert not compiles
+    assert sum(isinstance(x, factors.Factors) for x in gc.get_objects()) <= before

@@ -127,11 +127,85 @@ def test_a_large_coarsest_level_is_only_smoothed(monkeypatch):
     assert residual(POISSON, M(B)) < 0.5
 
 
-def test_building_is_repeatable_and_leaves_numpy_s_generator_alone(multigrid):
-    numpy.random.random()  # noqa: NPY002
-    before = pickle.dumps(numpy.random.get_state())  # noqa: NPY002
+def test_building_is_repeatable_and_never_touches_numpy_s_generator(multigrid, monkeypatch):
+    for name in "rand", "random", "seed", "get_state", "set_state":
+        monkeypatch.setattr(numpy.random, name, None)
     assert_identical(preconditioner(POISSON, "amg"), multigrid)
-    assert pickle.dumps(numpy.random.get_state()) == before  # noqa: NPY002
+
+
+def steps(solver, matrix, M, rtol=1e-8):
+    seen, b = [], numpy.random.default_rng(0).normal(size=matrix.shape[0])
+    x, info = solver(matrix, b, M=M, rtol=rtol, callback=seen.append)
+    assert info == 0 and residual(matrix, x, b) < 2 * rtol
+    return len(seen)
+
+
+@pytest.mark.parametrize("cell_number", [100, 100 / 61])
+def test_convection(cell_number):
+    upwind = [-1 - cell_number, 2 + cell_number, -1.0]
+    line = scipy.sparse.diags_array(upwind, offsets=[-1, 0, 1], shape=(60, 60))
+    with jax.enable_x64(True):
+        matrix = scipy.sparse.kronsum(line, line, "csr")
+        assert steps(scipy.sparse.linalg.bicgstab, matrix, preconditioner(matrix, "amg")) < 15
+
+
+@pytest.mark.parametrize("kind", [scipy.sparse.bsr_array, np.scipy.sparse.bsr_array])
+def test_elasticity(kind):
+    matrix = scipy.sparse.bsr_array(pyamg.gallery.linear_elasticity((50, 50))[0])
+    with jax.enable_x64(True):
+        assert steps(scipy.sparse.linalg.cg, matrix, preconditioner(kind(matrix), "amg")) < 20
+
+
+def test_smoothers_are_heeded():
+    def error_after(**options):
+        return residual(POISSON, preconditioner(POISSON, "amg", **options)(B))
+
+    more, fewer = (("jacobi", {"omega": 4 / 3, "iterations": n}) for n in (6, 1))
+    errors = [error_after(presmoother=x, postsmoother=x) for x in (more, fewer, None)]
+    assert errors[0] < errors[1] / 3 and errors[1] < errors[2] / 2
+
+
+@pytest.mark.parametrize("kind", [S, np.sparse.DynamicArray, jax.numpy.asarray, np.lazy.aslinear])
+def test_jacobi_on_traced_values(kind):
+    A = kind(POISSON[:9, :9].toarray())
+    found = jax.jit(jax.value_and_grad(lambda t: preconditioner(t * A, "jacobi")(B[:9]).sum()))
+    assert_same(found(numpy.float32(2)), (B[:9].sum() / 8, -B[:9].sum() / 16))
+
+
+def test_jacobi_of_a_product_of_maps():
+    A = np.lazy.aslinear(S(POISSON[:, :9]))
+    M = preconditioner(A.T @ A + 2 * np.lazy.eye(9, dtype="float32"), "jacobi")
+    assert_same(M(B[:9]), B[:9] / ((POISSON.T @ POISSON).diagonal()[:9] + 2))
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [("jacobi", {}), ("amg", {}), ("amg", {"max_coarse": 10}), ("amg", {"max_coarse": 999})],
+)
+def test_refresh(kind, options, compiles):
+    def matrix(seed):
+        weights = scipy.sparse.diags_array(numpy.random.default_rng(seed).uniform(0, 0.3, 576))
+        return S((100 * (POISSON + weights)).astype("float32"))
+
+    first, refresh = preconditioner(POISSON, kind, **options), jax.jit(lambda M, A: M.refresh(A))
+    later, (A, other) = first, map(matrix, range(2))
+    later = refresh(later, other)
+    first.refresh(other)
+    compiles.clear()
+    found = refresh(later, A), first.refresh(A)
+    assert not compiles
+    fresh = steps(scipy.sparse.linalg.cg, A.to_scipy(), preconditioner(A, kind, **options), 1e-4)
+    for M in found:
+        assert jax.tree.structure(M) == jax.tree.structure(first)
+        assert steps(scipy.sparse.linalg.cg, A.to_scipy(), M, 1e-4) <= fresh + 1
+        assert residual(A.to_scipy(), M(B)) < 0.6
+
+
+def test_refresh_takes_fewer_entries_but_no_others(multigrid):
+    diagonal = 2 * np.sparse.eye(576, dtype="float32")
+    assert residual(diagonal.to_scipy(), multigrid.refresh(diagonal)(B)) < 0.1
+    with pytest.raises(ValueError, match="outside the first pattern"):
+        multigrid.refresh(diagonal + diagonal[::-1])
 
 
 @pytest.mark.parametrize("kind", ["jacobi", "amg"])
@@ -150,7 +224,16 @@ def test_an_empty_matrix_and_a_constant_under_jit(kind):
         (lambda A: preconditioner(A[::-1], "amg"), ValueError, "zero in row 0.*factorize"),
         (lambda A: preconditioner(A.with_values([1, numpy.inf, 1]), "amg"), ValueError, "finite"),
         (lambda A: preconditioner(A, "jacobi")(np.ones(1)), ValueError, r"the shape \(1,\)"),
-        (jax.jit(lambda A: preconditioner(A, "jacobi")), TypeError, "cannot be traced.*outside"),
+        (jax.jit(lambda A: preconditioner(A, "amg")), TypeError, "cannot be traced.*refresh"),
+        (lambda A: preconditioner(A, "amg", presmoother="sor"), ValueError, "presmoother='sor'"),
+        (lambda A: preconditioner(A, "amg", coarse_solver="cg"), ValueError, "coarse_solver"),
+        (lambda A: preconditioner(A, "amg", keep=True), TypeError, r"no use for \['keep'\]"),
+        (
+            lambda A: preconditioner(A, "jacobi").refresh(A[:2, :2]),
+            ValueError,
+            r"refresh.*\(2, 2\)",
+        ),
+        (lambda A: preconditioner(A, "jacobi").refresh(1j * A), ValueError, "refresh.*complex"),
     ],
 )
 def test_errors(call, error, message):

@@ -165,12 +165,12 @@ def shaped_solution(x: jax.Array, a: Operand, b: Vector, x0: Vector = None) -> V
     """In the shape that ``A`` takes if ``b`` has that of its results, or else in their blocks."""
     outputs, inputs = a.spaces()
     if has_blocks(x0):
-        return (result_space(inputs, inputs, x0, a.who) or inputs).shaped(x)
+        return (result_space(inputs, inputs, x0, a.who) or inputs).shaped(x, x0)
     is_shaped = has_blocks(b) or not (outputs.is_flat and inputs.is_flat)
     space = is_shaped and result_space(
         outputs, inputs, numpy.asarray(b) if type(b) is list else b, a.who
     )
-    return space.shaped(x) if space else x
+    return space.shaped(x, b) if space else x
 
 
 def as_result(x: NDArray, dtype: DTypeLike) -> jax.Array:

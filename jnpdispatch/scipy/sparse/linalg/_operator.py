@@ -102,7 +102,7 @@ class LinearOperator:
         if isinstance(given, BlockArray):
             outputs, inputs = self._spaces()[:: -1 if is_adjoint else 1]
             y = self._product(name, inputs.flat(given, name))
-            return (result_space(inputs, outputs, given, name) or outputs).shaped(y)
+            return (result_space(inputs, outputs, given, name) or outputs).shaped(y, given)
         x = dense(given)
         is_vector = name.endswith("vec")
         if x.shape[:1] != (columns,) or (
