@@ -26,7 +26,7 @@ from jnpdispatch.containers.sparse.pattern import Pattern
 from jnpdispatch.containers.sparse.plan.matrices import as_scipy
 
 from . import judge, pencils
-from .least_squares import UNFINISHED
+from .least_squares import IS_LEAST, UNFINISHED
 from .pencils import Limits, Request
 from .vectors import epsilon, magnitude, norm
 
@@ -160,11 +160,12 @@ def least_squares(
         r, of_a = whole - product(x), rest[3]
         slope = norm(_adjoint(a)(r[: len(b)]) + damp * r[len(b) :])
         claim, before = judge.Claim(numpy.True_, norm(x - before)), x  # type: ignore[arg-type]
-        if (
-            istop not in _CONVERGED
-            or judge.solves(product, whole, x, norm(r), rtol * norm(whole), claim)
-            or judge.is_stationary(slope, norm(r), of_a, atol, x, claim)
-        ):
+        if istop not in _CONVERGED:
+            break
+        if judge.solves(product, whole, x, norm(r), rtol * norm(whole), claim):
+            break
+        if judge.is_stationary(slope, norm(r), of_a, atol, x, claim):
+            istop = istop if istop in (IS_LEAST, 5) else IS_LEAST
             break
         # Its test of the residual is beside the norms of A and x.
         istop, share = UNFINISHED, min(norm(whole) / (of_a * norm(x)), 1) / 2

@@ -133,7 +133,14 @@ def _shadow(task: Task) -> jax.Array:
 def _is_lost(task: Task, product: jax.Array, size: jax.Array) -> jax.Array:
     """Whether rounding has swamped the residual, or its product with the shadow."""
     eps = epsilon(size.dtype)
-    return (size * eps**0.75 > length(task.b)) | (abs(product) < (eps * size) ** 2)
+    return (size * eps**0.5 > length(task.b)) | (abs(product) < (eps * size) ** 2)
+
+
+def _unless_diverged(task: Task, run: Run) -> Run:
+    """A run that broke down far from the solution is no start for the next."""
+    is_broken = ~run.has_converged & (run.steps < task.most_steps)
+    is_worse = is_broken & (length(task.b - task.a(run.x)) > 10 * length(task.b))
+    return run._replace(x=jnp.where(is_worse, 0, run.x), gives_up=is_worse & (task.attempt > 0))
 
 
 def bicg(task: Task) -> Run:
@@ -156,7 +163,8 @@ def bicg(task: Task) -> Run:
         return _State(x, jnp.where(is_broken, state.size, size), own, is_broken)
 
     zeros = jnp.zeros_like(task.b)
-    return _iterate(task, step, task.b, _shadow(task), zeros, zeros, jnp.ones((), zeros.dtype))
+    own = task.b, _shadow(task), zeros, zeros, jnp.ones((), zeros.dtype)
+    return _unless_diverged(task, _iterate(task, step, *own))
 
 
 def bicgstab(task: Task) -> Run:
@@ -180,7 +188,8 @@ def bicgstab(task: Task) -> Run:
         own = r, direction - omega * image, alpha / (omega * rho)
         return _State(x, jnp.where(is_broken, state.size, size), own, is_broken)
 
-    return _iterate(task, step, task.b, jnp.zeros_like(task.b), jnp.zeros((), task.b.dtype))
+    own = task.b, jnp.zeros_like(task.b), jnp.zeros((), task.b.dtype)
+    return _unless_diverged(task, _iterate(task, step, *own))
 
 
 class _Cycle(NamedTuple):

@@ -130,7 +130,7 @@ def _iterate(
         ~is_solved & (found.condition > most_condition),
         ~is_solved,
         now.steps == 0,
-        fits(now, judge.Claim(is_solved, zero)),
+        fits(now, judge.Claim(is_solved, norm(now.x))),
     ]
     return Solution(
         nan_unless(is_finite(now.residual), x),

@@ -18,7 +18,7 @@ from jnpdispatch.containers.linear.map import LinearMap, compiled
 from . import derivatives, judge, krylov
 from .bases import same
 from .restarts import Progress, Run, scaled_back, until_solved
-from .vectors import Linear, epsilon, magnitude, nan_unless, norm, normalised
+from .vectors import Linear, epsilon, is_finite, magnitude, nan_unless, norm, normalised
 
 Pair = tuple[jax.Array, jax.Array]
 
@@ -95,21 +95,32 @@ def default_steps(size: int) -> int:
 
 
 def iterate(
-    methods: list[Method], products: Products, b: jax.Array, x0: jax.Array | None, limits: Limits
+    method: Method,
+    rescue: Method | None,
+    products: Products,
+    b: jax.Array,
+    x0: jax.Array | None,
+    limits: Limits,
 ) -> Solution:
-    """Try each method in turn, on the system scaled so that no square is out of range."""
+    """Solve the system, scaled so that no square is out of range.
+
+    If the method fails, ``rescue`` goes on, with as many products as ``maxiter`` has left.
+    """
     a, gain = normalised(products.a, len(b), b.dtype)
-    adjoints = lambda x: products.adjoints[0](x) * (1 / gain), products.adjoints[1]
     b = b / (size := magnitude(b))
     ratio, of_b = size / gain, norm(b)
     target = jnp.maximum(limits.rtol * of_b, limits.atol / size).astype(of_b.dtype)
     aim = jnp.maximum(target, epsilon(b.dtype) / 2 * of_b)
-    most = default_steps(len(b)) if limits.maxiter is None else jnp.asarray(limits.maxiter)
 
-    def run(method: Method, now: Progress, scale: jax.Array) -> Run:
+    def run(method: Method, most: jax.Array, now: Progress, scale: jax.Array) -> Run:
         task = krylov.Task(
-            *(a, products.m, now.residual / scale, aim / scale),
-            *(jnp.asarray(most - now.steps), jnp.asarray(now.runs), adjoints),
+            a=a,
+            m=products.m,
+            b=now.residual / scale,
+            target=aim / scale,
+            most_steps=most - now.steps,
+            attempt=jnp.asarray(now.runs),
+            adjoints=(lambda x: products.adjoints[0](x) * (1 / gain), products.adjoints[1]),
             show_x=lambda change: method.show(False, (now.x + scale * change) * ratio),
             show_residual=lambda residual: method.show(True, residual * scale / of_b),
         )
@@ -123,25 +134,38 @@ def iterate(
             lambda: judge.solves(a, b, now.x, residual, target, claim),
         )
 
+    def by(method: Method, start: Progress, most: jax.Array) -> Progress:
+        return until_solved(functools.partial(run, method, most), a, b, accepts, start, most)
+
     x = jnp.zeros_like(b) if x0 is None else jnp.where(of_b == 0, 0, x0 / ratio)
     residual = b if x0 is None else b - a(x)
-    now = Progress(x, residual, (norm(residual) <= target) & jnp.isfinite(of_b))
-    for method in methods:
-        if method is not methods[0]:
-            is_gain = now.is_solved | (norm(now.residual) < of_b)
-            now = Progress(
-                jnp.where(is_gain, now.x, 0), jnp.where(is_gain, now.residual, b), now.is_solved
-            )
-        now = until_solved(functools.partial(run, method), a, b, accepts, now, most)
+    most = jnp.asarray(default_steps(len(b)) if limits.maxiter is None else limits.maxiter)
+    now = by(method, Progress(x, residual, (norm(residual) <= target) & jnp.isfinite(of_b)), most)
+    steps = jnp.maximum(now.steps, 1)
+    if rescue is not None:
+        most = most if limits.maxiter is None else (most - steps) * 2 // rescue.restart
+        is_kept = now.is_solved | (most <= 0) | (norm(now.residual) < of_b)
+        x, residual = jnp.where(is_kept, now.x, 0), jnp.where(is_kept, now.residual, b)
+        now = by(rescue, Progress(x, residual, now.is_solved), most)
     x, is_solved = scaled_back(now, ratio)
-    x = nan_unless(is_solved | jnp.isfinite(now.residual).all(), x)
-    return Solution(x, jnp.where(is_solved, 0, jnp.maximum(now.steps, 1)).astype("int32"))
+    x = nan_unless(is_solved | is_finite(now.residual), x)
+    return Solution(x, jnp.where(is_solved, 0, steps).astype("int32"))
+
+
+def _as_asked(
+    method: Method, system: System, b: jax.Array, x0: jax.Array | None, limits: Limits
+) -> Solution:
+    """The BiCG family can diverge whatever its start, and GMRES with short cycles cannot."""
+    rescue = dataclasses.replace(method, loop="gmres", restart=10, kept=2)
+    return iterate(
+        method, rescue if method.loop.startswith("bicg") else None, system.products(), b, x0, limits
+    )
 
 
 def solved_or_nan(method: Method, products: Products, b: jax.Array, rtol: ArrayLike) -> jax.Array:
     """Where the method fails, GMRES with long cycles takes over."""
     restart = int(numpy.clip(_STURDY_ELEMENTS // max(len(b), 1), *_STURDY_RESTARTS))
-    x, info = iterate([method, Method("gmres", restart, 3)], products, b, None, Limits(rtol))
+    x, info = iterate(method, Method("gmres", restart, 3), products, b, None, Limits(rtol))
     return nan_unless(info == 0, x)
 
 
@@ -174,7 +198,7 @@ def _solve(
     limits: Limits,
 ) -> Solution:
     if method.callback or not is_traced:
-        return iterate([method], system.products(), b, x0, limits)
+        return _as_asked(method, system, b, x0, limits)
 
     # As a linear solve it can be transposed, which lax.custom_root does with its tangent_solve.
     # The code rides along as one more unknown, since vmap would batch anything in has_aux.
@@ -182,7 +206,7 @@ def _solve(
         return derivatives.transposable(system.a._times)(pair[0]), pair[1]
 
     def forward(_: object, pair: Pair) -> Pair:
-        x, info = iterate([method], system.products(), pair[0], x0, limits)
+        x, info = _as_asked(method, system, pair[0], x0, limits)
         return x, info.astype(b.dtype)
 
     def backward(_: object, pair: Pair) -> Pair:

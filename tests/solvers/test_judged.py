@@ -83,11 +83,12 @@ def test_square_systems_in_a_program(name, dtype):
             continue
         exact, adjoint = (numpy.linalg.solve(*wide(m, v)) for m, v in ((a, b), (a.T, weights)))
         allowed = min(2 * condition * (RTOL + 16 * eps), 0.05)
-        for found, wanted in (in_b, adjoint), (in_t, -(adjoint @ wide(a)[0]) * exact):
-            if numpy.finfo(dtype).tiny * 1e8 < abs(wanted).max() < numpy.finfo(dtype).max / 1e3:
-                is_finite = numpy.isfinite(found).all()
-                assert not is_finite or error(found, wanted) < allowed, case
-                assert is_finite or not (suits(name, kind) and condition <= 1e3), case
+        # The gradient in t goes through an outer product, which may not fit the dtype.
+        fits = 1e-30 < abs(adjoint).max() * abs(exact).max() < 1e30
+        for found, wanted in [(in_b, adjoint), (in_t, -(adjoint @ wide(a)[0]) * exact)][: 1 + fits]:
+            is_finite = numpy.isfinite(found).all()
+            assert not is_finite or error(found, wanted) < allowed, case
+            assert is_finite or not (suits(name, kind) and condition <= 1e3), case
         assert info == 0 or not (suits(name, kind) and condition <= 1e3), case
 
 
