@@ -39,7 +39,7 @@ def race_loop(label, ours, scipys, matrix, b, check):
 
 
 def steps_to_tolerance(matrix, b):
-    """SciPy's ``minres`` stops by another test, so it is told how many steps the tolerance takes."""
+    """SciPy's ``minres`` stops by another test, so it is told how many steps to take."""
     errors = []
 
     def note(x):
@@ -88,8 +88,9 @@ def race_eigsh(label, matrix, b):
     )
 
 
-def indefinite(matrix):
-    return matrix - 0.05 * scipy.sparse.eye_array(matrix.shape[0])
+def shifted(matrix):
+    """In two dimensions it is then indefinite."""
+    return matrix - 0.002 * scipy.sparse.eye_array(matrix.shape[0])
 
 
 def regularised(matrix):
@@ -98,7 +99,7 @@ def regularised(matrix):
 
 def run():
     races = {
-        "minres": (race_minres, indefinite, 0.7),
+        "minres": (race_minres, shifted, 0.7),
         "lsmr": (race_lsmr, regularised, 0.7),
         "eigsh": (race_eigsh, lambda matrix: matrix, 1),
     }
@@ -149,5 +150,6 @@ def run_repeats():
             jax.block_until_ready(call(1 + i / 999, i % 2))
         memory, threads = numpy.subtract(usage(), before)
         print(
-            f"  2,000 of {label:26} {memory:+.1f} MB, {threads:+.0f} threads, {len(compiled)} compilations"
+            f"  2,000 of {label:26} {memory:+.1f} MB, {threads:+.0f} threads, "
+            f"{len(compiled)} compilations"
         )

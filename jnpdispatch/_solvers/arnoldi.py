@@ -34,15 +34,15 @@ class Basis(NamedTuple):
     count: jax.Array
 
 
-def _fresh(operator: Operator, vectors: jax.Array, seed: jax.Array) -> jax.Array:
+def _fresh(operator: Operator, vectors: jax.Array, count: jax.Array, seed: jax.Array) -> jax.Array:
     sample = probe(vectors.shape[1], vectors.dtype, seed)
-    found = orthogonalised(vectors, sample, operator.weigh, operator.deflate)
+    found = orthogonalised(vectors, count, sample, operator.weigh, operator.deflate)
     return jnp.where(found.is_new, over(found.vector, found.size), 0)
 
 
 def started(operator: Operator, start: jax.Array, width: int) -> Basis:
     vectors = jnp.zeros((width + 1, len(start)), start.dtype)
-    found = orthogonalised(vectors[:1], start, operator.weigh, operator.deflate)
+    found = orthogonalised(vectors[:1], 0, start, operator.weigh, operator.deflate)
     first = jnp.where(found.is_new, over(found.vector, found.size), 0)
     projected = jnp.zeros(
         (width + 1, width), start.real.dtype if operator.is_hermitian else start.dtype
@@ -61,7 +61,7 @@ def filled(operator: Operator, basis: Basis, seed: jax.Array) -> Basis:
         if operator.is_hermitian:  # with Lanczos's two terms gone, one pass is nearly always enough
             alpha = dot(operator.weigh(v), w).real
             w = w - alpha * v - projected[j, j - 1] * vectors[j - 1]
-        found = orthogonalised(vectors, w, operator.weigh, operator.deflate)
+        found = orthogonalised(vectors, j + 1, w, operator.weigh, operator.deflate)
         if operator.is_hermitian:
             projected = projected.at[j, j].set(alpha + found.coefficients[j].real)
         else:
@@ -69,7 +69,7 @@ def filled(operator: Operator, basis: Basis, seed: jax.Array) -> Basis:
         is_new = found.is_new | ~jnp.isfinite(found.size)  # so that a NaN shows
 
         def another() -> tuple[jax.Array, jax.Array]:
-            v = _fresh(operator, vectors, seed * (width + 1) + j)
+            v = _fresh(operator, vectors, j + 1, seed * (width + 1) + j)
             return v, (v != 0).any()
 
         v, has_next = lax.cond(is_new, lambda: (found.vector * (1 / found.size), is_new), another)
@@ -82,10 +82,12 @@ def filled(operator: Operator, basis: Basis, seed: jax.Array) -> Basis:
 def restarted(basis: Basis, kept: jax.Array, projected: jax.Array, is_alive: jax.Array) -> Basis:
     """With the combinations in the columns of ``kept``, on which the operator is ``projected``."""
     count, width = kept.shape[1], len(kept)
-    vectors = matmul(kept.T.astype(basis.vectors.dtype), basis.vectors[:-1])
+    # The later rows are left as they are, since no step reads them before it has set them.
+    combinations = jnp.pad(kept.T, ((0, 1), (0, 1))).at[-1, -1].set(1)
+    vectors = matmul(combinations.astype(basis.vectors.dtype), basis.vectors)
     couplings = basis.projected[-1, -1] * kept[-1]
     return Basis(
-        jnp.pad(jnp.concatenate([vectors, basis.vectors[-1:]]), ((0, width - count), (0, 0))),
+        lax.dynamic_update_slice(basis.vectors, vectors, (0, 0)),
         jnp.pad(jnp.vstack([projected, couplings]), (0, width - count)),
         jnp.pad(jnp.append(is_alive, basis.is_alive[-1]), (0, width - count)),
         jnp.asarray(count, basis.count.dtype),
@@ -94,7 +96,7 @@ def restarted(basis: Basis, kept: jax.Array, projected: jax.Array, is_alive: jax
 
 def widths(size: int, wanted: int, ncv: int | None) -> tuple[int, int]:
     """How many vectors a basis has, and how many of them a restart keeps."""
-    width = max(min(size, ncv or max(2 * wanted + 1, 20)), wanted + 1)
+    width = max(min(size, ncv or max(2 * wanted + 1, 32)), wanted + 1)
     return width, wanted + (width - wanted) * 2 // 5
 
 

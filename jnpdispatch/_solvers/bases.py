@@ -30,23 +30,28 @@ def components(basis: jax.Array, weighed: jax.Array) -> jax.Array:
 
 
 def orthogonalised(
-    basis: jax.Array, w: jax.Array, weigh: Linear = same, deflate: Linear = same
+    basis: jax.Array,
+    count: jax.Array | int,
+    w: jax.Array,
+    weigh: Linear = same,
+    deflate: Linear = same,
 ) -> Remainder:
     """By classical Gram-Schmidt, repeated for as long as a pass cancels much of the vector.
 
-    ``weigh`` is the matrix of the inner product, and ``deflate`` removes further directions.
+    Only the first ``count`` rows of the basis are in use. ``weigh`` is the matrix of the inner product,
+    and ``deflate`` removes further directions.
     """
 
     def size_of(w: jax.Array) -> jax.Array:
         return jnp.sqrt(abs(dot(w, weigh(w))))
 
     def one_pass(state: tuple[Remainder, int]) -> tuple[Remainder, int]:
-        old, count = state
-        found = components(basis, weigh(old.vector))
+        old, passes = state
+        found = jnp.where(jnp.arange(len(basis)) < count, components(basis, weigh(old.vector)), 0)
         size = size_of(w := deflate(old.vector - matmul(found, basis)))
         return Remainder(
             w, old.coefficients + found, size, size > _LEAST_KEPT * old.size
-        ), count + 1
+        ), passes + 1
 
     start = Remainder(w, jnp.zeros(len(basis), w.dtype), size_of(w), jnp.array(False))
     return lax.while_loop(lambda s: ~s[0].is_new & (s[1] < _MOST_PASSES), one_pass, (start, 0))[0]

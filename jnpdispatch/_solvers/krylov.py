@@ -4,6 +4,7 @@
 So at a breakdown a loop simply stops, before the step that would spoil ``x``.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -28,7 +29,7 @@ class Task(NamedTuple):
     most_steps: jax.Array
     attempt: jax.Array  # how many runs came before
     adjoints: tuple[Linear, Linear]  # of a and m
-    show_x: Callable[[jax.Array], None]  # after each step, or each cycle of GMRES
+    show_x: Callable[[jax.Array], None] | None  # after each step, or each cycle of GMRES
     show_residual: Callable[[jax.Array], None]  # after each step of GMRES
 
 
@@ -40,14 +41,27 @@ class _State(NamedTuple):
     steps: jax.Array | int = 0
 
 
-def _iterate(task: Task, step: Callable[[_State], _State], *own: jax.Array) -> Run:
+def _iterate(
+    task: Task, step: Callable[[_State], _State], *own: jax.Array, in_pairs: bool = False
+) -> Run:
+    """Two steps at a time put vectors that take turns back in their places, so XLA copies none."""
+
     def goes_on(state: _State) -> jax.Array:
         return (state.size > task.target) & ~state.is_broken & (state.steps < task.most_steps)
 
     def counted(state: _State) -> _State:
-        new = step(state)
-        task.show_x(new.x)
-        return new._replace(steps=state.steps + 1)
+        new = step(state)._replace(steps=state.steps + 1)
+        if task.show_x is not None:
+            task.show_x(new.x)
+        elif in_pairs:
+            later = step(new)._replace(steps=new.steps + 1)
+            kept = jax.tree.map(
+                functools.partial(jnp.where, goes_on(new)),
+                later._replace(own=()),
+                new._replace(own=()),
+            )
+            return kept._replace(own=later.own)  # type: ignore[no-any-return]
+        return new
 
     start = _State(jnp.zeros_like(task.b), length(task.b), own, jnp.array(False))
     end = lax.while_loop(goes_on, counted, start)
@@ -122,7 +136,7 @@ def minres(task: Task) -> Run:
     b, zeros, z = task.b, jnp.zeros_like(task.b), m(task.b)
     beta = jnp.sqrt(dot(b, z).real)
     numbers = jnp.array([1, beta, -1, 0, 0, 0, beta, 0], beta.dtype)
-    return _iterate(task, step, zeros, b, z, zeros, zeros, b, numbers)
+    return _iterate(task, step, zeros, b, z, zeros, zeros, b, numbers, in_pairs=m is same)
 
 
 def _shadow(task: Task) -> jax.Array:
@@ -203,7 +217,7 @@ class _Cycle(NamedTuple):
 
 
 def _one_more(cycle: _Cycle, image: jax.Array) -> _Cycle:
-    j, found = cycle.count, orthogonalised(cycle.basis, image)
+    j, found = cycle.count, orthogonalised(cycle.basis, cycle.count + 1, image)
     below = jnp.where(found.is_new, found.size, 0)
     column = matmul(cycle.rotation, found.coefficients)
     pivot = jnp.hypot(abs(column[j]), below)

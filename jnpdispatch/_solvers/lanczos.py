@@ -2,6 +2,7 @@
 
 One Krylov space holds only one vector for each eigenvalue. So the pairs that a round finds are
 locked, and a further round looks beside them, from a new start, until one finds nothing better.
+At an end of the spectrum, ``completeness.py`` can usually show for less that none would.
 """
 
 from typing import NamedTuple
@@ -12,9 +13,9 @@ from jax import lax
 
 from jnpdispatch.containers.linear.probing import probe
 
-from . import arnoldi
+from . import arnoldi, completeness
 from .arnoldi import Basis, Operator
-from .bases import components
+from .bases import components, same
 from .vectors import epsilon, is_finite, matmul, over
 
 # A round may end once its best value's residual is this small beside its way to the locked ones.
@@ -108,24 +109,46 @@ def _round(
     return lax.while_loop(lambda now: ~now.is_over & (now.cycles < most), cycle, first)
 
 
+def _beside(operator: Operator, locked: Pairs) -> Operator:
+    def deflate(w: jax.Array) -> jax.Array:
+        return w - matmul(components(locked.vectors, operator.weigh(w)), locked.vectors)
+
+    return operator._replace(deflate=deflate)
+
+
+def _is_complete(
+    search: Search,
+    operator: Operator,
+    found: Pairs,
+    margins: jax.Array,
+    seed: jax.Array,
+    most_steps: jax.Array,
+) -> jax.Array:
+    """Whether no better value has a copy that was missed. One of the last value would not count."""
+    sides = {"LA": (1,), "SA": (-1,), "LM": (1, -1)}[search.which]
+    merits = abs(found.values) if search.which == "LM" else sides[0] * found.values
+    next_best = jnp.where(merits > merits[-1] + margins, merits, jnp.inf).min()
+    bounds = jnp.asarray(sides, merits.dtype) * (0.9 * next_best + 0.1 * merits[-1])
+    start = probe(found.vectors.shape[1], found.vectors.dtype, seed)
+    most_steps = jnp.where(jnp.isfinite(next_best), most_steps, 0)
+    is_shown = completeness.has_none_beyond(
+        _beside(operator, found), start, bounds, sides, most_steps
+    )
+    return is_shown | jnp.isinf(next_best)
+
+
 def eigenpairs(
     search: Search, operator: Operator, start: jax.Array, tol: jax.Array, most_cycles: jax.Array
 ) -> Pairs:
     """Best first. The operator has been scaled to a size near one."""
-    k, kept = search.k, arnoldi.widths(len(start), search.k, search.ncv)[1]
+    k, (width, kept) = search.k, arnoldi.widths(len(start), search.k, search.ncv)
 
     def one_round(state: tuple[Pairs, jax.Array, jax.Array]) -> tuple[Pairs, jax.Array, jax.Array]:
         locked, number, _ = state
-
-        def without_locked(w: jax.Array) -> jax.Array:
-            return w - matmul(components(locked.vectors, operator.weigh(w)), locked.vectors)
-
-        beside = operator._replace(
-            deflate=lambda w: lax.cond(number > 0, without_locked, lambda w: w, w)
-        )
-        seed = 7919 * (number + 1)
+        deflate, seed = _beside(operator, locked).deflate, 7919 * (number + 1)
+        beside = operator._replace(deflate=lambda w: lax.cond(number > 0, deflate, same, w))
         first = jnp.where(number == 0, start, probe(len(start), start.dtype, seed))
-        basis, is_wanted, is_accurate, *_ = _round(
+        basis, is_wanted, is_accurate, _, cycles = _round(
             search, beside, locked, first, seed, tol, most_cycles
         )
         values, vectors = jnp.diagonal(basis.projected)[:k], basis.vectors[:k]
@@ -139,11 +162,15 @@ def eigenpairs(
             both.values[chosen] * is_found, both.vectors[chosen] * is_found[:, None], is_found
         )
         scales = jnp.stack([abs(values).max(), abs(new.values).max()])
-        is_same = abs(new.values - locked.values) <= 16 * _tolerances(
-            search, new.values, scales, tol
-        )
-        has_changed = ~(is_same & locked.is_found).all() & is_wanted.any() & is_accurate
-        return new, number + 1, has_changed & (k > 1) & (number <= 2 * k)
+        margins = 16 * _tolerances(search, new.values, scales, tol)
+        is_same = (abs(new.values - locked.values) <= margins) & locked.is_found
+        goes_on = ~is_same.all() & is_wanted.any() & is_accurate & (k > 1) & (number <= 2 * k)
+        if k > 1 and search.which in ("LA", "SA", "LM"):
+            steps = jnp.where(goes_on & is_found.all(), 2 * width * cycles, 0)
+            goes_on &= ~(
+                is_found.all() & _is_complete(search, operator, new, margins, seed - 1, steps)
+            )
+        return new, number + 1, goes_on
 
     none = Pairs(
         jnp.zeros(k, start.real.dtype), jnp.zeros((k, len(start)), start.dtype), jnp.zeros(k, bool)

@@ -121,7 +121,7 @@ def iterate(
             most_steps=most - now.steps,
             attempt=jnp.asarray(now.runs),
             adjoints=(lambda x: products.adjoints[0](x) * (1 / gain), products.adjoints[1]),
-            show_x=lambda change: method.show(False, (now.x + scale * change) * ratio),
+            show_x=method.callback and (lambda x: method.show(False, (now.x + scale * x) * ratio)),
             show_residual=lambda residual: method.show(True, residual * scale / of_b),
         )
         return method.run(task)
