@@ -18,6 +18,7 @@ from . import (
     race,
     solves,
     sparse,
+    stiff,
     views,
 )
 
@@ -33,6 +34,7 @@ SUITES = {
     "iterations": solves.run_iterations,
     "loops": loops.run,
     "repeats": loops.run_repeats,
+    "stiff": stiff.run,
     "jacobians": jacobians.run,
     "lift": lifted.run,
     "large-float32": lambda: sparse.run_large("float32"),

@@ -100,6 +100,7 @@ from jnpdispatch._options import set_options as set_options
 from jnpdispatch.containers.block import BlockArray as BlockArray
 from jnpdispatch.containers.block import BlockMatrix as BlockMatrix
 from jnpdispatch.containers.block import blockarray as blockarray
+from jnpdispatch.containers.linear import LinearMap as LinearMap
 from jnpdispatch.containers.sparse import SparseArray as SparseArray
 from jnpdispatch.containers.view import ArrayView as ArrayView
 from jnpdispatch.containers.view import LazyArray as LazyArray

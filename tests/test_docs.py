@@ -59,6 +59,7 @@ def test_own_docstrings():
         np.lift,
         np.ArrayView,
         np.LazyArray,
+        np.LinearMap,
         np.lib.stride_tricks.sliding_window_view,
     ):
         run_doctest(thing.__doc__, thing.__name__, np=np)
@@ -107,6 +108,11 @@ def test_the_beam_stiffens_at_one_volume(run):
 def test_newtons_method_converges(run):
     first, last = run("newton_pde.py", "--size", "24", figures=r"\d\.\de[+-]\d+")
     assert last < 1e-10 * first
+
+
+def test_the_growth_rate_is_found_again(run):
+    true, fitted = run("reaction_diffusion.py", "--size", "24", figures=r"\d\.\d+")
+    assert fitted == pytest.approx(true, rel=0.02)
 
 
 def test_kinds_of_image(run):

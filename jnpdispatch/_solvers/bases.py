@@ -38,8 +38,8 @@ def orthogonalised(
 ) -> Remainder:
     """By classical Gram-Schmidt, repeated for as long as a pass cancels much of the vector.
 
-    Only the first ``count`` rows of the basis are in use. ``weigh`` is the matrix of the inner product,
-    and ``deflate`` removes further directions.
+    Only the first ``count`` rows of the basis are in use. ``weigh`` is the matrix of the inner
+    product, and ``deflate`` removes further directions.
     """
 
     def size_of(w: jax.Array) -> jax.Array:

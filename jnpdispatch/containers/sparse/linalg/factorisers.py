@@ -74,6 +74,13 @@ def superlu(matrix: Any, **options: Any) -> Any:
         return None
 
 
+def _reordered(matrix: Any, order: Indices) -> Any:
+    """``matrix[order][:, order]`` in CSC. Renaming its rows is quicker than picking them."""
+    columns, places = matrix[:, order], numpy.empty(len(order), matrix.indices.dtype)
+    places[order] = numpy.arange(len(order))
+    return type(matrix)((columns.data, places[columns.indices], columns.indptr), matrix.shape)
+
+
 class Symmetric:
     """SuperLU with one ordering for rows and columns, which is found if it is not given.
 
@@ -85,10 +92,11 @@ class Symmetric:
         self.given = order
         matrix = matrix if is_definite else pivots.without_exact_zeros(matrix)
         self.lu = superlu(
-            matrix if order is None else matrix[order][:, order],
+            matrix if order is None else _reordered(matrix, order),
             permc_spec="MMD_AT_PLUS_A" if order is None else "NATURAL",
             diag_pivot_thresh=0,
-            panel_size=12,
+            panel_size=4,  # a fifth quicker than 12 on a plane grid, and no slower in space
+            relax=4,
             options={"SymmetricMode": True},
         )
         if self.lu is None:

@@ -35,11 +35,12 @@ class Method(NamedTuple):
     assume_a: str | None = None
     options: tuple[tuple[str, Any], ...] = ()  # for splu, and then there is no other attempt
 
-    def candidates(self, entries: int, dtype: numpy.dtype[Any]) -> list[str]:
+    def candidates(self, entries: int, rows: int, dtype: numpy.dtype[Any]) -> list[str]:
         """The factorisers to try for a matrix of this size, in order. The last is SuperLU."""
         names = [self.name]
         if self.name == "auto":
-            is_worth_it = entries >= _LEAST_FOR_A_PACKAGE and not self.options
+            is_narrow = entries <= 3 * rows  # it hardly fills in, and SuperLU has less to set up
+            is_worth_it = entries >= _LEAST_FOR_A_PACKAGE and not (is_narrow or self.options)
             names = [
                 n for n in ("pardiso", "cholmod") if is_worth_it and factorisers.is_installed(n)
             ]
@@ -65,7 +66,7 @@ class Factors:
             return
         matrix = as_scipy(pattern, values).tocsc()
         matrix = matrix.astype(numpy.promote_types(self.dtype, float), copy=False)
-        for name in () if method.options else method.candidates(len(values), self.dtype):
+        for name in () if method.options else method.candidates(len(values), self.size, self.dtype):
             with numpy.errstate(all="ignore"):
                 if self._try_quickly(name, matrix, _known_of(pattern)):
                     return
@@ -177,6 +178,7 @@ class Keeper:
 
     factors: Factors | None = None
     pattern: Pattern | None = None  # if nothing else holds it
+    last: tuple[tuple[Pattern, Method, numpy.dtype[Any], bytes], Factors] | None = None
 
 
 class _Known:
@@ -202,12 +204,17 @@ def _known_of(pattern: Pattern) -> _Known:
 def find(
     pattern: Pattern, values: Indices, method: Method, keeper: Keeper | None = None
 ) -> Factors:
+    content = values.tobytes()
+    given, last = (pattern, method, values.dtype, content), keeper and keeper.last
+    # A program's next solve nearly always has the same values, and hashing them is slow.
+    if last and last[0][0] is pattern and last[0][1:] == given[1:]:
+        return last[1]
     by_content = _known_of(pattern).by_content
-    digest = hashlib.sha256(numpy.ascontiguousarray(values).data).digest()
-    key = values.dtype.name, digest, method.candidates(len(values), values.dtype)[0], *method[1:]
+    name = method.candidates(len(values), pattern.shape[0], values.dtype)[0]
+    key = values.dtype.name, hashlib.sha256(content).digest(), name, *method[1:]
     found = by_content.get(key) or by_content.setdefault(key, Factors(pattern, values, method))
     if keeper is not None:
-        keeper.factors = found
+        keeper.factors, keeper.last = found, (given, found)
     return found
 
 

@@ -23,8 +23,18 @@ def suits_symmetric_order(matrix: Any, is_definite: bool) -> bool:
     bounds = scales[sizes.indices] * scales.repeat(lengths)
     if (_LEAST_PIVOT * sizes.data > bounds).any():
         return False
+    if _has_symmetric_pattern(matrix):
+        return True
     present = sizes > 0
     return bool((present != present.T).nnz <= present.nnz // 10)  # boundary rows may differ
+
+
+def _has_symmetric_pattern(matrix: Any) -> bool:
+    rows = matrix.tocsr()
+    is_alike = numpy.array_equal(rows.indptr, matrix.indptr) and numpy.array_equal(
+        rows.indices, matrix.indices
+    )
+    return is_alike and bool(matrix.data.all())
 
 
 def _dot(a: Any, b: Any) -> float:

@@ -68,7 +68,7 @@ def _explain(call: Call) -> str | None:
     if not _is_matrix(matrix):
         return None
     entries = matrix.capacity if is_dynamic(matrix) else matrix.nnz
-    name = Method().candidates(entries, np.result_type(*call.operands))[0]
+    name = Method().candidates(entries, matrix.shape[-1], np.result_type(*call.operands))[0]
     return {
         "superlu": "by SuperLU",
         "pardiso": "by Pardiso, or by SuperLU if its result is not accurate",

@@ -1,0 +1,111 @@
+"""Implicit time steps in diffrax that stay sparse, in their derivatives too.
+
+diffrax differentiates each stage with a dense Jacobian, whatever linear solver it was given. So
+here its own step runs without derivatives, and each stage then gets one from its equation.
+"""
+
+import operator
+from typing import Any
+
+import diffrax
+import equinox
+import jax
+import jax.numpy as jnp
+import lineax
+from jax import lax
+
+from ..containers.linear.spaces import Vector
+from .lineax import Direct
+
+__all__ = ["Sparse"]
+
+
+def _combination(start: Vector, weights: Any, stages: list[Vector]) -> Vector:
+    def of_leaves(y: jax.Array, *ks: jax.Array) -> jax.Array:
+        return sum(map(operator.mul, map(float, weights), ks), y)  # type: ignore[no-any-return]
+
+    return jax.tree.map(of_leaves, start, *stages)
+
+
+def _with_derivative_of(value: Vector, twin: Vector) -> Vector:
+    return jax.tree.map(lambda x, y: x + (y - lax.stop_gradient(y)), value, twin)
+
+
+class Sparse(diffrax.AbstractAdaptiveSolver, diffrax.AbstractWrappedSolver):  # type: ignore[misc]
+    """An implicit Runge-Kutta solver whose steps and derivatives use sparse factorisations.
+
+    Args:
+      solver: one of diffrax's with a single tableau, such as ``diffrax.Kvaerno5()``.
+      method: as for :func:`jnpdispatch.sparse.factorize`.
+    """
+
+    solver: Any
+
+    def __init__(self, solver: Any, method: str = "auto") -> None:
+        if not isinstance(solver, diffrax.AbstractDIRK):
+            raise TypeError(
+                "interop.diffrax.Sparse takes an implicit Runge-Kutta solver, such as Kvaerno5, "
+                f"and not a {type(solver).__name__}. For another, pass linear_solver="
+                "interop.lineax.Direct() to its root finder."
+            )
+        self.solver = equinox.tree_at(lambda s: s.root_finder.linear_solver, solver, Direct(method))
+
+    term_structure = property(lambda self: self.solver.term_structure)
+    interpolation_cls = property(lambda self: self.solver.interpolation_cls)
+    root_finder = property(lambda self: self.solver.root_finder)
+
+    def order(self, terms: Any) -> Any:
+        return self.solver.order(terms)
+
+    def error_order(self, terms: Any) -> Any:
+        return self.solver.error_order(terms)
+
+    def init(self, terms: Any, t0: jax.Array, t1: jax.Array, y0: Vector, args: Any) -> Any:
+        return self.solver.init(terms, t0, t1, y0, args)
+
+    def func(self, terms: Any, t0: jax.Array, y0: Vector, args: Any) -> Vector:
+        return self.solver.func(terms, t0, y0, args)
+
+    def _tangent_solve(self, product: Any, b: Vector) -> Vector:
+        jacobian = lineax.FunctionLinearOperator(product, jax.eval_shape(lambda: b))
+        return lineax.linear_solve(jacobian, b, self.root_finder.linear_solver).value
+
+    def step(
+        self,
+        terms: Any,
+        t0: jax.Array,
+        t1: jax.Array,
+        y0: Vector,
+        args: Any,
+        solver_state: Any,
+        made_jump: jax.Array,
+    ) -> tuple[Vector, Vector, dict[str, Vector], Any, Any]:
+        plain = equinox.filter_closure_convert(
+            lambda: self.solver.step(terms, t0, t1, y0, args, solver_state, made_jump)
+        )
+        arrays, rest = equinox.partition(plain, equinox.is_inexact_array)
+        y1, error, found, state, result = equinox.combine(lax.stop_gradient(arrays), rest)()
+        tableau, control, stages = self.solver.tableau, terms.contr(t0, t1), list[Vector]()
+        rows = zip(
+            [[], *tableau.a_lower], tableau.a_diagonal, [tableau.c1, *tableau.c], strict=True
+        )
+        for i, (weights, own, share) in enumerate(rows):
+            known, time = _combination(y0, weights, stages), t0 + float(share) * (t1 - t0)
+            # A step that failed is rejected, but a NaN in it would still reach the gradient.
+            value = jax.tree.map(
+                lambda k, i=i: jnp.where(diffrax.is_okay(result), k[i], 0), found["k"]
+            )
+
+            def residual(
+                k: Vector, known: Vector = known, time: jax.Array = time, own: float = own
+            ) -> Vector:
+                wanted = terms.vf_prod(time, _combination(known, [own], [k]), args, control)
+                return jax.tree.map(jnp.subtract, wanted, k)
+
+            if own:
+                stages.append(lax.custom_root(residual, value, lambda _, k: k, self._tangent_solve))
+            else:
+                stages.append(_with_derivative_of(value, residual(value)))
+        y1 = _with_derivative_of(y1, _combination(y0, tableau.b_sol, stages))
+        ks = jax.tree.map(lambda *ks: jnp.stack(ks), *stages)
+        return y1, error, {"y0": y0, "y1": y1, "k": ks}, state, result
