@@ -121,3 +121,26 @@ def test_conjugate_gradients_across_two_processes(tmp_path):
         for worker in workers:
             worker.kill()
     assert_same(numpy.load(tmp_path / "x.npy"), solve(), 1e-4)
+
+
+@pytest.mark.parametrize("name", ["cg", "minres", "bicgstab", "gmres", "lsmr"])
+def test_our_loops_on_an_explicit_mesh(name):
+    matrix = np.sparse.diags([-1.0, 3, -1], [-1, 0, 1], (16, 16), "float32")
+    wanted = np.linalg.solve(matrix, np.ones(16, "float32"))
+    mesh = jax.make_mesh((4,), ("x",), axis_types=(jax.sharding.AxisType.Explicit,))
+    with jax.set_mesh(mesh):
+        A = np.sparse.shard(matrix, mesh)
+        b = jax.device_put(numpy.ones(16, "float32"), jax.NamedSharding(mesh, jax.P("x")))
+
+        def total(b):
+            x = getattr(np.scipy.sparse.linalg, name)(A, b)[0]
+            return x.sum(), x
+
+        for found in jax.jit(jax.grad(total, has_aux=True))(b):
+            assert name == "lsmr" or found.sharding.spec == jax.P("x")
+            numpy.testing.assert_allclose(found, wanted, 1e-4)
+        if name == "cg":
+            values = jax.jit(lambda A: np.scipy.sparse.linalg.eigsh(A, 2)[0])(A)
+            numpy.testing.assert_allclose(
+                values, 3 + 2 * numpy.cos(numpy.pi / 17 * numpy.array([2, 1])), 1e-5
+            )

@@ -24,7 +24,8 @@ class Closure:
         self._hash = hash(self._key)
         *self.constants, self.operand = map(_described, program.in_avals)
         (self.result,) = map(_described, program.out_avals)
-        self.primitives = frozenset(x.primitive.name for x in within(*program.eqns))
+        self.equations = list(within(*program.eqns))
+        self.primitives = frozenset(x.primitive.name for x in self.equations)
 
     def __call__(self, constants: Sequence[jax.Array], x: jax.Array) -> jax.Array:
         result: jax.Array = jaxpr_as_fun(self._program)(*constants, x)[0]

@@ -22,7 +22,7 @@ class Operator(NamedTuple):
 
 
 class Basis(NamedTuple):
-    """``times(vectors[j]) = projected[:, j] @ vectors``, for each of the first ``count`` rows.
+    """``times(vectors[j]) = projected[:, j] @ vectors``, for each of the first ``used`` rows.
 
     If it is Hermitian, only the lower triangle of ``projected`` is filled. A row is dead, and
     zero, if no direction was left for it.
@@ -31,7 +31,7 @@ class Basis(NamedTuple):
     vectors: jax.Array
     projected: jax.Array
     is_alive: jax.Array
-    count: jax.Array
+    used: jax.Array
 
 
 def _fresh(operator: Operator, vectors: jax.Array, count: jax.Array, seed: jax.Array) -> jax.Array:
@@ -76,7 +76,7 @@ def filled(operator: Operator, basis: Basis, seed: jax.Array) -> Basis:
         projected = projected.at[j + 1, j].set(jnp.where(is_new, found.size, 0))
         return Basis(vectors.at[j + 1].set(v), projected, is_alive.at[j + 1].set(has_next), j + 1)
 
-    return lax.while_loop(lambda basis: basis.count < width, step, basis)
+    return lax.while_loop(lambda basis: basis.used < width, step, basis)
 
 
 def restarted(basis: Basis, kept: jax.Array, projected: jax.Array, is_alive: jax.Array) -> Basis:
@@ -90,7 +90,7 @@ def restarted(basis: Basis, kept: jax.Array, projected: jax.Array, is_alive: jax
         lax.dynamic_update_slice(basis.vectors, vectors, (0, 0)),
         jnp.pad(jnp.vstack([projected, couplings]), (0, width - count)),
         jnp.pad(jnp.append(is_alive, basis.is_alive[-1]), (0, width - count)),
-        jnp.asarray(count, basis.count.dtype),
+        jnp.asarray(count, basis.used.dtype),
     )
 
 

@@ -58,6 +58,7 @@ class _Missing:
     message: str
     size: int
     is_transposed: bool = False
+    can_transpose = True
 
     @property
     def length(self) -> int:
@@ -66,7 +67,7 @@ class _Missing:
     def transposed(self) -> "_Missing":
         return dataclasses.replace(self, is_transposed=not self.is_transposed)
 
-    def __call__(self, _: Sequence[jax.Array], x: jax.Array) -> jax.Array:
+    def __call__(self, constants: Sequence[jax.Array], x: jax.Array) -> jax.Array:
         if self.is_transposed:
             return unless(x != 0, jnp.zeros(1, x.dtype), self.message)
         return jnp.full(self.size, jnp.nan, x.dtype)

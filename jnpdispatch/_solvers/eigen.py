@@ -12,6 +12,7 @@ from jnpdispatch.containers.linear.map import LinearMap, compiled
 from . import derivatives, eigenvectors, judge, lanczos, pencils
 from .arnoldi import Operator
 from .bases import same
+from .gathering import gathered
 from .pencils import Limits, Pencil, Request
 from .vectors import dot, magnitude, nan_unless, normalised
 
@@ -21,8 +22,8 @@ Pairs = tuple[jax.Array, jax.Array]
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _pairs(request: Request, pencil: Pencil, start: jax.Array, limits: Limits) -> Pairs:
     times, weigh = pencil.operator(request.mode)
-    times, gain = normalised(times, len(start), start.dtype)
-    weigh, mass = (same, 1.0) if weigh is same else normalised(weigh, len(start), start.dtype)
+    times, gain = normalised(times, start)
+    weigh, mass = (same, 1.0) if weigh is same else normalised(weigh, start)
     is_inverse = pencil.sigma is not None and request.mode == "normal"
     search = lanczos.Search(request.k, request.which, request.ncv, is_inverse)
     tol, most = jnp.asarray(limits.tol, gain.dtype), jnp.asarray(limits.maxiter)
@@ -90,6 +91,7 @@ _values.defjvp(_values_derivative, symbolic_zeros=True)
 
 def solve(request: Request, pencil: Pencil, start: jax.Array, limits: Limits) -> Pairs | jax.Array:
     """The values, with the vectors as columns if they are wanted. They are NaN if it fails."""
+    pencil, start = gathered((pencil, start))
     if request.return_eigenvectors:
         return compiled(_pairs, request, pencil, start, limits)
     return compiled(_values, dataclasses.replace(request, fixes_signs=False), pencil, start, limits)

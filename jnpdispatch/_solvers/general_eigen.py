@@ -16,6 +16,7 @@ from jnpdispatch.containers.linear.map import compiled
 from jnpdispatch.containers.sparse.dynamic.array import is_any_sparse
 
 from . import arnoldi, derivatives, host, judge, pencils, routes
+from .gathering import gathered
 from .pencils import Limits, Pencil, Request
 from .vectors import epsilon, is_finite, magnitude, matmul, nan_unless, norm, normalised
 
@@ -64,7 +65,7 @@ def _by_loop(request: Request, pencil: Pencil, start: jax.Array, limits: Limits)
         pencil.sigma if pencil.sigma is not None else 0
     )
     start = (start / magnitude(start)).astype(jnp.result_type(start, 1j))
-    times, _ = normalised(pencil.operator("normal")[0], len(start), start.dtype)
+    times, _ = normalised(pencil.operator("normal")[0], start)
     operator, k, eps = arnoldi.Operator(times, is_hermitian=False), request.k, epsilon(start.dtype)
     width, kept = arnoldi.widths(len(start), k, request.ncv)
 
@@ -88,7 +89,11 @@ def _by_loop(request: Request, pencil: Pencil, start: jax.Array, limits: Limits)
         return _Progress(basis, triangle[:k, :k], is_accurate, now.cycles + 1)
 
     def goes_on(now: _Progress) -> jax.Array:
-        return ~now.is_accurate & (now.cycles < limits.maxiter) & is_finite(now.basis.projected)
+        return (
+            ~now.is_accurate
+            & (now.cycles < jnp.asarray(limits.maxiter))
+            & is_finite(now.basis.projected)
+        )
 
     first = _Progress(
         arnoldi.started(operator, start, width), jnp.eye(k, dtype=start.dtype), jnp.array(False)
@@ -147,5 +152,6 @@ _pairs.defjvp(_derivative, symbolic_zeros=True)
 
 def solve(request: Request, pencil: Pencil, start: jax.Array, limits: Limits) -> Pairs | jax.Array:
     """The values, with the vectors as columns if they are wanted. They are NaN if it fails."""
+    pencil, start = gathered((pencil, start))
     found = compiled(_pairs, request, pencil, start, limits)
     return found if request.return_eigenvectors else found[0]

@@ -39,7 +39,7 @@ _MOST_RUNS = 6
 _MOST_DIAGONALS = 9  # reading each one takes a pass over the matrix
 _ORDINARY = 2.0**16  # and its inverse bound the scales that are left alone
 _TAKES_RNG = "rng" in inspect.signature(scipy.sparse.linalg.eigsh).parameters
-_CONVERGED = 1, 2, 4, 5  # values of istop
+_CONVERGED, _STATIONARY = (1, 2, 4, 5), (2, 5)  # values of istop
 
 
 class SingularShift(RuntimeError):
@@ -95,77 +95,80 @@ def _adjoint(a: Operand) -> Callable[[Array], Array]:
     return a.H.__matmul__ if isinstance(a, LinearOperator) else lambda y: (a.T @ y.conj()).conj()  # type: ignore[no-any-return]
 
 
+def _claim(x: Array, before: Array | None) -> judge.Claim:
+    """Double precision leaves the size of the residual to decide."""
+    return judge.Claim(numpy.True_, norm(x if before is None else x - before))  # type: ignore[arg-type]
+
+
 def solve(
     name: str, operands: dict[str, Operand], b: Array, x0: Array | None, options: Options
 ) -> tuple[Array, int]:
     """``x`` and ``info`` of a square system. ``operands`` has ``A`` and any preconditioners."""
-    options, scaled = dict(options), {key: _normalised(x) for key, x in operands.items()}
-    operands, gain, size = {key: x for key, (x, _) in scaled.items()}, scaled["A"][1], _scale_of(b)
-    a = operands["A"] = operands["A"] if name in ("bicg", "qmr") else _for_products(operands["A"])
-    b, x, ratio = b / size, None if x0 is None else x0 * (gain / size), size / gain
-    options |= {
-        key: options[key] / by for key, by in (("atol", size), ("shift", gain)) if key in options
-    }
-    target = max(options["rtol"] * norm(b), options.get("atol", 0))
-    options["rtol"] = max(options["rtol"], _EPS / 2)
-    callback, steps = options.get("callback"), [0]
-    if name == "gmres" and callback is None:
-        options["callback_type"] = "x"
+    helpers = {key: _normalised(x)[0] for key, x in operands.items() if key != "A"}
+    (a, gain), size = _normalised(operands["A"]), _scale_of(b)
+    a = a if name in ("bicg", "qmr") else _for_products(a)
+    b, ratio, shift = b / size, size / gain, options.get("shift", 0) / gain
+    rtol, atol = options["rtol"], options.get("atol", 0) / size
+    target, callback, most, steps = (
+        max(rtol * norm(b), atol),
+        options.get("callback"),
+        options.get("maxiter"),
+        0,
+    )
 
     def count(value: Array) -> None:
-        steps[0] += 1
+        nonlocal steps
+        steps += 1
         if callback is not None:
             callback(value * ratio if numpy.ndim(value) else value)
 
     def product(x: Array) -> Array:
-        return a @ x - options.get("shift", 0) * x
+        return a @ x - shift * x
 
-    most, info = options.get("maxiter"), 0
+    given = (
+        options | {"callback": count} | ({"shift": shift} if name == "minres" else {"atol": atol})
+    )
+    if name == "gmres" and callback is None:
+        given["callback_type"] = "x"
+    x: Array = None if x0 is None else x0 / ratio
     for _ in range(_MOST_RUNS):
-        left = {} if most is None else {"maxiter": most - steps[0]}
-        before, given = 0 if x is None else x, options | left | {"callback": count}
-        x, info = getattr(scipy.sparse.linalg, name)(**operands, b=b, x0=x, **given)
+        given |= {"rtol": max(rtol, _EPS / 2)} | ({} if most is None else {"maxiter": most - steps})
+        before, (x, info) = x, getattr(scipy.sparse.linalg, name)(a, b, x, **helpers, **given)
         residual = norm(b - product(x))
-        if judge.solves(
-            product, b, x, residual, target, judge.Claim(numpy.True_, norm(x - before))
-        ):  # type: ignore[arg-type]
+        if judge.solves(product, b, x, residual, target, _claim(x, before)):
             return x * ratio, 0
-        if info > 0 or not numpy.isfinite(residual) or (most is not None and steps[0] >= most):
+        if info > 0 or not numpy.isfinite(residual) or (most is not None and steps >= most):
             break
         if name == "minres":  # its tolerance is beside the norms of A and x
-            options["rtol"] = max(options["rtol"] * target / residual / 4, _EPS / 2)
-    return x * ratio, max(steps[0], 1) if info == 0 else most if info > 0 and most else int(info)
+            rtol *= target / residual / 4
+    if info > 0 and most is not None:
+        return x * ratio, most
+    return x * ratio, int(info) or max(steps, 1)
 
 
 def least_squares(
     name: str, a: Operand, b: Array, x0: Array | None, options: Options
-) -> tuple[Any, ...]:
+) -> tuple[Array, ...]:
     """What ``lsqr`` or ``lsmr`` returns."""
     (a, gain), size = _normalised(a), _scale_of(b)
     b, ratio, damp = b / size, size / gain, options["damp"] / gain
     x0 = None if x0 is None else x0 / ratio
-    centre = numpy.zeros(a.shape[1]) if x0 is None else x0
-    whole, atol, rtol = (
-        numpy.append(b, damp * centre),
-        options["atol"],
-        max(options["atol"], options["btol"]),
-    )
+    x: Array = x0
+    whole: Array = numpy.append(b, numpy.zeros(a.shape[1]) if x0 is None else damp * x0)
+    target = max(options["atol"], options["btol"]) * norm(whole)
 
     def product(x: Array) -> Array:
         return numpy.append(a @ x, damp * x)
 
-    given, before = options | {"damp": damp}, centre
+    given = options | {"damp": damp}
     for _ in range(_MOST_RUNS):
-        x, istop, *rest = getattr(scipy.sparse.linalg, name)(a, b, x0=x0, **given)
-        r, of_a = whole - product(x), rest[3]
+        before, (x, istop, *rest) = x, getattr(scipy.sparse.linalg, name)(a, b, x0=x0, **given)
+        r, of_a, claim = whole - product(x), rest[3], _claim(x, before)
+        if istop not in _CONVERGED or judge.solves(product, whole, x, norm(r), target, claim):
+            break
         slope = norm(_adjoint(a)(r[: len(b)]) + damp * r[len(b) :])
-        claim, before = judge.Claim(numpy.True_, norm(x - before)), x  # type: ignore[arg-type]
-        if istop not in _CONVERGED:
-            break
-        if judge.solves(product, whole, x, norm(r), rtol * norm(whole), claim):
-            break
-        if judge.is_stationary(slope, norm(r), of_a, atol, x, claim):
-            istop = istop if istop in (IS_LEAST, 5) else IS_LEAST
+        if judge.is_stationary(slope, norm(r), of_a, options["atol"], x, claim):
+            istop = istop if istop in _STATIONARY else IS_LEAST
             break
         # Its test of the residual is beside the norms of A and x.
         istop, share = UNFINISHED, min(norm(whole) / (of_a * norm(x)), 1) / 2
@@ -249,8 +252,9 @@ def triplets(request: Request, a: Operand, options: Options) -> tuple[Array, Arr
     for changes in {}, {"solver": "arpack", "maxiter": None, "v0": None}:
         u, s, vh = scipy.sparse.linalg.svds(a, **{"rng": 0} | options | changes)
         v, tol = vh.conj().T, options.get("tol", 0)
-        sides = (_adjoint(a), u, s, v), (a.__matmul__, v, s, u)
-        if all(judge.are_triplets(*side, tol) for side in sides):
+        if judge.are_triplets(_adjoint(a), u, s, v, tol) & judge.are_triplets(
+            a.__matmul__, v, s, u, tol
+        ):
             factors = pencils.signs(u) if request.fixes_signs else 1
             return u * factors, s * gain, v * factors
         if options.get("solver", "arpack") == "arpack" or request.k == min(a.shape):

@@ -47,7 +47,8 @@ def is_small(
     eps = epsilon(x.dtype)
     is_rounding = claim.has_converged & (residual <= _ROUNDINGS * eps * (noise + size))
     is_settled = (claim.change <= eps ** (1 / 3) * norm(x)) & (residual < size / 2)
-    return (residual <= target) | (is_rounding & (is_settled | (residual <= eps ** (1 / 3) * size)))
+    is_trusted: jax.Array = is_settled | (residual <= eps ** (1 / 3) * size)
+    return (residual <= target) | (is_rounding & is_trusted)
 
 
 def _noise(a: Linear, x: jax.Array) -> jax.Array:
@@ -98,4 +99,5 @@ def are_triplets(
 
 def _meet(residuals: jax.Array, size: jax.Array, tolerance: ArrayLike) -> jax.Array:
     # A value's error goes with the square of the residual.
-    return (residuals <= (10 * tolerance + epsilon(residuals.dtype) ** 0.5) * size).all()
+    allowed: jax.Array = (10 * tolerance + epsilon(residuals.dtype) ** 0.5) * size
+    return (residuals <= allowed).all()

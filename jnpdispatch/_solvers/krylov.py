@@ -12,11 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jnpdispatch.containers.linear.probing import probe
-
 from .bases import orthogonalised, same
 from .restarts import Run
-from .vectors import Linear, dot, epsilon, length, magnitude, matmul, over
+from .vectors import Linear, dot, epsilon, length, magnitude, matmul, over, probe_like
 
 
 class Task(NamedTuple):
@@ -141,13 +139,14 @@ def minres(task: Task) -> Run:
 
 def _shadow(task: Task) -> jax.Array:
     """The textbook's breaks down on some common matrices, so a further run takes another."""
-    return jnp.where(task.attempt == 0, task.b, probe(len(task.b), task.b.dtype, task.attempt))
+    return jnp.where(task.attempt == 0, task.b, probe_like(task.b, task.attempt))
 
 
 def _is_lost(task: Task, product: jax.Array, size: jax.Array) -> jax.Array:
     """Whether rounding has swamped the residual, or its product with the shadow."""
     eps = epsilon(size.dtype)
-    return (size * eps**0.5 > length(task.b)) | (abs(product) < (eps * size) ** 2)
+    has_grown: jax.Array = size * eps**0.5 > length(task.b)
+    return has_grown | (abs(product) < (eps * size) ** 2)
 
 
 def _unless_diverged(task: Task, run: Run) -> Run:
@@ -207,17 +206,23 @@ def bicgstab(task: Task) -> Run:
 
 
 class _Cycle(NamedTuple):
-    """The first ``count`` columns of ``rotation @ H`` are ``triangle``'s, for Arnoldi's ``H``."""
+    """The first ``used`` columns of ``rotation @ H`` are ``triangle``'s, for Arnoldi's ``H``."""
 
     basis: jax.Array
     triangle: jax.Array
     rotation: jax.Array
-    count: jax.Array | int = 0
+    used: jax.Array | int = 0
     is_over: jax.Array | bool = False
 
 
+def _row(matrix: jax.Array, index: jax.Array | int) -> jax.Array:
+    """Unlike indexing, it takes a matrix whose columns are sharded."""
+    row: jax.Array = lax.dynamic_index_in_dim(matrix, index, keepdims=False)
+    return row
+
+
 def _one_more(cycle: _Cycle, image: jax.Array) -> _Cycle:
-    j, found = cycle.count, orthogonalised(cycle.basis, cycle.count + 1, image)
+    j, found = cycle.used, orthogonalised(cycle.basis, cycle.used + 1, image)
     below = jnp.where(found.is_new, found.size, 0)
     column = matmul(cycle.rotation, found.coefficients)
     pivot = jnp.hypot(abs(column[j]), below)
@@ -229,7 +234,7 @@ def _one_more(cycle: _Cycle, image: jax.Array) -> _Cycle:
     upper, lower = cycle.rotation[j], cycle.rotation[j + 1]
     rotation = cycle.rotation.at[j].set(cosine.conj() * upper + sine * lower)
     return _Cycle(
-        cycle.basis.at[j + 1].set(over(found.vector, below)),
+        lax.dynamic_update_index_in_dim(cycle.basis, over(found.vector, below), j + 1, 0),
         cycle.triangle.at[:, j].set(column[:-1].at[j].set(jnp.where(is_useful, pivot, 1))),
         rotation.at[j + 1].set(cosine * lower - sine * upper),
         j + is_useful,
@@ -251,23 +256,23 @@ def gmres(task: Task, restart: int, kept: int = 0) -> Run:
         r, earlier = state.own
 
         def remaining(cycle: _Cycle) -> jax.Array:
-            return state.size * abs(cycle.rotation[cycle.count, 0])
+            return state.size * abs(cycle.rotation[cycle.used, 0])
 
         def goes_on(cycle: _Cycle) -> jax.Array:
-            return (cycle.count < width) & ~cycle.is_over & (remaining(cycle) > task.target)
+            return (cycle.used < width) & ~cycle.is_over & (remaining(cycle) > task.target)
 
         def extend(cycle: _Cycle) -> _Cycle:
-            z = m(cycle.basis[cycle.count])
+            z = m(_row(cycle.basis, cycle.used))
             if kept:
-                z = jnp.where(cycle.count < restart, z, earlier[cycle.count - restart])
+                z = jnp.where(cycle.used < restart, z, _row(earlier, cycle.used - restart))
             cycle = _one_more(cycle, task.a(z))
             task.show_residual(remaining(cycle))
             return cycle
 
-        basis = jnp.zeros((width + 1, size), dtype).at[0].set(r / state.size)
+        basis = jnp.pad((r / state.size)[None], ((0, width), (0, 0)))
         start = _Cycle(basis, jnp.eye(width, dtype=dtype), jnp.eye(width + 1, dtype=dtype))
         end = lax.while_loop(goes_on, extend, start._replace(is_over=jnp.array(False)))
-        sides = jnp.where(jnp.arange(width) < end.count, state.size * end.rotation[:-1, 0], 0)
+        sides = jnp.where(jnp.arange(width) < end.used, state.size * end.rotation[:-1, 0], 0)
         y = jax.scipy.linalg.solve_triangular(end.triangle, sides)
         change = m(matmul(y[:restart], end.basis[:restart])) + matmul(y[restart:], earlier)
         r -= task.a(change)
@@ -276,4 +281,4 @@ def gmres(task: Task, restart: int, kept: int = 0) -> Run:
         x = jnp.where(length(r) <= state.size, state.x + change, state.x)
         return _State(x, length(r), (r, earlier), is_stuck)
 
-    return _iterate(task, step, task.b, jnp.zeros((kept, size), dtype))
+    return _iterate(task, step, task.b, jnp.zeros_like(task.b) * jnp.ones((kept, 1), dtype))

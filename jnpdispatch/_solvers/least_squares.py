@@ -14,6 +14,7 @@ from jnpdispatch.containers.linear.map import LinearMap, compiled
 
 from . import bidiagonal, derivatives, judge
 from .bidiagonal import Estimates
+from .gathering import gathered
 from .restarts import Progress, Run, scaled_back, until_solved
 from .square import default_steps
 from .vectors import Linear, epsilon, is_finite, magnitude, nan_unless, norm, normalised
@@ -82,7 +83,7 @@ def _iterate(
     rows: int | None = None,
 ) -> Solution:
     """Try each method in turn, on the problem scaled so that no square is out of range."""
-    a, gain = normalised(products[0], len(x0), b.dtype)
+    a, gain = normalised(products[0], x0)
     b = b / (size := magnitude(b))
     ratio = size / gain
     of_b = jnp.where((b == 0).all(), norm(a(x0 / ratio)), norm(b))
@@ -223,4 +224,4 @@ _solve.defjvp(_derivative, symbolic_zeros=True)
 
 
 def solve(method: Method, problem: Problem, limits: Limits) -> Solution:
-    return compiled(_solve, method, problem, limits)
+    return compiled(_solve, method, gathered(problem), limits)

@@ -10,6 +10,7 @@ from jnpdispatch.containers.linear.map import LinearMap, compiled
 from . import derivatives, eigenvectors, judge, lanczos, pencils
 from .arnoldi import Operator
 from .bases import same
+from .gathering import gathered
 from .pencils import Limits, Request
 from .vectors import dot, magnitude, matmul, nan_unless, normalised
 
@@ -22,7 +23,7 @@ def _triplets(request: Request, a: LinearMap, start: jax.Array, limits: Limits) 
     """``u``, ``s`` and ``v``, ascending."""
     is_wide = a.shape[0] < a.shape[1]
     tall = a.H if is_wide else a
-    times, gain = normalised(tall._times, len(start), start.dtype)
+    times, gain = normalised(tall._times, start)
     gram = Operator(lambda x: tall.H._times(times(x)) * (1 / gain))
     search = lanczos.Search(request.k, request.which, request.ncv, request.which == "LM")
     tol, most = jnp.asarray(limits.tol, gain.dtype), jnp.asarray(limits.maxiter)
@@ -74,6 +75,7 @@ _values.defjvp(_values_derivative, symbolic_zeros=True)
 
 def solve(request: Request, a: LinearMap, start: jax.Array, limits: Limits) -> Triplets | jax.Array:
     """The values, or with the vectors ``u``, ``s`` and ``v``. They are NaN if it fails."""
+    a, start = gathered((a, start))
     if request.return_eigenvectors:
         return compiled(_triplets, request, a, start, limits)
     return compiled(_values, request, a, start, limits)

@@ -46,8 +46,12 @@ class Method:
         return getattr(krylov, self.loop)(task)  # type: ignore[no-any-return]
 
     def show(self, is_residual: bool, value: jax.Array) -> None:
-        if (callback := self.callback) and is_residual == self.shows_residual:
-            jax.debug.callback(lambda x: callback(numpy.array(x)[()]), value)
+        def on_host(x: jax.Array) -> None:
+            assert self.callback is not None
+            self.callback(numpy.array(x)[()])
+
+        if self.callback and is_residual == self.shows_residual:
+            jax.debug.callback(on_host, value)
 
 
 class Products(NamedTuple):
@@ -106,13 +110,18 @@ def iterate(
 
     If the method fails, ``rescue`` goes on, with as many products as ``maxiter`` has left.
     """
-    a, gain = normalised(products.a, len(b), b.dtype)
+    if not len(b):
+        return Solution(b, jnp.int32(0))
+    a, gain = normalised(products.a, b)
     b = b / (size := magnitude(b))
     ratio, of_b = size / gain, norm(b)
     target = jnp.maximum(limits.rtol * of_b, limits.atol / size).astype(of_b.dtype)
     aim = jnp.maximum(target, epsilon(b.dtype) / 2 * of_b)
 
     def run(method: Method, most: jax.Array, now: Progress, scale: jax.Array) -> Run:
+        def show_x(change: jax.Array) -> None:
+            method.show(False, (now.x + scale * change) * ratio)
+
         task = krylov.Task(
             a=a,
             m=products.m,
@@ -121,7 +130,7 @@ def iterate(
             most_steps=most - now.steps,
             attempt=jnp.asarray(now.runs),
             adjoints=(lambda x: products.adjoints[0](x) * (1 / gain), products.adjoints[1]),
-            show_x=method.callback and (lambda x: method.show(False, (now.x + scale * x) * ratio)),
+            show_x=show_x if method.callback else None,
             show_residual=lambda residual: method.show(True, residual * scale / of_b),
         )
         return method.run(task)

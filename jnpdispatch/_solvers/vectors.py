@@ -46,9 +46,14 @@ def norm(x: jax.Array) -> jax.Array:
     return scale * dot(scaled, scaled).real ** 0.5
 
 
-def normalised(f: Linear, size: int, dtype: DTypeLike) -> tuple[Linear, jax.Array]:
+def probe_like(x: jax.Array, seed: ArrayLike = 0) -> jax.Array:
+    """Sharded as ``x`` is."""
+    return jnp.zeros_like(x) + probe(len(x), x.dtype, seed)
+
+
+def normalised(f: Linear, like: jax.Array) -> tuple[Linear, jax.Array]:
     """``f`` over its gain, and that gain. It then keeps the elements of a vector near one."""
-    gain = magnitude(f(probe(size, dtype)))
+    gain = magnitude(f(probe_like(like)))
     return lambda x: f(x) * (1 / gain), gain
 
 
@@ -58,7 +63,8 @@ def over(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
-    return jnp.matmul(a, b, precision="highest")
+    is_sharded_sum = jax.typeof(a).sharding.spec[-1] is not None
+    return jnp.matmul(a, b, precision="highest", out_sharding=jax.P() if is_sharded_sum else None)
 
 
 def is_finite(x: jax.Array) -> jax.Array:

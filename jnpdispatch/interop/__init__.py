@@ -1,4 +1,4 @@
-"""Glue for SCICO, lineax and checkpoint libraries. Nothing else imports those."""
+"""Glue for SCICO, lineax, diffrax and checkpoint libraries. Nothing else imports those."""
 
 import importlib
 from types import ModuleType

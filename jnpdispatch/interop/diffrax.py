@@ -5,6 +5,7 @@ here its own step runs without derivatives, and each stage then gets one from it
 """
 
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import diffrax
@@ -86,7 +87,7 @@ class Sparse(diffrax.AbstractAdaptiveSolver, diffrax.AbstractWrappedSolver):  # 
         arrays, rest = equinox.partition(plain, equinox.is_inexact_array)
         y1, error, found, state, result = equinox.combine(lax.stop_gradient(arrays), rest)()
         tableau, control, stages = self.solver.tableau, terms.contr(t0, t1), list[Vector]()
-        rows = zip(
+        rows: Iterable[tuple[Any, float, float]] = zip(
             [[], *tableau.a_lower], tableau.a_diagonal, [tableau.c1, *tableau.c], strict=True
         )
         for i, (weights, own, share) in enumerate(rows):

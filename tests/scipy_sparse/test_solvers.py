@@ -190,6 +190,17 @@ def test_operators_that_jax_cannot_trace_or_transpose():
         gradient(b, in_numpy(a, rmatvec=None))
 
 
+@pytest.mark.parametrize("theirs", [False, True])
+def test_a_hermitian_system_and_a_preconditioner_need_no_adjoint(theirs):
+    def operator(a):
+        ours = in_numpy(a, rmatvec=None)
+        return scipy.sparse.linalg.LinearOperator(a.shape, a.dot) if theirs else ours
+
+    a, m = hermitian(), operator(numpy.diag(1 / hermitian().diagonal()))
+    slope = jax.grad(lambda b: linalg.cg(operator(a), b, M=m, rtol=1e-12)[0].sum())(vector())
+    assert_close(slope, numpy.linalg.solve(a, numpy.ones(N)))
+
+
 def test_an_operator_in_a_loop_starts_afresh_each_time():
     a, b = hermitian(), vector()
 

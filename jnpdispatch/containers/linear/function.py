@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from jnpdispatch._jaxpr import Closure, close
 
 from . import opaque
-from .parts import STATIC, Part, by_columns, check_unbatched
+from .parts import STATIC, Part, by_columns, check_unbatched, pulled_back
 
 Linear = Callable[[jax.Array], jax.Array]
 NO_ADJOINT = (
@@ -46,6 +46,24 @@ class _Products:
     def length(self) -> int:
         return int((self.forward.operand if self.is_transposed else self.forward.result).size)
 
+    @property
+    def can_transpose(self) -> bool:
+        if self.is_transposed or self.adjoint is not None:
+            return True
+        inner = (
+            x.params["products"] for x in self.forward.equations if x.primitive.name == opaque.NAME
+        )
+        return self.is_differentiable and all(x.can_transpose for x in inner)
+
+    def __deepcopy__(self, _: object) -> _Products:
+        return self
+
+    def __reduce__(self) -> str:
+        raise TypeError(
+            "A LinearMap of a function cannot be pickled. Save the arrays that the function "
+            "closes over, and make the map again."
+        )
+
     def transposed(self) -> _Products:
         return dataclasses.replace(self, is_transposed=not self.is_transposed)
 
@@ -56,7 +74,7 @@ class _Products:
         if self.adjoint is None:
             if not self.is_differentiable:
                 raise NotImplementedError(NO_ADJOINT)
-            return jax.vjp(forward, jnp.zeros(self.length, x.dtype))[1](x)[0]  # type: ignore[no-any-return]
+            return pulled_back(forward, x, self.length)
         adjoint = functools.partial(_extended, self.adjoint, constants)
         if jnp.iscomplexobj(self.forward.result) and not jnp.iscomplexobj(self.adjoint.result):
             # It gives only the real part, as suits a function of real vectors.
@@ -72,10 +90,6 @@ class Function(Part):
     def dtype(self) -> jnp.dtype:
         return jnp.result_type(self.products.forward.operand, self.products.forward.result)
 
-    @property
-    def has_adjoint(self) -> bool:
-        return self.products.is_differentiable or self.products.adjoint is not None
-
     def times(self, x: jax.Array) -> jax.Array:
         products = self.products
         for constant, expected in zip(self.constants, products.forward.constants, strict=True):
@@ -89,20 +103,14 @@ class Function(Part):
     def transposed(self) -> Part:
         return self.flipped(products=self.products.transposed())
 
-    def __reduce__(self) -> str:
-        raise TypeError(
-            "A LinearMap of a function cannot be pickled. Save the arrays that the function "
-            "closes over, and make the map again."
-        )
-
 
 def _is_differentiable(f: Closure, constants: Sequence[jax.Array]) -> bool:
-    def pulled_back(constants: Sequence[jax.Array], x: jax.Array) -> object:
+    def backwards(constants: Sequence[jax.Array], x: jax.Array) -> object:
         y, pull = jax.vjp(functools.partial(f, constants), x)
         return pull(y)
 
     try:
-        jax.make_jaxpr(pulled_back)(constants, f.operand)
+        jax.make_jaxpr(backwards)(constants, f.operand)
     except (ValueError, NotImplementedError):  # JAX's two ways to say that it has no rule
         return False
     return True
@@ -136,7 +144,7 @@ def _functions(tree: object) -> list[Function]:
 
 
 def lacks_adjoint(tree: object) -> bool:
-    return not all(x.has_adjoint for x in _functions(tree))
+    return not all(x.products.can_transpose for x in _functions(tree))
 
 
 def calls_host(tree: object) -> bool:

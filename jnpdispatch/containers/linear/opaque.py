@@ -26,6 +26,8 @@ class Products(Protocol):
     def length(self) -> int:
         """That of the result's last axis."""
 
+    @property
+    def can_transpose(self) -> bool: ...
     def transposed(self) -> Products: ...
     def __call__(self, constants: Sequence[jax.Array], x: jax.Array) -> jax.Array: ...
 
@@ -46,6 +48,10 @@ class _Mapped:
     @property
     def length(self) -> int:
         return self.products.length
+
+    @property
+    def can_transpose(self) -> bool:
+        return self.products.can_transpose
 
     def transposed(self) -> _Mapped:
         return _Mapped(self.products.transposed(), self.axes)

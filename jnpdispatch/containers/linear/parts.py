@@ -30,14 +30,16 @@ WHO = "LinearMap"
 STATIC = {"static": True}
 
 
-@dataclass_transform(frozen_default=True)
-class Part(abc.ABC):
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(dataclasses.field,))
+class _Pytree:
     """Each subclass is a frozen dataclass and a pytree, whose ``STATIC`` fields are no children."""
-
-    shape: tuple[int, int] = dataclasses.field(metadata=STATIC)
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+
+
+class Part(_Pytree, abc.ABC):
+    shape: tuple[int, int] = dataclasses.field(metadata=STATIC)
 
     @abc.abstractmethod
     def times(self, x: jax.Array) -> jax.Array:
@@ -55,11 +57,8 @@ class Part(abc.ABC):
         found = self.entries()
         return None if found is None else found.diagonal(min(self.shape))
 
-    def flipped(self, **changes: object) -> Self:
+    def flipped(self, **changes: Any) -> Self:
         return dataclasses.replace(self, shape=self.shape[::-1], **changes)
-
-
-dataclasses.dataclass(frozen=True, eq=False)(Part)
 
 
 def check_unbatched(shape: tuple[int, ...], expected: tuple[int, ...]) -> None:
@@ -72,6 +71,16 @@ def check_unbatched(shape: tuple[int, ...], expected: tuple[int, ...]) -> None:
 
 def by_columns(product: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
     return product(x) if x.ndim == 1 else jax.vmap(product, 1, 1)(x)
+
+
+def pulled_back(product: Callable[[jax.Array], jax.Array], y: jax.Array, length: int) -> jax.Array:
+    """The product with the transpose, whose results have this length."""
+    is_square = len(y) == length  # then the operand is sharded as y is
+    zeros = jnp.zeros_like(y) if is_square else jnp.zeros((length, *y.shape[1:]), y.dtype)
+    image, pull = jax.vjp(product, zeros)
+    if (wanted := jax.typeof(image).sharding).spec != jax.typeof(y).sharding.spec:
+        y = jax.reshard(y, wanted)
+    return pull(y)[0]  # type: ignore[no-any-return]
 
 
 class Zero(Part):
@@ -95,11 +104,8 @@ class Applied(Part):
         return self.matrix(x)  # type: ignore[no-any-return]
 
     def times(self, x: jax.Array) -> jax.Array:
-        if not self.is_transposed:
-            return self.apply(x)
         # So a type needs a product from one side only.
-        zeros = jnp.zeros((self.shape[0], *x.shape[1:]), x.dtype)
-        return jax.vjp(self.apply, zeros)[1](x)[0]  # type: ignore[no-any-return]
+        return pulled_back(self.apply, x, self.shape[0]) if self.is_transposed else self.apply(x)
 
     def transposed(self) -> Part:
         return self.flipped(is_transposed=not self.is_transposed)

@@ -110,7 +110,7 @@ def solver(source: types.ModuleType, name: str) -> Callable[..., Any]:
             return _operands.shaped_solution(_operands.as_result(found, dtype), a, sides), info
         system, method = _system(a, others, given.get("shift"), dtype), _method(name, given)
         dtype = jnp.result_type(*(x.dtype for x in system if x is not None))
-        b, x0 = (y if y is None else jnp.asarray(y, dtype) for y in (b, x0))
+        b, x0 = jnp.asarray(b, dtype), None if x0 is None else jnp.asarray(x0, dtype)
         maxiter = given.get("maxiter")
         if (
             method.callback

@@ -33,7 +33,7 @@ with jax.core.eval_context():
 def working_dtype(*operands: Any) -> jnp.dtype:
     """The dtype of results: that of the operands, as a float of at least single precision."""
     dtypes = [getattr(x, "dtype", x) for x in operands if getattr(x, "dtype", x) is not None]
-    return extend.accumulator(inexact(*dtypes))  # type: ignore[no-any-return]
+    return jnp.dtype(extend.accumulator(inexact(*dtypes)))
 
 
 class Operand:
@@ -108,7 +108,9 @@ class Operand:
 def in_parts(product: Callable[[NDArray], Any], x: NDArray, dtype: DTypeLike) -> NDArray:
     """A real operator's product, for a vector that may be complex."""
     if numpy.iscomplexobj(x) and numpy.dtype(dtype).kind != "c":
-        return in_parts(product, x.real, dtype) + 1j * in_parts(product, x.imag, dtype)
+        return numpy.asarray(
+            in_parts(product, x.real, dtype) + 1j * in_parts(product, x.imag, dtype)
+        )
     return numpy.asarray(product(x.astype(dtype)))
 
 

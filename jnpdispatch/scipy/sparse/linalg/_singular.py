@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax.numpy as jnp
-import numpy
 import scipy.sparse.linalg
 
 from jnpdispatch._solvers import host, singular
@@ -54,7 +53,7 @@ def svds(*args: Any, **kwargs: Any) -> Any:
         found = (_operands.as_result(u, dtype), s, _operands.as_result(v, dtype)) if wanted else s
     else:
         matrix, space = a.as_map(dtype), a.spaces()[a.shape[0] >= a.shape[1]]
-        if given.get("solver") == "propack" and numpy.shape(v0) == a.shape[:1] != (space.size,):
+        if given.get("solver") == "propack" and v0 is not None and len(v0) != space.size:
             v0 = matrix.H._times(jnp.asarray(v0))  # its start is on the left
         start = jnp.asarray(start_of(v0, rng, space, _WHO), matrix.dtype)
         if has_failed(found := singular.solve(request, matrix, start, limits)):  # type: ignore[assignment]
