@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import itertools
 import math
+import unittest.mock
 
 import jax
 import numpy
@@ -13,7 +14,7 @@ import scipy.sparse.linalg
 from jax.scipy.sparse.linalg import cg
 
 import jnpdispatch as np
-from jnpdispatch.containers.sparse.linalg import factors
+from jnpdispatch.containers.sparse.linalg import factorisers, factors
 from jnpdispatch.containers.sparse.linalg.factorisers import PACKAGES
 from jnpdispatch.scipy import sparse
 
@@ -54,12 +55,16 @@ def run_direct(label, shape, speedup):
         scale = next(scales)
         return solver.refactor(scale * matrix.data)(scale * b)
 
+    def without_packages():
+        with unittest.mock.patch.object(factorisers, "is_installed", lambda _: False):
+            return np.linalg.solve(afresh(), b)
+
     contenders = {
-        "ours": lambda: np.linalg.solve(afresh(), b),
+        "ours": without_packages,
         "spsolve": lambda: scipy.sparse.linalg.spsolve(matrix, b, use_umfpack=False),
     }
-    times = timed(contenders, 2)
-    ratios = report(f"{label}: np.linalg.solve", times)
+    times = timed(contenders, 3)
+    ratios = report(f"{label}: np.linalg.solve, by SuperLU", times)
     for method in INSTALLED:
         solver = np.sparse.factorize(afresh(), "pos", method=method)
         rows = {"refactor": functools.partial(refactor, solver)}
@@ -121,12 +126,10 @@ def race_spellings(label, f, matrix, *vectors):
 def run_iterations():
     calls = {
         "cg": lambda linalg, A, b: linalg.cg(A, b, rtol=TOLERANCE)[0],
-        "eigsh": lambda linalg, A, b: linalg.eigsh(A, 4, which="LA", v0=b, tol=TOLERANCE)[0],
         "eigsh with sigma": lambda linalg, A, b: linalg.eigsh(A, 6, sigma=0, v0=b)[0],
     }
     shapes = {
         "cg": [(100, 101), (400, 401), (70, 71, 72)],
-        "eigsh": [(100, 103), (30, 32, 35)],
         "eigsh with sigma": [(200, 203), (20, 21, 23)],
     }
     with jax.enable_x64(True):

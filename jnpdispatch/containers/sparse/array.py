@@ -12,6 +12,7 @@ import numpy
 from jnpdispatch import extend
 from jnpdispatch.extend import accumulator
 
+from ..linear import LinearMap
 from .assembly import Values, as_values, assemble, concrete, leaf_of, nonzeros
 from .coordinates import Indices, Shape
 from .kernels import leaves, tiers
@@ -55,7 +56,7 @@ class SparseArray(SciPyMethods):
     _state: State
 
     def __init__(self, x: Any) -> None:
-        x = extend.convert(x, SparseArray)
+        x = towards_sparse(x)
         self._state = (x if isinstance(x, SparseArray) else from_coo(*nonzeros(x)))._state
 
     @classmethod
@@ -221,6 +222,11 @@ class SparseArray(SciPyMethods):
 
 def _unpickle(cls: type[SparseArray], pattern: Pattern, values: Values) -> SparseArray:
     return cls._new(pattern, leaf_of(pattern, values))
+
+
+def towards_sparse(x: Any) -> Any:
+    """Or else dense. A map may stand for a huge matrix, so for one the densify policy applies."""
+    return extend.convert(x, SparseArray, "np.sparse.asarray" if isinstance(x, LinearMap) else None)
 
 
 def is_sparse(x: object) -> TypeGuard[SparseArray]:

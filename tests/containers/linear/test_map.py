@@ -240,6 +240,7 @@ def test_traced_zeros_are_no_offset():
         (lambda: np.linalg.solve(aslinear(B[:5]), X[:5]), ValueError, "not square.*lsmr"),
         (lambda: np.linalg.solve(aslinear(B), IMAGE), ValueError, r"needs a b of shape \(6,\)"),
         (lambda: pickle.dumps(of_function(B)), TypeError, "cannot be pickled"),
+        (lambda: S(of_function(B)), np.DensifyError, "asarray: this makes a LinearMap"),
         (lambda: np.sin(of_function(B)), np.DensifyError, r"np.sin\(LinearMap\)"),
         (lambda: np.kron(np.lazy.eye(100), np.ones((100, 100))), np.DensifyError, r"kron.*10000"),
     ],

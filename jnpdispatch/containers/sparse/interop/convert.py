@@ -5,9 +5,7 @@ from typing import Any
 
 from jax.typing import DTypeLike
 
-from jnpdispatch import extend
-
-from ..array import SparseArray, from_coo
+from ..array import SparseArray, from_coo, towards_sparse
 from ..assembly import nonzeros
 from . import bcoo
 
@@ -43,6 +41,6 @@ def asarray(x: Any, dtype: DTypeLike | None = None) -> SparseArray:
     """
     if (entries := foreign_entries(x, dtype)) is not None:
         x = from_coo(*entries)
-    x = extend.convert(x, SparseArray)
+    x = towards_sparse(x)
     converted = x._plain() if isinstance(x, SparseArray) else from_coo(*nonzeros(x, dtype))
     return converted if dtype is None or converted.dtype == dtype else converted.astype(dtype)

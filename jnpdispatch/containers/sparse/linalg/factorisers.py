@@ -1,6 +1,7 @@
 """The libraries that factorise a matrix on the host, behind SuperLU's ``solve(b, trans)``."""
 
 import copy
+import functools
 import importlib
 import importlib.util
 import types
@@ -26,8 +27,18 @@ def package_of(method: str) -> types.ModuleType:
     return optional(PACKAGES[method], method, f"np.sparse.factorize(method={method!r})")
 
 
+@functools.cache
+def _can_import(package: str) -> bool:
+    try:
+        importlib.import_module(package)
+    except ImportError:  # as pypardiso's does where it finds no MKL
+        return False
+    return True
+
+
 def is_installed(method: str) -> bool:
-    return importlib.util.find_spec(PACKAGES[method]) is not None
+    package = PACKAGES[method]
+    return importlib.util.find_spec(package) is not None and _can_import(package)
 
 
 def may_be_definite(matrix: Any) -> bool:

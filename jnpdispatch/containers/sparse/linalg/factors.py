@@ -10,6 +10,7 @@ is weak. Factors live for as long as one of these holds them:
 
 import functools
 import hashlib
+import itertools
 import threading
 import weakref
 from typing import Any, NamedTuple
@@ -25,7 +26,7 @@ from . import factorisers, pivots
 _MOST_ERROR = 32  # on trial
 _MOST_ERROR_IN_USE = 256
 _NUDGE = 2.0**-44
-_LEAST_FOR_A_PACKAGE = 100_000  # entries. Below that, SuperLU is done before another is imported.
+_LEAST_FOR_A_PACKAGE = 100_000  # entries. Below that, another saves less than its import takes.
 
 
 class Method(NamedTuple):
@@ -37,15 +38,13 @@ class Method(NamedTuple):
 
     def candidates(self, entries: int, rows: int, dtype: numpy.dtype[Any]) -> list[str]:
         """The factorisers to try for a matrix of this size, in order. The last is SuperLU."""
-        names = [self.name]
-        if self.name == "auto":
-            is_narrow = entries <= 3 * rows  # it hardly fills in, and SuperLU has less to set up
-            is_worth_it = entries >= _LEAST_FOR_A_PACKAGE and not (is_narrow or self.options)
-            names = [
-                n for n in ("pardiso", "cholmod") if is_worth_it and factorisers.is_installed(n)
-            ]
-        others = [n for n in names if n == "cholmod" or (n == "pardiso" and dtype.kind != "c")]
-        return [*others[:1], "superlu"]
+        names = ["cholmod"] if dtype.kind == "c" else ["pardiso", "cholmod"]
+        if self.name != "auto":
+            return [self.name, "superlu"] if self.name in names else ["superlu"]
+        is_narrow = entries <= 3 * rows  # it hardly fills in, and SuperLU has less to set up
+        if entries < _LEAST_FOR_A_PACKAGE or is_narrow or self.options:
+            return ["superlu"]
+        return [*itertools.islice(filter(factorisers.is_installed, names), 1), "superlu"]
 
 
 class Factors:
