@@ -14,7 +14,7 @@ html_theme = "furo"
 napoleon_use_ivar = True
 autodoc_typehints = "none"
 autodoc_member_order = "bysource"
-autodoc_mock_imports = ["equinox", "lineax", "scico"]
+autodoc_mock_imports = ["diffrax", "equinox", "lineax", "scico"]
 myst_heading_anchors = 3
 
 TYPES = [
