@@ -14,6 +14,8 @@ from ..coordinates import Indices
 from . import pivots, threads
 
 PACKAGES = {"superlu": "scipy", "pardiso": "pypardiso", "cholmod": "cvxopt"}
+# A sixth quicker for a five-point stencil, whose factors have few dense blocks, but slower in 3-D.
+_NARROW_PANELS = {"panel_size": 2, "relax": 2}
 
 
 def optional(package: str, extra: str, who: str) -> types.ModuleType:
@@ -106,8 +108,7 @@ class Symmetric:
             matrix if order is None else _reordered(matrix, order),
             permc_spec="MMD_AT_PLUS_A" if order is None else "NATURAL",
             diag_pivot_thresh=0,
-            panel_size=4,  # a fifth quicker than 12 on a plane grid, and no slower in space
-            relax=4,
+            **_NARROW_PANELS if matrix.nnz <= 6 * matrix.shape[0] else {"panel_size": 12},
             options={"SymmetricMode": True},
         )
         if self.lu is None:
