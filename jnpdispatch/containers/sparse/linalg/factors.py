@@ -41,8 +41,9 @@ class Method(NamedTuple):
         names = ["cholmod"] if dtype.kind == "c" else ["pardiso", "cholmod"]
         if self.name != "auto":
             return [self.name, "superlu"] if self.name in names else ["superlu"]
-        is_narrow = entries <= 3 * rows  # it hardly fills in, and SuperLU has less to set up
-        if entries < _LEAST_FOR_A_PACKAGE or is_narrow or self.options:
+        # A tridiagonal matrix hardly fills in, and a five-point stencil little.
+        least = _LEAST_FOR_A_PACKAGE * (1 if entries > 6 * rows else 5)
+        if entries < least or entries <= 3 * rows or self.options:
             return ["superlu"]
         return [*itertools.islice(filter(factorisers.is_installed, names), 1), "superlu"]
 

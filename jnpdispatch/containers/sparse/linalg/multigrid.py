@@ -50,15 +50,14 @@ def _check_keywords(options: dict[str, Any]) -> None:
         )
 
 
-def _galerkin(restriction: Any, matrix: Any, prolongation: Any) -> Any:
-    """With the entries that cancel stored too, since for other values they may not."""
+def _completed(found: Any, restriction: Any, matrix: Any, prolongation: Any) -> Any:
+    """Their product, with the entries that cancel stored too. For other values they may not."""
     import scipy.sparse
 
     def ones(x: Any) -> Any:
         return scipy.sparse.csr_array((numpy.ones(x.nnz, bool), x.indices, x.indptr), x.shape)
 
     places = ones(restriction) @ ones(matrix) @ ones(prolongation)
-    found = restriction @ matrix @ prolongation
     if found.nnz == places.nnz:
         return found
     found, places = found.tocoo(), places.tocoo()
@@ -98,14 +97,17 @@ def hierarchy(matrix: Any, block: int, options: dict[str, Any]) -> Hierarchy:
     # These weights assume a positive diagonal, and the transfers do not depend on a factor.
     diagonal = matrix.diagonal()
     turn = numpy.sign((diagonal / abs(diagonal)).sum()).conj() or 1
-    seen = _pruned(matrix * (turn / numpy.median(abs(diagonal))))
+    factor = turn / numpy.median(abs(diagonal))
+    seen = _pruned(matrix * factor)
     seen = seen.tobsr((block, block)) if block > 1 else seen
     built = pyamg.smoothed_aggregation_solver(
         seen, presmoother=None, postsmoother=None, **defaults | options
     )
     matrices, transfers = [matrix], [(_pruned(x.R), _pruned(x.P)) for x in built.levels[:-1]]
-    for restriction, prolongation in transfers:
-        matrices.append(_galerkin(restriction, matrices[-1], prolongation))
+    for level, (restriction, prolongation) in zip(built.levels[1:], transfers, strict=True):
+        matrices.append(
+            _completed(_pruned(level.A) / factor, restriction, matrices[-1], prolongation)
+        )
     return Hierarchy(matrices, transfers, (before, after))
 
 
