@@ -25,7 +25,9 @@ def _pairs(request: Request, pencil: Pencil, start: jax.Array, limits: Limits) -
     times, gain = normalised(times, start)
     weigh, mass = (same, 1.0) if weigh is same else normalised(weigh, start)
     is_inverse = pencil.sigma is not None and request.mode == "normal"
-    search = lanczos.Search(request.k, request.which, request.ncv, is_inverse)
+    # With a shift, products are dear and few are needed, so a cycle should be short.
+    ncv = request.ncv or (None if pencil.sigma is None else max(2 * request.k + 1, 20))
+    search = lanczos.Search(request.k, request.which, ncv, is_inverse)
     tol, most = jnp.asarray(limits.tol, gain.dtype), jnp.asarray(limits.maxiter)
     found = lanczos.eigenpairs(search, Operator(times, weigh), start / magnitude(start), tol, most)
     v = found.vectors.T / jnp.sqrt(abs(dot(found.vectors.T, weigh(found.vectors.T))) * mass)

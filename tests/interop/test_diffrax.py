@@ -29,19 +29,22 @@ def evolve(solver, rate, height):
     return (solution.ys["u"] ** 2).sum() + solution.ys["v"].sum()
 
 
-def test_values_and_gradients():
-    def gradient(solver):
-        return jax.value_and_grad(lambda *given: evolve(solver, *given), (0, 1))
+def gradient(solver):
+    return jax.value_and_grad(lambda *given: evolve(solver, *given), (0, 1))
 
+
+@pytest.mark.parametrize("kind", ["Sparse", pytest.param("Direct", marks=pytest.mark.exhaustive)])
+def test_values_and_gradients(kind):
+    plain = diffrax.Kvaerno5(root_finder=diffrax.VeryChord(1e-7, 1e-9, linear_solver=Direct()))
+    ours, square = Sparse(diffrax.Kvaerno5()) if kind == "Sparse" else plain, f"[{2 * N},{2 * N}]"
     with jax.enable_x64(True):
-        dense, sparse = gradient(diffrax.Kvaerno5()), gradient(Sparse(diffrax.Kvaerno5()))
-        plain = diffrax.Kvaerno5(root_finder=diffrax.VeryChord(1e-7, 1e-9, linear_solver=Direct()))
-        wanted = jax.jit(dense)(3.0, 1.0)
-        assert_same([jax.jit(f)(3.0, 1.0) for f in (sparse, gradient(plain))], [wanted] * 2, 1e-6)
-        square = f"[{2 * N},{2 * N}]"
-        assert square in primitives(dense, 3.0, 1.0)
-        assert square not in primitives(sparse, 3.0, 1.0)
-        assert square not in primitives(lambda rate: evolve(plain, rate, 1.0), 3.0)
+        dense, sparse = (jax.jit(gradient(x)).trace(3.0, 1.0) for x in (diffrax.Kvaerno5(), ours))
+        assert_same(*(x.lower().compile()(3.0, 1.0) for x in (sparse, dense)), 1e-6)
+        assert square in str(dense.jaxpr)
+        if kind == "Sparse":
+            assert square not in str(sparse.jaxpr)
+        else:  # diffrax's own derivative is dense
+            assert square not in primitives(lambda rate: evolve(plain, rate, 1.0), 3.0)
 
 
 def test_other_solvers_are_refused():

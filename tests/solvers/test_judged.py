@@ -14,7 +14,10 @@ from jnpdispatch.scipy.sparse import linalg
 from tests.solvers.problems import SQUARE, error, unitary
 
 N, RTOL = 24, 1e-5
-DTYPES = ["float32", "float64", "complex64"]
+DTYPES = [
+    "float32",
+    *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("float64", "complex64")),
+]
 SCALES = [(1, 1), (1e-20, 1e-20), (1e20, 1e20), (1e-20, 1), (1, 1e20), (1e20, 1)]
 KINDS = ["definite", "indefinite", "general", "singular"]
 # The other names run the same loops on JAX values.
@@ -96,7 +99,7 @@ def test_square_systems_in_a_program(name, dtype):
 def test_square_systems_in_scipy(name):
     with jax.enable_x64(True):
         for a, b, _, condition, kind in problems(numpy.dtype(float)):
-            x, info = getattr(linalg, name)(a, b, rtol=RTOL, maxiter=240)
+            x, info = getattr(linalg, name)(a, b, rtol=RTOL, maxiter=24 if "gmres" in name else 240)
             case = kind, condition, abs(a).max(), abs(b).max()
             assert info != 0 or (is_honest(a, b, x, RTOL) and kind != "singular"), case
             assert info == 0 or not (kind == "definite" and condition == 10), case

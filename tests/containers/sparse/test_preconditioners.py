@@ -1,5 +1,6 @@
 """``np.sparse.preconditioner``, alone and in other libraries' solvers."""
 
+import copy
 import pickle
 import sys
 
@@ -154,6 +155,31 @@ def test_elasticity(kind):
     matrix = scipy.sparse.bsr_array(pyamg.gallery.linear_elasticity((50, 50))[0])
     with jax.enable_x64(True):
         assert steps(scipy.sparse.linalg.cg, matrix, preconditioner(kind(matrix), "amg")) < 20
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"smooth": "energy"},
+        {"strength": [("symmetric", {"theta": 0.1}), "evolution"], "max_coarse": 5},
+        {
+            "aggregate": (
+                "predefined",
+                {"AggOp": scipy.sparse.kron(scipy.sparse.eye_array(288), numpy.ones((2, 1)))},
+            )
+        },
+        {"max_levels": 3, "max_coarse": 1, "improve_candidates": None},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_pyamgs_keywords_give_its_levels(options):
+    theirs = pyamg.smoothed_aggregation_solver(
+        POISSON.astype(float), **{"max_coarse": 200} | copy.deepcopy(options)
+    )
+    M = preconditioner(POISSON, "amg", **options)
+    assert [len(x.scales) for x in M._levels][:2] == [x.A.shape[0] for x in theirs.levels[:-1]][:2]
+    assert len(M._levels) + 1 == len(theirs.levels)
+    assert steps(scipy.sparse.linalg.cg, POISSON, M, 1e-4) < 12
 
 
 def test_smoothers_are_heeded():

@@ -1,5 +1,6 @@
 """The set-up of smoothed aggregation, by PyAMG, and which of its keywords we can honour."""
 
+import copy
 from typing import Any, NamedTuple
 
 import numpy
@@ -14,18 +15,22 @@ Steps = tuple[float, ...]  # the weight of each Jacobi step, times the spectral 
 CHEBYSHEV: Steps = tuple(1 / (0.6125 + 0.4875 * numpy.cos(numpy.pi * numpy.array([0.25, 0.75]))))
 _PLAIN: Steps = 1.0, 1.0  # Chebyshev's magnify errors where the spectrum is not real
 _COARSEST = 200  # rows
+# PyAMG's defaults, for the transfers and for the near null space.
+_DAMPING = 4 / 3
+_IMPROVEMENT = [("block_gauss_seidel", {"sweep": "symmetric", "iterations": 4}), None]
 _PASSED_ON = frozenset(
     """B BH symmetry strength aggregate smooth improve_candidates max_levels max_coarse
     diagonal_dominance""".split()  # noqa: SIM905
 )
 
 
-class Hierarchy(NamedTuple):
-    """SciPy's matrices: one for each level, and a restriction and a prolongation between two."""
+class Level(NamedTuple):
+    """Of SciPy's matrices. The coarsest has nothing but its own."""
 
-    matrices: list[Any]
-    transfers: list[tuple[Any, Any]]
-    steps: tuple[Steps, Steps]  # before and after the coarse correction
+    matrix: Any
+    scales: Any = None
+    restriction: Any = None
+    prolongation: Any = None
 
 
 def _steps(name: str, given: Any) -> Steps:
@@ -50,14 +55,15 @@ def _check_keywords(options: dict[str, Any]) -> None:
         )
 
 
-def _completed(found: Any, restriction: Any, matrix: Any, prolongation: Any) -> Any:
-    """Their product, with the entries that cancel stored too. For other values they may not."""
+def _galerkin(restriction: Any, matrix: Any, prolongation: Any) -> Any:
+    """With the entries that cancel stored too, since for other values they may not."""
     import scipy.sparse
 
     def ones(x: Any) -> Any:
         return scipy.sparse.csr_array((numpy.ones(x.nnz, bool), x.indices, x.indptr), x.shape)
 
-    places = ones(restriction) @ ones(matrix) @ ones(prolongation)
+    places = ones(restriction) @ (ones(matrix) @ ones(prolongation))
+    found = restriction @ (matrix @ prolongation)
     if found.nnz == places.nnz:
         return found
     found, places = found.tocoo(), places.tocoo()
@@ -75,40 +81,56 @@ def _pruned(x: Any) -> Any:
     return x
 
 
-def hierarchy(matrix: Any, block: int, options: dict[str, Any]) -> Hierarchy:
-    """For a CSR matrix with ``block`` unknowns at each node."""
+def _by_level(options: dict[str, Any], block: int) -> tuple[list[dict[str, Any]], int]:
+    """PyAMG's options for each coarsening, and the number of nodes at which to stop."""
+    from pyamg.util import utils
+
+    most, coarsest = options.get("max_levels", 10), options.get("max_coarse", _COARSEST // block)
+    lists = {}
+    for name, default in ("strength", "symmetric"), ("aggregate", "standard"):
+        given = copy.copy(options.get(name, default))
+        most, coarsest, lists[name] = utils.levelize_strength_or_aggregation(given, most, coarsest)
+    for name, usual in ("smooth", None), ("improve_candidates", _IMPROVEMENT):
+        given = copy.copy(options.get(name, usual))
+        lists[name] = utils.levelize_smooth_or_improve_candidates(given, most)
+    return [{name: [x[depth]] for name, x in lists.items()} for depth in range(most - 1)], coarsest
+
+
+def hierarchy(
+    matrix: Any, block: int, options: dict[str, Any]
+) -> tuple[list[Level], tuple[Steps, Steps]]:
+    """For a CSR matrix with ``block`` unknowns at each node. The steps come before and after.
+
+    PyAMG makes one level at a time, and by default we smooth its transfers. It would draw from
+    NumPy's global generator for the spectral radius, which the cycle needs anyway.
+    """
     pyamg, options = optional("pyamg", "amg", f"{WHO}(A, 'amg')"), dict(options)
     is_hermitian = abs(matrix - matrix.conj().T).max() <= 1e-6 * abs(matrix).max()
+    usual = CHEBYSHEV if is_hermitian else _PLAIN
     before, after = (
-        _steps(name, options.pop(name))
-        if name in options
-        else CHEBYSHEV
-        if is_hermitian
-        else _PLAIN
-        for name in ("presmoother", "postsmoother")
+        _steps(n, options.pop(n)) if n in options else usual
+        for n in ("presmoother", "postsmoother")
     )
     _check_keywords(options)
-    defaults = {
-        "max_coarse": _COARSEST // block,
-        "symmetry": "hermitian" if is_hermitian else "nonsymmetric",
-        # PyAMG's own weights need a spectral radius, for which it draws from NumPy's generator.
-        "smooth": ("jacobi", {"omega": 1.5 if is_hermitian else 4 / 3, "weighting": "local"}),
-    }
-    # These weights assume a positive diagonal, and the transfers do not depend on a factor.
-    diagonal = matrix.diagonal()
-    turn = numpy.sign((diagonal / abs(diagonal)).sum()).conj() or 1
-    factor = turn / numpy.median(abs(diagonal))
-    seen = _pruned(matrix * factor)
-    seen = seen.tobsr((block, block)) if block > 1 else seen
-    built = pyamg.smoothed_aggregation_solver(
-        seen, presmoother=None, postsmoother=None, **defaults | options
-    )
-    matrices, transfers = [matrix], [(_pruned(x.R), _pruned(x.P)) for x in built.levels[:-1]]
-    for level, (restriction, prolongation) in zip(built.levels[1:], transfers, strict=True):
-        matrices.append(
-            _completed(_pruned(level.A) / factor, restriction, matrices[-1], prolongation)
+    shared = {"symmetry": "hermitian" if is_hermitian else "nonsymmetric"} | options
+    shared |= {"max_levels": 2, "max_coarse": 0, "presmoother": None, "postsmoother": None}
+    levels, (each, coarsest) = list[Level](), _by_level(options, block)
+    for own in each:
+        if matrix.shape[0] // block <= coarsest:
+            break
+        seen = _pruned(matrix).tobsr((block, block)) if block > 1 else _pruned(matrix)
+        fine, coarse = pyamg.smoothed_aggregation_solver(seen, **shared | own).levels
+        weights, down, up = scales(matrix), fine.R.tocsr(), fine.P.tocsr()
+        if "smooth" not in options:
+            down = down - (down @ matrix).multiply(_DAMPING * weights)
+            up = up - (matrix @ up).multiply(_DAMPING * weights[:, None])
+        levels.append(Level(matrix, weights, _pruned(down), _pruned(up)))
+        matrix, block = (
+            _galerkin(levels[-1].restriction, matrix, levels[-1].prolongation),
+            coarse.B.shape[1],
         )
-    return Hierarchy(matrices, transfers, (before, after))
+        shared |= {"B": coarse.B, "BH": getattr(coarse, "BH", None)}
+    return [*levels, Level(matrix)], (before, after)
 
 
 def scales(matrix: Any) -> Any:

@@ -218,24 +218,19 @@ def _multigrid(matrix: Any, dtype: DTypeLike, options: dict[str, Any]) -> Precon
     on_host = to_scipy_coo(asarray(with_entries(matrix, WHO)), WHO).tocsr()
     on_host = on_host.astype(numpy.promote_types(dtype, float))
     _check_diagonal(on_host.diagonal(), on_host.data, WHO)
-    matrices, transfers, steps = multigrid.hierarchy(
-        on_host, rows if rows == columns else 1, options
-    )
+    (*finer, last), steps = multigrid.hierarchy(on_host, rows if rows == columns else 1, options)
 
-    def level(matrix: Any, transfers: Sequence[Any]) -> _Level:
-        scales = jax.device_put(multigrid.scales(matrix).astype(dtype))
-        return _Level(
-            asarray(matrix, dtype),
-            scales,
-            *(x if x is None else asarray(x, dtype) for x in transfers),
-        )
+    def converted(level: multigrid.Level) -> _Level:
+        matrix, scales, *transfers = level
+        down, up = (x if x is None else asarray(x, dtype) for x in transfers)
+        return _Level(asarray(matrix, dtype), jax.device_put(scales.astype(dtype)), down, up)
 
-    levels, coarsest = list(map(level, matrices, transfers)), matrices[-1]
-    if coarsest.shape[0] > _MOST_DENSE:
-        return Preconditioner([*levels, level(coarsest, (None, None))], None, steps)
-    return Preconditioner(
-        levels, jax.device_put(_pseudoinverse(coarsest.toarray(), dtype, numpy)), steps
-    )
+    levels = list(map(converted, finer))
+    if last.matrix.shape[0] > _MOST_DENSE:
+        smoothed = converted(last._replace(scales=multigrid.scales(last.matrix)))
+        return Preconditioner([*levels, smoothed], None, steps)
+    inverse = _pseudoinverse(last.matrix.toarray(), dtype, numpy)
+    return Preconditioner(levels, jax.device_put(inverse), steps)
 
 
 def preconditioner(matrix: Any, kind: str, **options: Any) -> Preconditioner:
