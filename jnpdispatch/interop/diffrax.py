@@ -5,7 +5,7 @@ here its own step runs without derivatives, and each stage then gets one from it
 """
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import diffrax
@@ -30,6 +30,26 @@ def _combination(start: Vector, weights: Any, stages: list[Vector]) -> Vector:
 
 def _with_derivative_of(value: Vector, twin: Vector) -> Vector:
     return jax.tree.map(lambda x, y: x + (y - lax.stop_gradient(y)), value, twin)
+
+
+@equinox.filter_custom_jvp
+def _root(residual: Callable[[Vector], Vector], known: Vector, solver: Direct) -> Vector:
+    """A root that is known, with its implicit derivative.
+
+    From JAX 0.12, ``lax.custom_root`` hides its Jacobian in one primitive, which looks dense.
+    """
+    return known
+
+
+@_root.def_jvp
+def _root_jvp(
+    primals: tuple[Any, Vector, Direct], tangents: tuple[Any, ...]
+) -> tuple[Vector, Vector]:
+    (residual, _, solver), k = primals, _root(*primals)
+    _, moved = equinox.filter_jvp(lambda f: f(k), (residual,), tangents[:1])
+    moved = jax.tree.map(lambda x, t: jnp.zeros_like(x) if t is None else -t, k, moved)
+    jacobian = lineax.JacobianLinearOperator(lambda k, f: f(k), k, residual)
+    return k, lineax.linear_solve(jacobian, moved, solver).value
 
 
 class Sparse(diffrax.AbstractAdaptiveSolver, diffrax.AbstractWrappedSolver):  # type: ignore[misc]
@@ -67,10 +87,6 @@ class Sparse(diffrax.AbstractAdaptiveSolver, diffrax.AbstractWrappedSolver):  # 
     def func(self, terms: Any, t0: jax.Array, y0: Vector, args: Any) -> Vector:
         return self.solver.func(terms, t0, y0, args)
 
-    def _tangent_solve(self, product: Any, b: Vector) -> Vector:
-        jacobian = lineax.FunctionLinearOperator(product, jax.eval_shape(lambda: b))
-        return lineax.linear_solve(jacobian, b, self.root_finder.linear_solver).value
-
     def step(
         self,
         terms: Any,
@@ -104,7 +120,8 @@ class Sparse(diffrax.AbstractAdaptiveSolver, diffrax.AbstractWrappedSolver):  # 
                 return jax.tree.map(jnp.subtract, wanted, k)
 
             if own:
-                stages.append(lax.custom_root(residual, value, lambda _, k: k, self._tangent_solve))
+                closed = equinox.filter_closure_convert(residual, value)
+                stages.append(_root(closed, value, self.root_finder.linear_solver))
             else:
                 stages.append(_with_derivative_of(value, residual(value)))
         y1 = _with_derivative_of(y1, _combination(y0, tableau.b_sol, stages))

@@ -10,6 +10,7 @@ from jnpdispatch.scipy.sparse import linalg
 from tests.helpers import holey
 
 N = 12
+LACKS = ArithmeticError, jax.errors.JaxRuntimeError  # at once, or when the program runs
 
 
 def general(shape=(N, N), dtype=float, seed=0):

@@ -14,6 +14,7 @@ from jnpdispatch.scipy import sparse
 from jnpdispatch.scipy.sparse import linalg
 from tests.scipy_sparse.systems import (
     FORMS,
+    LACKS,
     N,
     T,
     assert_close,
@@ -260,8 +261,8 @@ def test_the_other_results_of_least_squares(name):
     a, b, solve = general((N, 7)), vector(), getattr(linalg, name)
     wanted = tuple(getattr(scipy.sparse.linalg, name)(a, b))
     assert_close((solve(a, b), jax.jit(solve)(a, b)), (wanted, wanted))
-    with pytest.raises(ArithmeticError, match="only x has a derivative"):
-        jax.grad(lambda b: solve(a, b)[3])(b)
+    with pytest.raises(LACKS, match="only x has a derivative"):
+        jax.block_until_ready(jax.grad(lambda b: solve(a, b)[3])(b))
     with pytest.raises(np.DispatchError, match="no second derivative"):
         jax.hessian(lambda t: solve(t * a, b)[0].sum())(1.0)
 

@@ -11,6 +11,7 @@ from jnpdispatch.scipy import sparse
 from jnpdispatch.scipy.sparse import linalg
 from tests.scipy_sparse.systems import (
     FORMS,
+    LACKS,
     N,
     T,
     assert_close,
@@ -23,7 +24,6 @@ from tests.scipy_sparse.systems import (
 from tests.scipy_sparse.test_solvers import poisson
 
 MASS = hermitian(seed=4) / 10
-LACKS = ArithmeticError, jax.errors.JaxRuntimeError
 
 
 def outer(u, v):
@@ -128,7 +128,7 @@ def test_only_the_vectors_of_repeated_values_are_refused(k, options, is_x64):
 
         assert_close(first, (oracle(1e-6) - oracle(-1e-6)) / 2e-6, 1e-5)
         with pytest.raises(LACKS, match="its value is repeated"):
-            jax.grad(lambda t: pairs(t)[1][:, 1] @ weights)(0.0)
+            jax.block_until_ready(jax.grad(lambda t: pairs(t)[1][:, 1] @ weights)(0.0))
 
 
 def test_the_fiedler_vector_of_a_singular_laplacian():
@@ -180,13 +180,13 @@ def test_eigs_and_its_gradient(form, dtype, options):
 def test_eigs_refuses_what_has_no_derivative():
     a = general()
     with pytest.raises(LACKS, match="the vectors have no derivative"):
-        jax.grad(lambda t: abs(linalg.eigs(t * a, 2)[1]).sum())(1.0)
+        jax.block_until_ready(jax.grad(lambda t: abs(linalg.eigs(t * a, 2)[1]).sum())(1.0))
     assert jnp.isnan(jax.jvp(lambda t: linalg.eigs(t * a, 2)[1], [1.0], [1.0])[1]).all()
     with pytest.raises(np.DispatchError, match="no second derivative"):
         jax.hessian(lambda t: abs(linalg.eigs(t * a, 2)[0]).sum())(1.0)
     jordan = numpy.diag([9.0, 9, 1, 2, 3, 4, 5]) + numpy.eye(7, k=1)
     with pytest.raises(LACKS, match="defective"):
-        jax.grad(lambda t: abs(linalg.eigs(t * jordan, 2)[0][0]))(1.0)
+        jax.block_until_ready(jax.grad(lambda t: abs(linalg.eigs(t * jordan, 2)[0][0]))(1.0))
 
 
 @pytest.mark.parametrize(

@@ -138,6 +138,8 @@ def contract(call: Call) -> jax.Array:
         return NotImplemented  # type: ignore[no-any-return]
     pairs = list(zip(einsum.operands, einsum.inputs, strict=True))
     (a, own), (x, letters) = pairs[:: 1 if isinstance(pairs[0][0], LinearMap) else -1]
+    if not isinstance(a, LinearMap) or len(own) != 2:  # it was flattened
+        return NotImplemented  # type: ignore[no-any-return]
     a, kept, summed = (a, own[0], own[1]) if own[0] in einsum.output else (a.T, own[1], own[0])
     others = letters.replace(summed, "", 1)
     is_plain = summed in letters and len({kept, summed, *others}) == len(others) + 2
