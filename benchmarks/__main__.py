@@ -19,6 +19,7 @@ from . import (
     solves,
     sparse,
     stiff,
+    structured,
     views,
 )
 
@@ -35,6 +36,7 @@ SUITES = {
     "loops": loops.run,
     "repeats": loops.run_repeats,
     "stiff": stiff.run,
+    "structured": structured.run,
     "jacobians": jacobians.run,
     "lift": lifted.run,
     "large-float32": lambda: sparse.run_large("float32"),

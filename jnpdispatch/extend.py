@@ -49,7 +49,7 @@ from ._dispatch.compiled import compiled
 from ._dispatch.function import function_behind
 from ._dispatch.policy import check_policy, convert, to_coo
 from ._dispatch.programs import run_compiled
-from ._dispatch.register import ANY, claim, container, refuse, rule
+from ._dispatch.register import ANY, claim, container, refuse, route, rule
 from ._dispatch.table import Dense, is_container, scope
 from ._errors import DensifyError, DispatchError, FileFormatError, RegistrationError
 from ._files import functions as _file_functions  # noqa: F401  (registers on import)
@@ -202,6 +202,7 @@ __all__ = [
     "probing",
     "pytree",
     "refuse",
+    "route",
     "rule",
     "run_compiled",
     "scope",

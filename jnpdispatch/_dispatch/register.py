@@ -289,6 +289,34 @@ def claim(*targets: Any, parameter: str, when: Callable[[Any], bool]) -> Callabl
     return decorate
 
 
+def route(name: str, /, *, replace: bool = False) -> Callable[[F], F]:
+    """Return a decorator that gives ``solve``, ``inv`` and ``slogdet`` of maps a further route.
+
+    The function is tried on each square sum or product in a map. It gets a list of terms, each a
+    pair ``(scale, factors)`` that stands for the scale times the product of the factors. With no
+    factors, that is a multiple of the identity. A factor is a matrix as the user gave it, or else a
+    ``LinearMap``. The function returns None, or an equal matrix that is easier to solve with.
+
+    Args:
+      name: what ``np.explain`` calls the route.
+      replace: allow replacing an earlier route of this name.
+    """
+    if not isinstance(name, str):
+        raise RegistrationError(f"A route needs a name, as in @extend.route('name'), not {name!r}.")
+
+    def decorate(rewrite: F) -> F:
+        _check_accepts(rewrite, 1, "one list of terms")
+        with table.editing() as draft:
+            if name in draft.routes and not replace:
+                raise RegistrationError(
+                    f"There is already a route {name!r}. Pass replace=True to replace it."
+                )
+            draft.routes[name] = rewrite
+        return rewrite
+
+    return decorate
+
+
 def _check_arity(function: Function, count: int, repeats_last: bool) -> None:
     parameters = function.parameters
     most = len(parameters.primary)

@@ -110,6 +110,7 @@ class Snapshot:
         )
         self.claims: tuple[Claim, ...] = parent.claims if parent else ()
         self.codecs: dict[str, Codec] = dict(parent.codecs) if parent else {}
+        self.routes: dict[str, Handler] = dict(parent.routes) if parent else {}
         self.plans: dict[Any, Any] = {}
         self.lineages: dict[type, tuple[Kind, ...]] = {}
 

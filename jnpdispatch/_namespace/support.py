@@ -1,6 +1,6 @@
 """What the table says that each type does with each function."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from .._dispatch import table
@@ -47,11 +47,14 @@ def support(snapshot: Snapshot, lineage: tuple[Kind, ...], function: Definition)
     return Support(support(snapshot, lineage_of(snapshot, kinds[0]), function).level, rules)
 
 
-def support_matrix(types: Iterable[TypeRef] | None = None) -> dict[str, dict[str, str]]:
+def support_matrix(
+    types: Iterable[TypeRef] | None = None, functions: Collection[str] | None = None
+) -> dict[str, dict[str, str]]:
     """For each function that takes arrays, what each type does with it.
 
     Args:
       types: classes or dotted names. By default, every registered type.
+      functions: names such as ``"linalg.solve"``. By default, all.
 
     Returns:
       ``{function: {type: level}}``. The level is ``"keeps structure"`` where the type has a
@@ -71,5 +74,5 @@ def support_matrix(types: Iterable[TypeRef] | None = None) -> dict[str, dict[str
             name: support(snapshot, lineage, function).level for name, lineage in lineages.items()
         }
         for key, function in sorted(FUNCTIONS.items())
-        if function.parameters.operands
+        if function.parameters.operands and (functions is None or key in functions)
     }

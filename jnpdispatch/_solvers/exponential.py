@@ -1,4 +1,4 @@
-"""The product of a matrix's exponential with a vector, by steps of a Taylor series."""
+"""The product of a matrix's exponential with a vector: in closed form, or by a Taylor series."""
 
 from collections.abc import Callable
 
@@ -6,13 +6,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jnpdispatch.containers.linear.fourier import filtering
 from jnpdispatch.containers.linear.map import LinearMap
 from jnpdispatch.containers.linear.probing import probe
+from jnpdispatch.containers.linear.simplify import simplified
+from jnpdispatch.containers.linear.spectra import symbol_of
+from jnpdispatch.containers.linear.stored import stored_matrix
 from jnpdispatch.containers.sparse.dynamic.array import is_any_sparse
 from jnpdispatch.extend import namespace as np
 
+from . import separable
 from .derivatives import unless
-from .routes import stored_matrix
 from .vectors import norm
 
 State = tuple[jax.Array, jax.Array]  # the vector, and whether a step has failed
@@ -60,8 +64,20 @@ def _repeat(
     return lax.scan(part, x, count - span * jnp.arange(_FAN, dtype=count.dtype))[0]
 
 
+def in_closed_form(a: LinearMap, b: jax.Array, times: jax.Array) -> jax.Array | None:
+    """``expm(t * A) @ b`` for each of the times, if a transform or a Kronecker sum gives it."""
+    part = simplified(a._part)
+    if (diagonal := symbol_of(part, a.dtype)) and len(diagonal[0]) == 1:
+        symbol, basis = diagonal
+        return lax.map(lambda t: filtering(jnp.exp(t * symbol), basis).times(b), times)  # type: ignore[no-any-return]
+    found = separable.separated(part, a.dtype)
+    if found and found.is_small and max(map(len, found.layout.groups)) == 1:
+        return lax.map(lambda t: separable.exponential(found, t).times(b), times)  # type: ignore[no-any-return]
+    return None
+
+
 def evolved(a: LinearMap, b: jax.Array, times: jax.Array) -> jax.Array:
-    """``expm(t * A) @ b`` for each of the times."""
+    """The same for any map."""
     precision = jnp.finfo(b.dtype)
     (reach, terms), bound = _SERIES[precision.bits], _norm_bound(lax.stop_gradient(a))
 

@@ -13,9 +13,10 @@ from numpy.typing import NDArray
 
 from jnpdispatch._callback import call_host
 from jnpdispatch.containers.linear.map import compiled
+from jnpdispatch.containers.linear.stored import stored_matrix
 from jnpdispatch.containers.sparse.dynamic.array import is_any_sparse
 
-from . import arnoldi, derivatives, host, judge, pencils, routes
+from . import arnoldi, derivatives, host, judge, pencils
 from .gathering import gathered
 from .pencils import Limits, Pencil, Request
 from .vectors import epsilon, is_finite, magnitude, matmul, nan_unless, norm, normalised
@@ -25,7 +26,7 @@ Arguments = tuple[Pencil, jax.Array, Limits]
 
 
 def _is_stored(pencil: Pencil) -> bool:
-    matrices = [routes.stored_matrix(x) for x in (pencil.a, pencil.m) if x is not None]
+    matrices = [stored_matrix(x) for x in (pencil.a, pencil.m) if x is not None]
     are_listed = all(is_any_sparse(x) or isinstance(x, jax.Array) for x in matrices)
     return are_listed and pencil.inverse is None
 
@@ -35,7 +36,7 @@ def _by_arpack(request: Request, pencil: Pencil, start: jax.Array, limits: Limit
     k = size if request.k >= size - 1 else request.k  # SciPy then gives all of a dense matrix's
     like = jax.ShapeDtypeStruct((k,), dtype), jax.ShapeDtypeStruct((size, k), dtype)
     given = {name: x for name, x in (("A", pencil.a), ("M", pencil.m)) if x is not None}
-    parcels = {name: host.parcel(routes.stored_matrix(x)) for name, x in given.items()}
+    parcels = {name: host.parcel(stored_matrix(x)) for name, x in given.items()}
     builders = {name: build for name, (build, _) in parcels.items()}
 
     def run(

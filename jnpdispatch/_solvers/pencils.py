@@ -6,9 +6,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jnpdispatch.containers.linear.conversion import as_map
+from jnpdispatch.containers.linear.conversion import as_map, flat
 from jnpdispatch.containers.linear.map import LinearMap
+from jnpdispatch.containers.linear.parts import identity
 from jnpdispatch.containers.linear.probing import probe
+from jnpdispatch.containers.linear.stored import stored_matrix
 from jnpdispatch.containers.sparse.construct import eye
 from jnpdispatch.containers.sparse.dynamic.array import is_any_sparse
 
@@ -63,11 +65,15 @@ class Pencil(NamedTuple):
         # Users move a singular matrix by a tiny shift, which rounding must not undo.
         least = 8 * epsilon(self.a.dtype) * self.gain()
         sigma = jnp.where((sigma != 0) & (abs(sigma) < least), least * jnp.sign(sigma), sigma)
+        a, size = stored_matrix(self.a), self.a.shape[0]
+        if self.m is None and not is_any_sparse(a):
+            return self.a - sigma * flat(identity(size), self.a.dtype)  # type: ignore[no-any-return]
         with jax.core.eval_context():
-            m = as_map(eye(self.a.shape[0], dtype=self.a.dtype), "") if self.m is None else self.m
-        matrices = [routes.stored_matrix(x) for x in (self.a, m)]
-        if all(map(is_any_sparse, matrices)):  # whose indices may be traced
-            return as_map(matrices[0] - sigma * matrices[1], "")  # type: ignore[operator]
+            m = as_map(eye(size, dtype=self.a.dtype), "") if self.m is None else self.m
+        if is_any_sparse(a) and is_any_sparse(
+            mass := stored_matrix(m)
+        ):  # maybe with traced indices
+            return as_map(a - sigma * mass, "")  # type: ignore[operator]
         return self.a - sigma * m  # type: ignore[no-any-return]
 
     def solver(self) -> Linear:
@@ -75,7 +81,7 @@ class Pencil(NamedTuple):
         if self.inverse is not None:
             return self.inverse._times
         matrix = self.m if self.sigma is None else self._shifted(self.sigma)
-        return same if matrix is None else routes.route(matrix).prepare(matrix)
+        return same if matrix is None else routes.inverse(matrix)._times
 
     def operator(self, mode: str) -> tuple[Linear, Linear]:
         """As ARPACK's: the product, and the inner product in which it is Hermitian."""

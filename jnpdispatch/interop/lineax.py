@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import lineax
 
 from .. import sparse
-from .._solvers.routes import stored_matrix
 from ..containers.linear import LinearMap
 from ..containers.linear.conversion import as_map
 from ..containers.linear.map import inexact
 from ..containers.linear.spaces import Space, Vector, dense
+from ..containers.linear.stored import stored_matrix
 from ..extend import namespace as np
 
 __all__ = ["Direct", "operator", "preconditioner"]

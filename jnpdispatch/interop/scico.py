@@ -11,16 +11,18 @@ from typing import Any
 import jax
 import scico.linop
 import scico.numpy
+import scico.optimize.admm
 from jax.typing import DTypeLike
 
 from .. import extend
+from .._solvers.linalg import inv
 from ..containers.block import BlockArray
 from ..containers.block.labels import conflict
-from ..containers.linear import aslinear
+from ..containers.linear import LinearMap, aslinear, conversion
 from ..containers.linear.spaces import dense
 from ..extend import namespace as np
 
-__all__ = ["from_scico", "operator", "to_scico", "wrap"]
+__all__ = ["SubproblemSolver", "from_scico", "operator", "to_scico", "wrap"]
 
 
 def _is_theirs(x: Any) -> bool:
@@ -32,7 +34,7 @@ def _is_whole(x: Any) -> bool:
 
 
 def to_scico(x: Any) -> Any:
-    """Convert each of our ``BlockArray``\\ s in a pytree to SCICO's.
+    """Convert each of our ``BlockArray``\\ s in a pytree to SCICO's, and each map to an operator.
 
     SCICO's blocks have no names, and share a dtype. They are dense, under the densify policy.
     """
@@ -40,6 +42,8 @@ def to_scico(x: Any) -> Any:
     def convert(x: Any) -> Any:
         if not extend.is_container(x):
             return x
+        if isinstance(x, LinearMap):
+            return operator(x)
         if not isinstance(x, BlockArray):
             raise TypeError(
                 f"interop.scico: SCICO has no type for a {type(x).__name__}. Pass operator(A) for "
@@ -106,6 +110,15 @@ def wrap(f: Callable[..., Any]) -> Callable[..., Any]:
     return wrapped
 
 
+class _Operator(scico.linop.LinearOperator):  # type: ignore[misc]
+    """It remembers its map, so that the structure survives the way back."""
+
+    map: LinearMap
+
+
+conversion.converts(_Operator)(lambda operator, _: operator.map)
+
+
 def operator(
     A: Any, input_shape: Any = None, output_shape: Any = None, dtype: DTypeLike | None = None
 ) -> Any:
@@ -130,7 +143,7 @@ def operator(
         x = flat.H @ np.ravel(from_scico(y))
         return to_scico(inputs.shaped(x if dtype.kind == "c" else x.real))
 
-    return scico.linop.LinearOperator(
+    found = _Operator(
         inputs.shape,
         outputs.shape,
         eval_fn=forward,
@@ -138,3 +151,34 @@ def operator(
         input_dtype=dtype,
         output_dtype=jax.numpy.result_type(dtype, matrix.dtype),
     )
+    found.map = matrix
+    return found
+
+
+class SubproblemSolver(scico.optimize.admm.LinearSubproblemSolver):  # type: ignore[misc]
+    """For the ``subproblem_solver`` of SCICO's ADMM: the route that ``np.linalg.solve`` finds.
+
+    The system is set up once. It is the attribute ``matrix``, for ``np.explain``.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def internal_init(self, admm: Any) -> None:
+        super().internal_init(admm)
+        maps = map(aslinear, admm.C_list)
+        terms = [rho * C.H @ C for rho, C in zip(admm.rho_list, maps, strict=True)]
+        if admm.f is not None:
+            A, weights = aslinear(admm.f.A), aslinear(admm.f.W)
+            terms.append(2 * admm.f.scale * A.H @ weights @ A)
+        matrix = functools.reduce(np.add, terms)
+        self._is_real = np.dtype(admm.C_list[0].input_dtype).kind != "c"
+        if self._is_real and matrix.dtype.kind == "c":
+            matrix = (matrix + np.conj(matrix)) / 2
+        self.matrix = aslinear(matrix, assume_a="pos")
+        self._inverse = inv(self.matrix)
+
+    def solve(self, x0: Any) -> Any:
+        b = from_scico(self.compute_rhs())
+        x = self._inverse @ (np.real(b) if self._is_real else b)
+        return to_scico(np.astype(np.real(x) if self._is_real else x, x0.dtype))

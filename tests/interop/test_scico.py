@@ -148,3 +148,79 @@ def test_scicos_operators_are_maps(scico):
     x, info = linalg.cg(D.T @ D + np.lazy.eye(12, dtype="float32"), image, rtol=1e-6)
     assert info == 0
     assert_same(theirs.gram(x) + x, image, 1e-3)
+
+
+def known_operators(linop, rng):
+    shape, h = (4, 5), jnp.asarray(rng.random((2, 3)), "float32")
+    blur = linop.CircularConvolve(h, shape, h_center=[0.5, 1])
+    steps = linop.FiniteDifference(shape, circular=True)
+    return [
+        (blur, "real FFT"),
+        (linop.CircularConvolve(h * (1 + 2j), shape), "the FFT"),
+        (linop.CircularConvolve(jnp.stack([h, h**2]), shape, ndims=2), "real FFT"),
+        (linop.CircularConvolve(jnp.vstack([h, h**2]), shape, ndims=1), "real FFT"),
+        (linop.CircularConvolve(h[:1, :1] * 1j + np.arange(5), shape, h_is_dft=True), "real FFT"),
+        (steps @ blur, "real FFT"),
+        (linop.FiniteDifference(shape), "cosine"),
+        (linop.FiniteDifference(shape, append=0), "cosine"),
+        (linop.SingleAxisFiniteDifference(shape, axis=-1, prepend=0), "cosine"),
+        (linop.VerticalStack([blur, 3 * linop.Identity(shape)]), "real FFT"),
+        (linop.Diagonal(h[0, :1] * 1j + np.arange(5), shape, "float32"), "division"),
+        (linop.FiniteDifference(shape, append=1), "loop"),
+    ]
+
+
+def test_scicos_operators_keep_their_structure(scico, rng):
+    units, b = numpy.eye(20, dtype="float32").reshape(20, 4, 5), np.arange(20.0)
+    for theirs, route in known_operators(scico.linop, rng):
+        columns = jax.vmap(theirs)(units)
+        dense = numpy.hstack([x.reshape(20, -1) for x in jax.tree.leaves(columns)]).T
+        a = np.lazy.aslinear(theirs)
+        assert (a.input_shape, a.output_shape) == (theirs.input_shape, theirs.output_shape)
+        system = a.H @ a + np.lazy.eye(20)
+        assert route in np.explain(np.linalg.solve, system, b)
+        assert_same(np.to_dense(a), dense, 1e-4)
+        expected = numpy.linalg.solve(dense.conj().T @ dense + numpy.eye(20, dtype="float32"), b)
+        assert_same(np.linalg.solve(system, b), expected, 1e-3)
+
+
+@pytest.mark.parametrize("is_fourier", [False, True])
+def test_admm_takes_maps_and_finds_the_fft(is_fourier, scico, glue, rng):
+    shape, image = (6, 8), jnp.asarray(rng.random((6, 8)), "float32")
+    D, A = np.lazy.diff(shape, wrap=True), np.lazy.convolve(rng.random((3, 3)) / 4, shape, "wrap")
+    A = (
+        np.lazy.diag(np.arange(48).reshape(shape) % 5 < 3) @ np.lazy.fft(shape, norm="ortho")
+        if is_fourier
+        else A
+    )
+
+    def run(subproblem_solver):
+        fit = scico.loss.SquaredL2Loss(y=A @ image, A=glue.operator(A, dtype="float32"))
+        penalty = 0.05 * scico.functional.L1Norm()
+        options = {"x0": image, "maxiter": 4, "subproblem_solver": subproblem_solver}
+        return glue.wrap(scico.optimize.ADMM)(fit, [penalty], [D], [0.5], **options).solve()
+
+    ours, theirs = (
+        glue.SubproblemSolver(),
+        scico.optimize.admm.LinearSubproblemSolver({"tol": 1e-6}),
+    )
+    assert_same(run(ours), run(theirs), 1e-3)
+    assert "FFT" in np.explain(np.linalg.solve, ours.matrix, image)
+
+
+def test_pdhg_and_pgm_take_maps(scico, glue, rng):
+    shape, kernel = (6, 8), jnp.asarray(rng.random((3, 3)) / 5, "float32")
+    y, penalty = jnp.asarray(rng.random(shape), "float32"), 0.05 * scico.functional.L1Norm()
+
+    def run(wrap, H, D):
+        fit, start = wrap(scico.loss.SquaredL2Loss), {"x0": y, "maxiter": 5}
+        return (
+            wrap(scico.optimize.PDHG)(fit(y=y), penalty, D, 0.3, 0.3, **start).solve(),
+            scico.optimize.PGM(fit(y=y, A=H), penalty, 2.0, **start).solve(),
+        )
+
+    H = scico.linop.CircularConvolve(kernel, shape, h_center=[1, 1])
+    expected = run(lambda f: f, H, scico.linop.FiniteDifference(shape))
+    assert_same(
+        run(glue.wrap, np.lazy.convolve(kernel, shape, "wrap"), np.lazy.diff(shape)), expected, 1e-4
+    )

@@ -1,6 +1,6 @@
 """Linear maps: matrices that are known by their products."""
 
-from . import foreign, rules
+from . import foreign, of_scico, rules
 from .conversion import aslinear
 from .map import LinearMap
 

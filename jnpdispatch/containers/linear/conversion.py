@@ -33,7 +33,7 @@ def converts(*classes: type | str) -> Callable[[Converter], Converter]:
 
 
 def _converter(x: object) -> Converter | None:
-    for cls, converter in _CONVERTERS:
+    for cls, converter in _CONVERTERS[::-1]:  # a subclass is registered after its base
         if isinstance(cls, str):
             module, _, name = cls.rpartition(".")
             cls = getattr(sys.modules.get(module), name, ())  # type: ignore[arg-type]
@@ -52,11 +52,11 @@ def flat(part: Part, dtype: DTypeLike) -> LinearMap:
     return LinearMap._new(part, Outline(rows, columns, inexact(dtype)))
 
 
-def stored(matrix: Matrix, dtype: DTypeLike = bool) -> LinearMap:
+def stored(matrix: Matrix, dtype: DTypeLike = bool, kind: type[Stored] = Stored) -> LinearMap:
     shape, own = np.shape(matrix), np.result_type(matrix)
     is_pytree = all(numpy.isscalar(x) or hasattr(x, "shape") for x in jax.tree.leaves(matrix))
     if is_pytree and not any(map(extend.is_container, jax.tree.leaves(matrix))):
-        return flat(Stored(shape, matrix), own)
+        return flat(kind(shape, matrix), own)
     like = jax.ShapeDtypeStruct(shape[1:], inexact(own, dtype))
     return of_function(functools.partial(np.matmul, matrix), like, None, "np.lazy.aslinear")
 

@@ -38,6 +38,11 @@ class Entries(NamedTuple):
         return jax.ops.segment_sum(self.values[kept], self.rows[kept], length)
 
 
+def on_diagonal(values: jax.Array) -> Entries:
+    places = numpy.arange(len(values), dtype="int64")
+    return Entries(values, places, places)
+
+
 def joined(lists: Sequence[Entries]) -> Entries:
     values, rows, columns = zip(*lists, strict=True)
     return Entries(jnp.concatenate(values), numpy.concatenate(rows), numpy.concatenate(columns))

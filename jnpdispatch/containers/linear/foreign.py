@@ -1,21 +1,19 @@
-"""The operators of SciPy, SCICO and lineax as maps. None of those is imported for this."""
+"""The operators of SciPy and lineax as maps. Neither is imported for this."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy
 from jax.typing import DTypeLike
 from numpy.typing import NDArray
 
 from jnpdispatch._callback import call_host
-from jnpdispatch.extend import namespace as np
 
 from .conversion import converts
 from .map import LinearMap, inexact, of_function
-from .spaces import Space, Vector, has_blocks
+from .spaces import Vector
 
 _WHO = "np.lazy.aslinear"
 NumPyProduct = Callable[[NDArray[numpy.inexact]], NDArray[numpy.inexact]]
@@ -53,23 +51,6 @@ def _of_scipy(operator: Any, dtype: DTypeLike) -> LinearMap:
     return of_numpy(
         operator.matvec, operator.rmatvec if has_adjoint else None, operator.shape, dtype
     )
-
-
-@converts("scico.linop.LinearOperator")
-def _of_scico(operator: Any, _: DTypeLike) -> LinearMap:
-    import scico.numpy
-
-    def on_our_blocks(product: Callable[[Vector], Vector], x: Vector) -> Vector:
-        y = product(scico.numpy.blockarray(x.blocks) if has_blocks(x) else x)
-        if not isinstance(y, scico.numpy.BlockArray):
-            return y
-        return np.reshape(jnp.concatenate([block.ravel() for block in y.arrays]), y.shape)
-
-    def adjoint(y: Vector) -> Vector:
-        return on_our_blocks(operator.adj, np.astype(y, operator.output_dtype))
-
-    like = Space.of_shape(operator.input_shape).example(inexact(operator.input_dtype))
-    return of_function(functools.partial(on_our_blocks, operator), like, adjoint, _WHO)
 
 
 @converts("lineax.AbstractLinearOperator")

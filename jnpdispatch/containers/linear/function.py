@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from jnpdispatch._jaxpr import Closure, close
 
 from . import opaque
-from .parts import STATIC, Part, by_columns, check_unbatched, pulled_back
+from .parts import STATIC, Held, Part, by_columns, pulled_back
 
 Linear = Callable[[jax.Array], jax.Array]
 NO_ADJOINT = (
@@ -55,15 +55,6 @@ class _Products:
         )
         return self.is_differentiable and all(x.can_transpose for x in inner)
 
-    def __deepcopy__(self, _: object) -> _Products:
-        return self
-
-    def __reduce__(self) -> str:
-        raise TypeError(
-            "A LinearMap of a function cannot be pickled. Save the arrays that the function "
-            "closes over, and make the map again."
-        )
-
     def transposed(self) -> _Products:
         return dataclasses.replace(self, is_transposed=not self.is_transposed)
 
@@ -92,8 +83,6 @@ class Function(Part):
 
     def times(self, x: jax.Array) -> jax.Array:
         products = self.products
-        for constant, expected in zip(self.constants, products.forward.constants, strict=True):
-            check_unbatched(jnp.shape(constant), expected.shape)
         is_given = products.is_transposed and products.adjoint is not None
         has_rules = products.is_differentiable and not is_given
         if has_rules and "custom_vjp_call" not in products.forward.primitives:
@@ -102,6 +91,10 @@ class Function(Part):
 
     def transposed(self) -> Part:
         return self.flipped(products=self.products.transposed())
+
+    def held(self) -> Sequence[Held]:
+        shapes = (x.shape for x in self.products.forward.constants)
+        return list(zip(self.constants, shapes, strict=True))
 
 
 def _is_differentiable(f: Closure, constants: Sequence[jax.Array]) -> bool:

@@ -13,9 +13,9 @@ from jax.typing import DTypeLike
 from jnpdispatch import extend
 from jnpdispatch.extend import namespace as np
 
-from . import function, linearity
+from . import function, linearity, storing
 from .entries import Indices
-from .parts import Conjugated, Part
+from .parts import Conjugated, Part, check_unbatched
 from .spaces import Shape, Space, Vector, has_blocks, is_shape, result_space
 
 _WHO = "np.LinearMap"
@@ -93,6 +93,7 @@ class LinearMap(extend.Operators):
     @property
     def shape(self) -> tuple[int, int]:
         """The numbers of elements in a result and in an operand."""
+        check_unbatched(self._part, most=1)
         return self._part.shape
 
     @property
@@ -113,6 +114,7 @@ class LinearMap(extend.Operators):
     @property
     def T(self) -> LinearMap:
         """The transpose, whose input and output shapes are swapped."""
+        check_unbatched(self._part, most=1)
         outputs, inputs, *rest = self._outline
         return self._new(self._part.transposed(), Outline(inputs, outputs, *rest))  # type: ignore[arg-type]
 
@@ -128,6 +130,7 @@ class LinearMap(extend.Operators):
 
     def _times(self, x: jax.Array) -> jax.Array:
         """The product with a flat vector or with columns, for code that is being traced."""
+        check_unbatched(self._part)
         dtype = jnp.result_type(self.dtype, x)
         return self._part.times(x.astype(dtype)).astype(dtype)
 
@@ -166,7 +169,13 @@ class LinearMap(extend.Operators):
         raise AttributeError("__array_namespace__")
 
     def __reduce__(self) -> tuple[object, ...]:
-        return LinearMap._new, (self._part, self._outline)
+        return _from_state, (_to_state(self),)
+
+    def __copy__(self) -> LinearMap:
+        return self._with()
+
+    def __deepcopy__(self, _: object) -> LinearMap:
+        return self._with()  # nothing in it can change
 
     def __repr__(self) -> str:
         outputs, inputs, dtype, _ = self._outline
@@ -237,6 +246,34 @@ def _to_coo(a: LinearMap) -> tuple[jax.Array, tuple[Indices, Indices], tuple[int
     return found.values.astype(a.dtype), (found.rows, found.columns), a.shape
 
 
+def _to_state(a: LinearMap) -> storing.State:
+    check_unbatched(a._part)
+    outputs, inputs, dtype, assume_a = a._outline
+    return {
+        "part": storing.of_part(a._part),
+        "outputs": storing.of_space(outputs),
+        "inputs": storing.of_space(inputs),
+        "dtype": dtype.name,
+        "assume_a": assume_a,
+    }
+
+
+def _from_state(state: storing.State) -> LinearMap:
+    """Pickles name this function."""
+    outputs, inputs = storing.to_space(state["outputs"]), storing.to_space(state["inputs"])
+    dtype = inexact(jnp.dtype(state["dtype"]))
+    part = storing.to_part(state["part"])
+    if part.shape != (outputs.size, inputs.size) or state["assume_a"] not in (None, "her", "pos"):
+        raise ValueError("its shapes or its assume_a do not fit its matrix")
+    return LinearMap._new(part, Outline(outputs, inputs, dtype, state["assume_a"]))
+
+
+def _from_file(state: storing.State) -> LinearMap:
+    found = _from_state(state)
+    storing.check_sizes(found._part, found.dtype)
+    return found
+
+
 extend.pytree(LinearMap, flatten=lambda a: ((a._part,), a._outline), restore=LinearMap._restore)
 # A map holds matrices of every other type, and takes a BlockArray as one vector.
 extend.container(
@@ -246,4 +283,11 @@ extend.container(
     materialize=lambda a: compiled(_dense, a),
     to_coo=_to_coo,
     warns=True,
+)
+extend.serializable(
+    LinearMap,
+    "LinearMap",
+    to_state=_to_state,
+    from_state=_from_file,
+    errors=(ArithmeticError, AttributeError, LookupError, TypeError, ValueError),
 )

@@ -9,14 +9,16 @@ import abc
 import dataclasses
 import functools
 import itertools
+import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 import numpy
 from jax import lax
+from jax.typing import DTypeLike
 
 from jnpdispatch import extend
 from jnpdispatch.extend import namespace as np
@@ -28,14 +30,22 @@ from .spaces import dense
 Matrix = Any  # dense, or a container of any type
 WHO = "LinearMap"
 STATIC = {"static": True}
+Grid = tuple[int, ...]
+Held = tuple[Matrix, Grid]  # an array, and its shape outside any batch
+KINDS: dict[str, type[Part]] = {}
 
 
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(dataclasses.field,))
 class _Pytree:
-    """Each subclass is a frozen dataclass and a pytree, whose ``STATIC`` fields are no children."""
+    """Each subclass is a frozen dataclass and a pytree, whose ``STATIC`` fields are no children.
 
-    def __init_subclass__(cls) -> None:
+    Files and pickles hold a class's ``kind`` and the names of its fields, so those must stay.
+    """
+
+    def __init_subclass__(cls, kind: str | None = None) -> None:
         jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+        if kind:
+            KINDS[kind] = cls  # type: ignore[assignment]
 
 
 class Part(_Pytree, abc.ABC):
@@ -43,10 +53,16 @@ class Part(_Pytree, abc.ABC):
 
     @abc.abstractmethod
     def times(self, x: jax.Array) -> jax.Array:
-        """The product with a vector, or with columns."""
+        """The product with a vector or with columns, whose dtype can hold the result."""
 
     @abc.abstractmethod
     def transposed(self) -> Part: ...
+
+    def conjugated(self) -> Part:
+        return Conjugated(self.shape, self)
+
+    def dense(self, dtype: DTypeLike) -> jax.Array:
+        return self.times(jnp.eye(self.shape[1], dtype=dtype))
 
     def entries(self) -> Entries | None:
         """The entries, if they are known without going through a dense matrix."""
@@ -57,16 +73,49 @@ class Part(_Pytree, abc.ABC):
         found = self.entries()
         return None if found is None else found.diagonal(min(self.shape))
 
+    def children(self) -> Sequence[Part]:
+        return ()
+
+    def opened(self) -> Part | None:
+        """An equal part that shows more of its structure."""
+        return None
+
+    def held(self) -> Sequence[Held]:
+        """Its own arrays, without its children's."""
+        return ()
+
+    def within(self) -> Iterator[Part]:
+        yield self
+        for child in self.children():
+            yield from child.within()
+
     def flipped(self, **changes: Any) -> Self:
         return dataclasses.replace(self, shape=self.shape[::-1], **changes)
 
+    def fields(self) -> dict[str, Any]:
+        """What is stored of it."""
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
-def check_unbatched(shape: tuple[int, ...], expected: tuple[int, ...]) -> None:
-    if shape != expected:
-        raise ValueError(
-            f"This LinearMap holds an array of shape {shape} in place of {expected}, so it is a "
-            "batch of maps, as jax.vmap returns. Use it inside jax.vmap or lax.scan."
-        )
+    @classmethod
+    def of_fields(cls, fields: Mapping[str, Any]) -> Self:
+        return cls(**fields)
+
+
+def check_unbatched(part: Part, most: int | None = None) -> None:
+    """Look at its first arrays, or at all of them."""
+    held = (pair for inner in part.within() for pair in inner.held())
+    for array, expected in itertools.islice(held, most):
+        if any(map(extend.is_placeholder, jax.tree.leaves(array))):
+            continue
+        if (shape := getattr(array, "shape", expected)) != expected:
+            raise ValueError(
+                f"This LinearMap holds an array of shape {shape} in place of {expected}, so it is "
+                "a batch of maps, as jax.vmap returns. Use it inside jax.vmap or lax.scan."
+            )
+
+
+def is_dense(matrix: Matrix) -> bool:
+    return not extend.is_container(matrix) or hasattr(matrix, "__jax_array__")
 
 
 def by_columns(product: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
@@ -75,15 +124,15 @@ def by_columns(product: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.A
 
 def pulled_back(product: Callable[[jax.Array], jax.Array], y: jax.Array, length: int) -> jax.Array:
     """The product with the transpose, whose results have this length."""
-    is_square = len(y) == length  # then the operand is sharded as y is
-    zeros = jnp.zeros_like(y) if is_square else jnp.zeros((length, *y.shape[1:]), y.dtype)
+    is_alike = len(y) == length  # then the operand is sharded as y is
+    zeros = jnp.zeros_like(y) if is_alike else jnp.zeros((length, *y.shape[1:]), y.dtype)
     image, pull = jax.vjp(product, zeros)
     if (wanted := jax.typeof(image).sharding).spec != jax.typeof(y).sharding.spec:
         y = jax.reshard(y, wanted)
     return pull(y)[0]  # type: ignore[no-any-return]
 
 
-class Zero(Part):
+class Zero(Part, kind="zero"):
     def times(self, x: jax.Array) -> jax.Array:
         return jnp.zeros((self.shape[0], *x.shape[1:]), x.dtype)
 
@@ -93,8 +142,49 @@ class Zero(Part):
     def entries(self) -> Entries:
         return Entries(jnp.zeros(0, "int8"), *numpy.zeros((2, 0), "int64"))
 
+    def conjugated(self) -> Part:
+        return self
 
-class Applied(Part):
+
+class Identity(Part, kind="identity"):
+    def times(self, x: jax.Array) -> jax.Array:
+        return x
+
+    def transposed(self) -> Part:
+        return self
+
+    conjugated = transposed
+
+    def entries(self) -> Entries:
+        return entries.on_diagonal(self.diagonal())
+
+    def diagonal(self) -> jax.Array:
+        return jnp.ones(self.shape[0], "int8")
+
+
+class Diagonal(Part, kind="diagonal"):
+    values: jax.Array
+
+    def times(self, x: jax.Array) -> jax.Array:
+        return (self.values if x.ndim == 1 else self.values[:, None]) * x
+
+    def transposed(self) -> Part:
+        return self
+
+    def conjugated(self) -> Part:
+        return Diagonal(self.shape, self.values.conj())
+
+    def entries(self) -> Entries:
+        return entries.on_diagonal(self.values)
+
+    def diagonal(self) -> jax.Array:
+        return self.values
+
+    def held(self) -> Sequence[Held]:
+        return [(self.values, self.shape[:1])]
+
+
+class Applied(Part, kind="applied"):
     """A pytree that is called on a vector or on columns, and that JAX can differentiate."""
 
     matrix: Matrix
@@ -111,14 +201,25 @@ class Applied(Part):
         return self.flipped(is_transposed=not self.is_transposed)
 
 
-class Stored(Applied):
+class Stored(Applied, kind="stored"):
     """A matrix of any type."""
 
     def apply(self, x: jax.Array) -> jax.Array:
-        check_unbatched(np.shape(self.matrix), self.shape[:: -1 if self.is_transposed else 1])
         if extend.is_container(self.matrix):
             return dense(np.matmul(self.matrix, x), WHO)
         return jnp.matmul(self.matrix, x, precision="highest")
+
+    def conjugated(self) -> Part:
+        return super().conjugated() if np.iscomplexobj(self.matrix) else self
+
+    def dense(self, dtype: DTypeLike) -> jax.Array:
+        if not is_dense(self.matrix):
+            return super().dense(dtype)
+        matrix = jnp.asarray(np.to_dense(self.matrix), dtype)
+        return matrix.T if self.is_transposed else matrix
+
+    def held(self) -> Sequence[Held]:
+        return [(self.matrix, self.shape[:: -1 if self.is_transposed else 1])]
 
     def entries(self) -> Entries | None:
         if not extend.is_container(self.matrix):
@@ -132,16 +233,27 @@ class Stored(Applied):
         return np.to_dense(np.diagonal(self.matrix))  # type: ignore[no-any-return]
 
 
-class Scaled(Part):
+class _Wrapped(Part):
     part: Part
-    factor: jax.Array
-
-    def times(self, x: jax.Array) -> jax.Array:
-        check_unbatched(numpy.shape(self.factor), ())
-        return self.factor * self.part.times(x)
 
     def transposed(self) -> Part:
         return self.flipped(part=self.part.transposed())
+
+    def children(self) -> Sequence[Part]:
+        return [self.part]
+
+
+class Scaled(_Wrapped, kind="scaled"):
+    factor: jax.Array
+
+    def times(self, x: jax.Array) -> jax.Array:
+        return self.factor * self.part.times(x)
+
+    def dense(self, dtype: DTypeLike) -> jax.Array:
+        return self.factor * self.part.dense(dtype)
+
+    def held(self) -> Sequence[Held]:
+        return [(self.factor, ())]
 
     def entries(self) -> Entries | None:
         found = self.part.entries()
@@ -151,14 +263,15 @@ class Scaled(Part):
         return None if (found := self.part.diagonal()) is None else self.factor * found
 
 
-class Conjugated(Part):
-    part: Part
-
+class Conjugated(_Wrapped, kind="conjugated"):
     def times(self, x: jax.Array) -> jax.Array:
         return self.part.times(x.conj()).conj()
 
-    def transposed(self) -> Part:
-        return self.flipped(part=self.part.transposed())
+    def dense(self, dtype: DTypeLike) -> jax.Array:
+        return self.part.dense(dtype).conj()
+
+    def diagonal(self) -> jax.Array | None:
+        return None if (found := self.part.diagonal()) is None else found.conj()
 
     def entries(self) -> Entries | None:
         found = self.part.entries()
@@ -174,6 +287,13 @@ class _Joined(Part):
     def transposed(self) -> Part:
         return self.flipped(parts=tuple(part.transposed() for part in self.parts))
 
+    def children(self) -> Sequence[Part]:
+        return self.parts
+
+    def diagonals(self) -> list[jax.Array] | None:
+        known = [x for part in self.parts if (x := part.diagonal()) is not None]
+        return known if len(known) == len(self.parts) else None
+
     def lists(self) -> list[Entries] | None:
         known = [x for part in self.parts if (x := part.entries()) is not None]
         return known if len(known) == len(self.parts) else None
@@ -182,7 +302,7 @@ class _Joined(Part):
         return None if (lists := self.lists()) is None else self.join(lists)
 
 
-class Sum(_Joined):
+class Sum(_Joined, kind="sum"):
     def times(self, x: jax.Array) -> jax.Array:
         return functools.reduce(operator.add, (part.times(x) for part in self.parts))
 
@@ -190,11 +310,13 @@ class Sum(_Joined):
         return entries.joined(lists)
 
     def diagonal(self) -> jax.Array | None:
-        known = [x for part in self.parts if (x := part.diagonal()) is not None]
-        return functools.reduce(operator.add, known) if len(known) == len(self.parts) else None
+        return None if (known := self.diagonals()) is None else functools.reduce(jnp.add, known)
+
+    def dense(self, dtype: DTypeLike) -> jax.Array:
+        return functools.reduce(operator.add, (part.dense(dtype) for part in self.parts))
 
 
-class Product(_Joined):
+class Product(_Joined, kind="product"):
     def times(self, x: jax.Array) -> jax.Array:
         for part in reversed(self.parts):
             x = part.times(x)
@@ -207,28 +329,44 @@ class Product(_Joined):
         return functools.reduce(entries.product, lists)
 
     def diagonal(self) -> jax.Array | None:
+        if len(self.parts) == 2 and all(map(is_stored_densely, self.parts)):
+            dtype, count = jnp.result_type(*jax.tree.leaves(self), 1.0), min(self.shape)
+            left, right = (part.dense(dtype) for part in self.parts)
+            return (left[:count] * right.T[:count]).sum(1)
         if (lists := self.lists()) is None:
             return None
         return entries.diagonal_of_product(self.join(lists[:-1]), lists[-1], min(self.shape))
 
 
-class Kron(_Joined):
-    """Of two parts, each of which acts on one axis of the operand."""
+class Kron(_Joined, kind="kron"):
+    """Each part acts on one axis of the operand."""
 
     def times(self, x: jax.Array) -> jax.Array:
         columns = x.shape[1:]
         x = x.reshape(*(part.shape[1] for part in self.parts), *columns)
-        for part in self.parts:
-            others = x.shape[1:]
-            x = part.times(x.reshape(len(x), int(numpy.prod(others))))
-            x = x.reshape(len(x), *others).swapaxes(0, 1)
+        # Those that shrink it come first, so that nothing in between is larger than both ends.
+        for axis, part in sorted(
+            enumerate(self.parts), key=lambda p: p[1].shape[0] > p[1].shape[1]
+        ):
+            if not isinstance(part, Identity):
+                x = jnp.moveaxis(x, axis, 0)
+                y = part.times(x.reshape(len(x), math.prod(x.shape[1:])))
+                x = jnp.moveaxis(y.reshape(len(y), *x.shape[1:]), 0, axis)
         return x.reshape(self.shape[0], *columns)
 
     def join(self, lists: list[Entries]) -> Entries:
-        return entries.kron(lists[0], lists[1], self.parts[1].shape)
+        found = lists[0]
+        for part, right in zip(self.parts[1:], lists[1:], strict=True):
+            found = entries.kron(found, right, part.shape)
+        return found
+
+    def diagonal(self) -> jax.Array | None:
+        if not all(map(is_square, self.parts)):
+            return super().diagonal()
+        return None if (known := self.diagonals()) is None else functools.reduce(jnp.kron, known)
 
 
-class Stack(_Joined):
+class Stack(_Joined, kind="stack"):
     axis: int = dataclasses.field(metadata=STATIC)
 
     def times(self, x: jax.Array) -> jax.Array:
@@ -250,3 +388,31 @@ class Stack(_Joined):
 def chain(kind: type[Sum | Product], shape: tuple[int, int], *parts: Part) -> Part:
     """A sum or a product with no level for each term, so that a long one is not nested deeply."""
     return kind(shape, tuple(x for p in parts for x in (p.parts if isinstance(p, kind) else [p])))
+
+
+def kron(*parts: Part) -> Kron:
+    rows, columns = (math.prod(part.shape[axis] for part in parts) for axis in (0, 1))
+    return Kron((rows, columns), parts)
+
+
+def product(*parts: Part) -> Part:
+    return chain(Product, (parts[0].shape[0], parts[-1].shape[1]), *parts)
+
+
+def in_rows(blocks: Sequence[Sequence[Part]]) -> Stack:
+    width = sum(block.shape[1] for block in blocks[0])
+    rows = tuple(Stack((row[0].shape[0], width), tuple(row), 1) for row in blocks)
+    return Stack((sum(row.shape[0] for row in rows), width), rows, 0)
+
+
+def identity(size: int) -> Identity:
+    return Identity((size, size))
+
+
+def is_square(part: Part) -> bool:
+    return part.shape[0] == part.shape[1]
+
+
+def is_stored_densely(part: Part) -> bool:
+    part = part.part if isinstance(part, Conjugated) else part
+    return isinstance(part, Stored) and is_dense(part.matrix)

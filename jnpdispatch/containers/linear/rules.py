@@ -10,7 +10,7 @@ from jnpdispatch import extend
 from jnpdispatch.extend import Call
 from jnpdispatch.extend import namespace as np
 
-from . import parts
+from . import parts, spectra
 from .conversion import as_map, flat
 from .map import LinearMap, Outline, inexact
 from .spaces import Space, Vector, has_blocks, in_blocks, result_space
@@ -41,7 +41,7 @@ def _common(call: Call, spaces: Sequence[Space]) -> Space:
     return found
 
 
-def _shared_assumption(maps: Sequence[LinearMap]) -> str | None:
+def shared_assumption(maps: Sequence[LinearMap]) -> str | None:
     given = {a._outline.assume_a for a in maps}
     return None if None in given else "her" if "her" in given else "pos"
 
@@ -79,7 +79,7 @@ def add(call: Call) -> LinearMap:
     b = b if call.name == "add" else _scaled(b, -1)
     outputs = _common(call, [a._outline.outputs, b._outline.outputs])
     inputs = _common(call, [a._outline.inputs, b._outline.inputs])
-    outline = Outline(outputs, inputs, inexact(a.dtype, b.dtype), _shared_assumption(maps))
+    outline = Outline(outputs, inputs, inexact(a.dtype, b.dtype), shared_assumption(maps))
     return LinearMap._new(parts.chain(parts.Sum, a.shape, a._part, b._part), outline)
 
 
@@ -191,14 +191,16 @@ def zeros_like(call: Call) -> LinearMap:
     return zero._with(outputs=a._outline.outputs, inputs=a._outline.inputs) if is_alike else zero
 
 
+def kron_of(maps: Sequence[LinearMap]) -> LinearMap:
+    found = flat(parts.kron(*(a._part for a in maps)), inexact(*(a.dtype for a in maps)))
+    return found._with(assume_a=shared_assumption(maps))
+
+
 @rule("kron", note="gives a map.")
 def kron(call: Call) -> LinearMap:
     if not (maps := _as_maps(call, call.operands)):
         return NotImplemented  # type: ignore[no-any-return]
-    (a, b), dtype = maps, inexact(*(x.dtype for x in maps))
-    shape = a.shape[0] * b.shape[0], a.shape[1] * b.shape[1]
-    found = flat(parts.Kron(shape, (a._part, b._part)), dtype)
-    return found._with(assume_a=_shared_assumption(maps))
+    return kron_of(maps)
 
 
 @rule("concatenate", note="gives a map, whose results or operands have a block for each.")
@@ -219,11 +221,11 @@ def concatenate(call: Call) -> LinearMap:
     return LinearMap._new(parts.Stack(shape, tuple(a._part for a in maps), axis), outline)
 
 
-@rule("diagonal", note="is read from the parts, if they are stored matrices.")
+@rule("diagonal", note="is read from the parts, unless one is a function.")
 def diagonal(call: Call) -> jax.Array:
     (a,), result = call.operands, call.abstract()
     is_main = isinstance(call.options.offset, int) and call.options.offset == 0
-    found = a._part.diagonal() if is_main else None
+    found = spectra.diagonal(a._part, a.dtype) if is_main else None
     return NotImplemented if found is None else found.astype(result.dtype)  # type: ignore[no-any-return]
 
 

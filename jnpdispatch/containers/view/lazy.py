@@ -12,6 +12,8 @@ import numpy
 
 from jnpdispatch import extend
 
+from ..linear import LinearMap, conversion, parts
+from ..linear.map import inexact
 from .formulas import Formula, evaluate, ones_of_delta
 from .index_map import IndexMap, Shape
 from .mapped import Mapped, axis_indices, register_pytree
@@ -70,13 +72,14 @@ class LazyArray(Mapped):
         shape = jnp.broadcast_shapes(*(index.shape for index in indices))
         return jnp.broadcast_to(evaluate(self._source, self._map, indices, self._scale), shape)
 
+    @property
+    def _is_zero(self) -> bool:
+        is_fixed = self._source.kind == "delta" and not self._map.moving_axes()
+        return is_fixed and any(self._map.offset)
+
     def __repr__(self) -> str:
-        is_zero = (
-            self._source.kind == "delta" and not self._map.moving_axes() and any(self._map.offset)
-        )
-        return (
-            f"{type(self).__name__}({self._summary()}, {'zeros' if is_zero else self._source.kind})"
-        )
+        kind = "zeros" if self._is_zero else self._source.kind
+        return f"{type(self).__name__}({self._summary()}, {kind})"
 
 
 def _build(x: LazyArray) -> Any:
@@ -103,6 +106,20 @@ def _to_coo(x: LazyArray) -> Any:
         count = line.count * math.prod(shape[a] for a in free)
     values = jnp.broadcast_to(x._scale[..., None], (*x._batch, count))
     return values, [coords[axis] for axis in range(len(shape))], shape
+
+
+@conversion.converts(LazyArray)
+def _as_map(x: LazyArray, _: jax.typing.DTypeLike) -> LinearMap:
+    """The routes of a solve must see an identity or a zero for what it is."""
+    (rows, columns), dtype = x.shape, inexact(x.dtype)
+    if x._is_zero:
+        return conversion.flat(parts.Zero((rows, columns)), dtype)
+    is_main = x._map.strides in (((1,), (-1,)), ((-1,), (1,))) and x._map.offset == (0,)
+    if not (x._source.kind == "delta" and is_main and rows == columns):
+        return conversion.stored(x)
+    scaled = parts.Scaled((rows, rows), parts.identity(rows), x._scale.astype(dtype))
+    is_real = not jnp.iscomplexobj(scaled.factor)
+    return conversion.flat(scaled, dtype)._with(assume_a="her" if is_real else None)
 
 
 def _to_state(x: LazyArray) -> dict[str, Any]:

@@ -106,15 +106,16 @@ def test_huge_constants_are_never_built():
 def test_beside_sparse_arrays(never_densify):
     A = np.sparse.asarray([[1.0, 2.0], [0.0, 3.0]])
     check(
-        lambda a, c: (
+        lambda a, c, eye: (
             a + c * lazy.eye(2),
-            np.kron(lazy.eye(3), a),
+            np.kron(eye, a),
             lazy.eye(2, k=1) @ a,
             a * lazy.ones((2, 2)),
             a + lazy.zeros((2, 2)),
         ),
         A,
         np.array(2.0),
+        lazy.eye(3),
         kind=np.SparseArray,
     )
     assert (np.sparse.eye(N, k=1) + 2 * lazy.eye(N)).nnz == 2 * N - 1

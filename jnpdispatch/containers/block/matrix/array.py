@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jnpdispatch import extend
 from jnpdispatch.extend import namespace as np
 
-from ...linear import LinearMap, conversion
+from ...linear import LinearMap, conversion, parts
 from ...linear.spaces import Space
 from .. import labels
 from ..array import BlockArray
@@ -26,6 +26,7 @@ Names = tuple[str, ...] | None
 Axes = tuple[Names, Names]  # of the block rows and the block columns
 
 UNNAMED: Axes = None, None
+MOST_BLOCK_ROWS = 32  # to solve one by one, since each has its own code to be compiled
 
 
 def spans(sizes: Sizes) -> list[slice]:
@@ -283,6 +284,23 @@ def _shape(block: Any) -> tuple[int, ...]:
     return shape
 
 
+class _Blocks(parts.Stored, kind="blocks"):
+    """A ``BlockMatrix`` in a map."""
+
+    def opened(self) -> parts.Part | None:
+        matrix = self.matrix
+        if max(matrix.grid_shape) > MOST_BLOCK_ROWS:
+            return None
+        blocks = [
+            [
+                parts.Zero((m, n)) if x is None else conversion.as_map(x, "BlockMatrix")._part
+                for x, n in zip(row, matrix.column_sizes, strict=True)
+            ]
+            for row, m in zip(matrix.blocks, matrix.row_sizes, strict=True)
+        ]
+        return parts.in_rows(blocks).transposed() if self.is_transposed else parts.in_rows(blocks)
+
+
 @conversion.converts(BlockMatrix)
 def _as_map(matrix: BlockMatrix, dtype: jax.typing.DTypeLike) -> LinearMap:
     """Its vectors have a block for each block row or column, with any names."""
@@ -294,7 +312,7 @@ def _as_map(matrix: BlockMatrix, dtype: jax.typing.DTypeLike) -> LinearMap:
         return Space.of(BlockArray._unflatten(names, blocks))
 
     outputs, inputs = map(space, matrix._sizes, matrix._names)
-    return conversion.stored(matrix, dtype)._with(outputs=outputs, inputs=inputs)
+    return conversion.stored(matrix, dtype, _Blocks)._with(outputs=outputs, inputs=inputs)
 
 
 def _from_state(state: dict[str, Any]) -> BlockMatrix:

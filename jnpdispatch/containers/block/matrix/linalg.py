@@ -1,15 +1,19 @@
 """Blocked Cholesky factorisation and solves."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 
+from jnpdispatch import extend
 from jnpdispatch.extend import Call
 from jnpdispatch.extend import namespace as np
 
+from ...linear.conversion import as_map
+from ...linear.stored import has_own
 from ..array import BlockArray
 from ..structure import combined
-from .array import BlockMatrix, assemble
+from .array import MOST_BLOCK_ROWS, BlockMatrix, assemble
 from .rules import add_up, rule
 from .vectors import as_blocks, by_name, check_sizes, joined, like_operand
 
@@ -90,14 +94,73 @@ def solve_triangular(call: Call) -> Any:
     return by_name(call, matrix._names, b, substitute)
 
 
-@rule("linalg.solve", note="assembled first, into a sparse matrix if any block is sparse.")
+def solving_order(is_present: Sequence[Sequence[bool]]) -> tuple[int, ...] | None:
+    """If the block rows can be solved one at a time, an order for that."""
+    order: list[int] = []
+    rows = range(len(is_present))
+    while len(order) < len(rows) <= MOST_BLOCK_ROWS:
+        left = [i for i in rows if i not in order]
+        if not (ready := [i for i in left if not any(is_present[i][j] for j in left if j != i)]):
+            break
+        order += ready
+    return tuple(order) if len(order) == len(rows) else None
+
+
+def _order(matrix: Any) -> tuple[int, ...] | None:
+    if not isinstance(matrix, BlockMatrix) or matrix.ndim != 2 or len(matrix.row_sizes) < 2:
+        return None
+    is_present = [[block is not None for block in row] for row in matrix.blocks]
+    is_regular = all(row[i] for i, row in enumerate(is_present) if i < len(row))
+    is_square = matrix.row_sizes == matrix.column_sizes and all(matrix.row_sizes)
+    return solving_order(is_present) if is_square and is_regular else None
+
+
+def _diagonal_block(matrix: BlockMatrix, i: int, function: str) -> Any:
+    """One that only lists its entries, as ``np.lazy.eye`` does, gets the routes of a map."""
+    block = matrix.blocks[i][i]
+    is_own = not extend.is_container(block) or has_own(block, function)
+    return block if is_own or extend.to_coo(block) is NotImplemented else as_map(block, function)
+
+
+def _explain(call: Call) -> str | None:
+    return "block by block" if _order(call.operands[0]) else None
+
+
+_NOTE = "block by block if it is block-triangular. Else it is assembled, as sparse if any block is."
+
+
+@rule("linalg.solve", note=_NOTE, explain=_explain)
 def solve(call: Call) -> Any:
     matrix, b = call.operands
-    if not _check_right_side(call) or not isinstance(b, BlockArray):
+    if not _check_right_side(call):
+        return call.map(assemble)
+    order = _order(matrix)
+    if not isinstance(b, BlockArray) and (not order or extend.is_container(b) or np.ndim(b) > 2):
         return call.map(assemble)
 
-    def solve_assembled(b: BlockArray) -> Any:
-        x = np.linalg.solve(assemble(matrix), joined(as_blocks(call, b, matrix.row_sizes, "row")))
-        return like_operand(as_blocks(call, x, matrix.column_sizes, "column"), b, matrix.row_sizes)
+    def solve_in_blocks(b: Any) -> Any:
+        pieces = as_blocks(call, b, matrix.row_sizes, "row")
+        if not order or np.ndim(pieces[0]) > 2:
+            x = np.linalg.solve(assemble(matrix), joined(pieces))
+            return like_operand(
+                as_blocks(call, x, matrix.column_sizes, "column"), b, matrix.row_sizes
+            )
+        solved: list[Any] = [None] * len(pieces)
+        for i in order:
+            rest = _minus_products(pieces[i], matrix.blocks[i], solved)
+            rest = np.astype(rest, np.result_type(matrix, b, 1.0))
+            solved[i] = np.linalg.solve(_diagonal_block(matrix, i, "linalg.solve"), rest)
+        return like_operand(solved, b, matrix.row_sizes)
 
-    return by_name(call, matrix._names, b, solve_assembled)
+    return by_name(call, matrix._names, b, solve_in_blocks)
+
+
+@rule("linalg.slogdet", note=_NOTE, explain=_explain)
+def slogdet(call: Call) -> Any:
+    (matrix,), result = call.operands, call.abstract()
+    if not (order := _order(matrix)):
+        return call.map(assemble)
+    matrix = matrix.astype(result.sign.dtype)
+    found = [call.apply([_diagonal_block(matrix, i, "linalg.slogdet")]) for i in order]
+    signs, logs = map(jnp.stack, zip(*found, strict=True))
+    return type(result)(signs.prod(), logs.sum())

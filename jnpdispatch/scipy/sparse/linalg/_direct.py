@@ -12,10 +12,10 @@ import scipy.sparse.linalg
 
 from jnpdispatch import extend
 from jnpdispatch._errors import warn_at_caller
-from jnpdispatch._solvers import routes
 from jnpdispatch._solvers.components import by_components
 from jnpdispatch.containers.linear import LinearMap
 from jnpdispatch.containers.linear.spaces import Space, has_blocks
+from jnpdispatch.containers.linear.stored import stored_matrix
 from jnpdispatch.containers.sparse import construct
 from jnpdispatch.containers.sparse.dynamic.array import either, has_traced_indices, is_any_sparse
 from jnpdispatch.containers.sparse.linalg import factorisers
@@ -52,7 +52,7 @@ def sparse_operand(x: Any, who: str, *others: Any, is_square: bool = True) -> An
     matrix, dtype = a.given, _operands.working_dtype(a, *others)
     if isinstance(matrix, LinearOperator):
         matrix = a.as_map(dtype)
-    if isinstance(matrix, LinearMap) and (stored := routes.stored_matrix(matrix)) is not None:
+    if isinstance(matrix, LinearMap) and (stored := stored_matrix(matrix)) is not None:
         matrix = stored
     if isinstance(matrix, LinearMap) and extend.to_coo(matrix) is NotImplemented:
         raise TypeError(

@@ -9,6 +9,7 @@ import numpy
 import scipy.sparse.linalg
 
 from jnpdispatch._solvers import exponential, host
+from jnpdispatch.containers.linear.map import LinearMap, compiled
 from jnpdispatch.containers.linear.spaces import has_blocks
 from jnpdispatch.containers.sparse import construct
 from jnpdispatch.containers.sparse.dynamic.array import is_any_sparse
@@ -25,8 +26,18 @@ _NOTE = """It runs under ``jit`` and ``vmap``, and has derivatives in ``A``, ``B
 ``stop``. There, the norm of ``A`` times the time between results may be up to about 50,000."""
 
 
+def _moments(interval: dict[str, Any], dtype: jnp.dtype) -> jax.Array:
+    real = jnp.finfo(dtype).dtype
+    return jnp.linspace(**interval, dtype=real) if interval else jnp.ones(1, real)
+
+
 def _multiply(a: Operand, b: Any, interval: dict[str, Any], trace: Any) -> jax.Array:
     dtype = _operands.working_dtype(a, b)
+    if isinstance(a.given, LinearMap):
+        arguments = a.as_map(dtype), jnp.asarray(b, dtype), _moments(interval, dtype)
+        found = compiled(exponential.in_closed_form, *arguments)
+        if found is not None:
+            return found if interval else found[0]
     if a.is_concrete and not is_traced(b, interval):
         with jax.core.eval_context():
             matrix = a.on_host(dtype)
@@ -35,9 +46,8 @@ def _multiply(a: Operand, b: Any, interval: dict[str, Any], trace: Any) -> jax.A
             times = {key: numpy.asarray(x).item() for key, x in interval.items()}
             found = host.exponential(matrix, numpy.asarray(b, matrix.dtype), times, trace)
         return _operands.as_result(found, dtype)
-    traced, real = a.as_map(dtype), jnp.finfo(dtype).dtype
-    moments = jnp.linspace(**interval, dtype=real) if interval else jnp.ones(1, real)
-    results = exponential.evolved(traced, jnp.asarray(b, traced.dtype), moments)
+    traced = a.as_map(dtype)
+    results = exponential.evolved(traced, jnp.asarray(b, traced.dtype), _moments(interval, dtype))
     return results if interval else results[0]
 
 

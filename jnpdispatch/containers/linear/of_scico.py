@@ -1,0 +1,144 @@
+"""SCICO's operators as maps. Those of a structure that we know keep it."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from jnpdispatch.extend import namespace as np
+
+from . import parts
+from .conversion import as_map, converts
+from .convolution import Difference, differenced
+from .fourier import FOURIER, FREE, PLAIN, Basis, filtering
+from .map import LinearMap, Outline, inexact, of_function
+from .parts import STATIC, Part
+from .spaces import Space, Vector, has_blocks
+
+Operator = Any  # SCICO is not imported for this
+_WHO = "np.lazy.aslinear"
+
+
+def _flat(x: Vector) -> jax.Array:
+    return jnp.concatenate([jnp.ravel(block) for block in getattr(x, "arrays", [x])])
+
+
+def _traced(operator: Operator) -> LinearMap:
+    import scico.numpy
+
+    def on_our_blocks(product: Callable[[Vector], Vector], x: Vector) -> Vector:
+        y = product(scico.numpy.blockarray(x.blocks) if has_blocks(x) else x)
+        return np.reshape(_flat(y), y.shape) if isinstance(y, scico.numpy.BlockArray) else y
+
+    def adjoint(y: Vector) -> Vector:
+        return on_our_blocks(operator.adj, np.astype(y, operator.output_dtype))
+
+    like = Space.of_shape(operator.input_shape).example(inexact(operator.input_dtype))
+    return of_function(functools.partial(on_our_blocks, operator), like, adjoint, _WHO)
+
+
+def _circular(operator: Operator) -> Part | None:
+    """Leading axes that only the filter has are channels of the result."""
+    grid, response = tuple(operator.input_shape), jnp.asarray(operator.h_dft)
+    if tuple(operator.output_shape[-len(grid) :]) != grid:
+        return None
+    lengths = ((1,) * len(grid) + response.shape)[-len(grid) : -operator.ndims]
+    kinds = tuple(FREE if n == 1 else PLAIN for n in lengths) + (FOURIER,) * operator.ndims
+    symbol = response.reshape(-1, 1, *((1,) * len(grid) + response.shape)[-len(grid) :])
+    whole = filtering(symbol, Basis(grid, kinds))
+    if not operator.real:
+        return whole
+    half = Basis(grid, kinds, is_real=True)
+    symbol = (whole.symbol + whole.basis.mirrored(whole.symbol).conj()) / 2
+    return filtering(symbol[..., : half.frequencies[-1]], half)
+
+
+class _PaddedDifference(Difference, kind="padded difference"):
+    """With zeros before and after the results, which leave ``D.T @ D`` as it is."""
+
+    margins: tuple[int, int] = dataclasses.field(default=(0, 0), metadata=STATIC)
+
+    def times(self, x: jax.Array) -> jax.Array:
+        inner, columns = differenced(self.grid, self.axis, False), x.shape[1:]
+        plain = Difference((math.prod(inner), math.prod(self.grid)), self.grid, self.axis, False)
+        widths = [
+            self.margins if i == self.axis else (0, 0) for i in range(len(inner) + len(columns))
+        ]
+        if not self.is_transposed:
+            y = jnp.pad(plain.times(x).reshape(*inner, *columns), widths)
+            return y.reshape(self.shape[0], *columns)
+        x = x.reshape(*(n + sum(width) for n, width in zip(inner + columns, widths, strict=True)))
+        x = lax.pad(x, jnp.zeros((), x.dtype), [(-before, -after, 0) for before, after in widths])
+        return plain.transposed().times(x.reshape(plain.shape[0], *columns))
+
+    def entries(self) -> None:
+        return None
+
+
+def _difference(operator: Operator) -> Part | None:
+    ends, grid = (operator.prepend, operator.append), tuple(operator.input_shape)
+    fields = operator.matrix_shape, grid, operator.axis % len(grid), bool(operator.circular)
+    if ends == (None, None):
+        return Difference(*fields)
+    margins = int(ends[0] is not None), int(ends[1] is not None)
+    return None if any(ends) else _PaddedDifference(*fields, margins=margins)
+
+
+def _diagonal(operator: Operator) -> Part | None:
+    shape = operator.input_shape
+    if operator.output_shape != shape:
+        return None
+    import scico.numpy
+
+    values = _flat(operator.diagonal * scico.numpy.ones(shape, operator.input_dtype))
+    return parts.Diagonal(operator.matrix_shape, values)
+
+
+def _multiple_of_identity(operator: Operator) -> Part:
+    shape = operator.matrix_shape
+    return parts.Scaled(shape, parts.Identity(shape), _flat(operator.diagonal)[0])
+
+
+def _stack(operator: Operator) -> Part:
+    return parts.Stack(operator.matrix_shape, tuple(as_map(x, _WHO)._part for x in operator.ops), 0)
+
+
+def _composed(operator: Operator) -> Part:
+    return parts.product(*(as_map(x, _WHO)._part for x in (operator.A, operator.B)))
+
+
+_STRUCTURES: dict[str, Callable[[Operator], Part | None]] = {
+    "CircularConvolve": _circular,
+    "SingleAxisFiniteDifference": _difference,
+    "FiniteDifference": _stack,
+    "VerticalStack": _stack,
+    "Diagonal": _diagonal,
+    "ScaledIdentity": _multiple_of_identity,
+    "Identity": _multiple_of_identity,
+    "ComposedLinearOperator": _composed,
+}
+
+
+@converts("scico.linop.LinearOperator")
+def _as_map(operator: Operator, _: DTypeLike) -> LinearMap:
+    import scico.linop
+    import scico.numpy
+
+    # A subclass may multiply in its own way.
+    is_theirs = getattr(scico.linop, type(operator).__name__, None) is type(operator)
+    convert = _STRUCTURES.get(type(operator).__name__) if is_theirs else None
+    if convert is None or (part := convert(operator)) is None:
+        return _traced(operator)
+    outputs, inputs = map(Space.of_shape, (operator.output_shape, operator.input_shape))
+    # The dtype that SCICO states for a result may be too narrow, as for a complex Diagonal.
+    zeros = functools.partial(scico.numpy.zeros, operator.input_shape, operator.input_dtype)
+    result = jax.eval_shape(lambda: _flat(operator(zeros())))
+    return LinearMap._new(
+        part, Outline(outputs, inputs, inexact(operator.input_dtype, result.dtype))
+    )
