@@ -45,7 +45,7 @@ def run():
 
 def run_denoising():
     sys.path.insert(0, str(Path(__file__).parent.parent / "docs" / "examples"))
-    from tv_denoise import STEP, STEPS_PER_ROUND, differences, iterate
+    from tv_denoise import STEP, STEPS_PER_ROUND, iterate
 
     def by_hand_differences(x):
         return jnp.diff(x, axis=0), jnp.diff(x, axis=1)
@@ -64,7 +64,7 @@ def run_denoising():
         return jax.lax.fori_loop(0, STEPS_PER_ROUND, step, state)
 
     x = jax.random.uniform(jax.random.key(0), (512, 512))
-    dual = 0 * differences(x)
+    dual = 0 * (np.lazy.diff(x.shape) @ x)
     contenders = {
         "ours": lambda: iterate((x, x, dual), x, 0.1),
         "tuples": lambda: by_hand((x, x, dual.blocks), x, 0.1),

@@ -71,38 +71,40 @@ def admm_by_hand(psf, y):
     return jax.lax.fori_loop(0, STEPS, step, (y, differences(y), [jnp.zeros_like(y)] * 2))[0]
 
 
-def admm_of_scico(psf, y):
-    """Its set-up is outside the time, and ours is inside."""
+def solver_of_scico(psf, y):
     from scico import functional, linop, loss, optimize
 
     H = linop.CircularConvolve(psf, y.shape, h_center=[len(psf) // 2] * 2)
-    solver = optimize.ADMM(
+    return optimize.ADMM(
         loss.SquaredL2Loss(y=y, A=H),
         [WEIGHT * functional.L1Norm()],
         [linop.FiniteDifference(y.shape, circular=True)],
         [RHO],
         x0=y,
+        maxiter=STEPS,
         subproblem_solver=optimize.admm.CircularConvolveSolver(),
     )
 
-    def run():
-        solver.x, (solver.z_list, solver.z_list_old) = y, solver.z_init(y)
-        solver.u_list = solver.u_init(y)
-        for _ in range(STEPS):
-            solver.step()
-        return solver.x
 
-    return run
+def bare_steps(solver, y):
+    """Without SCICO's set-up, which compiles, and without the statistics of its solve method."""
+    solver.x, (solver.z_list, solver.z_list_old) = y, solver.z_init(y)
+    solver.u_list = solver.u_init(y)
+    for _ in range(STEPS):
+        solver.step()
+    return solver.x
 
 
 def deconvolution():
     psf, y = gaussian(15, 2.0), jnp.asarray(rng.random((512, 512)), "float32")
     contenders = {"ours": lambda: admm_with_maps(psf, y), "by hand": lambda: admm_by_hand(psf, y)}
     if scico():
-        contenders["SCICO"] = admm_of_scico(psf, y)
+        contenders["SCICO"] = lambda: solver_of_scico(psf, y).solve()
+        contenders["SCICO's bare steps"] = functools.partial(bare_steps, solver_of_scico(psf, y), y)
     ratios = [report("50 steps of ADMM, 512², float32", race(agree(contenders, 1e-3), 9))]
     summarize("TV deconvolution", ratios, "by hand", 1.15)
     summarize("TV deconvolution", ratios, "SCICO", 1 / 8)
+    summarize("TV deconvolution", ratios, "SCICO's bare steps")
 
 
 def poisson(n=48):

@@ -10,6 +10,7 @@ from pathlib import Path
 import jax
 import numpy
 import pytest
+import skimage.data
 from PIL import Image
 
 import jnpdispatch as np
@@ -113,6 +114,17 @@ def test_newtons_method_converges(run):
 def test_the_growth_rate_is_found_again(run):
     true, fitted = run("reaction_diffusion.py", "--size", "24", figures=r"\d\.\d+")
     assert fitted == pytest.approx(true, rel=0.02)
+
+
+def test_the_width_of_the_blur_is_found_again(run):
+    Image.fromarray(skimage.data.camera()[64:256, 160:352]).save("face.png")
+    true, blurred, _, guessed, fitted, best = run("tv_deblur.py", "face.png", figures=r"\d+\.\d+")
+    assert fitted == pytest.approx(true, rel=0.05) and best > guessed + 1 > blurred + 1
+
+
+def test_the_most_likely_process_predicts_better(run):
+    guessed, best = run("gaussian_process.py", figures=r"([\d.]+) m\b")
+    assert best < guessed / 2
 
 
 def test_kinds_of_image(run):

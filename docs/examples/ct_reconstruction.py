@@ -12,30 +12,29 @@ import skimage.transform
 from images import add_noise, psnr, save_figure
 from projection import projection_matrix
 from tqdm import trange
-from tv_denoise import differences
 
 import jnpdispatch as np
 
 STEPS_PER_ROUND = 25
 
 
-def forward(A, x):
-    return np.blockarray([A @ x.ravel(), differences(x)])
+def stacked(A, shape):
+    return np.vstack([A, np.lazy.diff(shape)])
 
 
 @jax.jit
 def iterate(state, A, sinogram, weight):
-    adjoint = jax.linear_transpose(lambda x: forward(A, x), state[0])
+    K = stacked(A, state[0].shape)
     # A step for each element, from the operator's absolute row and column sums.
     dual_step = np.blockarray([1 / np.maximum(A.sum(axis=1), 1e-6), 0.5])
     primal_step = 1 / (A.sum(axis=0).reshape(state[0].shape) + 4)
 
     def step(_, state):
         x, ahead, dual = state
-        fit, edges = dual + dual_step * forward(A, ahead)
+        fit, edges = dual + dual_step * (K @ ahead)
         fit = (fit - dual_step[0] * sinogram) / (1 + dual_step[0])
         dual = np.blockarray([fit, np.clip(edges, -weight, weight)])
-        new = np.maximum(x - primal_step * adjoint(dual)[0], 0)
+        new = np.maximum(x - primal_step * (K.T @ dual), 0)
         return new, 2 * new - x, dual
 
     return jax.lax.fori_loop(0, STEPS_PER_ROUND, step, state)
@@ -43,7 +42,7 @@ def iterate(state, A, sinogram, weight):
 
 def reconstruct(A, sinogram, size, weight, rounds):
     x = np.zeros((size, size))
-    state = x, x, np.zeros_like(forward(A, x))
+    state = x, x, np.zeros(stacked(A, x.shape).output_shape)
     label = "With TV" if weight else "Without TV"
     for _ in trange(rounds, desc=label, unit="step", unit_scale=STEPS_PER_ROUND):
         state = jax.block_until_ready(iterate(state, A, sinogram, weight))

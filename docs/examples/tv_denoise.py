@@ -16,25 +16,21 @@ STEP = 0.35  # for both variables: STEP**2 * |D|**2 must be below 1, and |D|**2 
 STEPS_PER_ROUND = 20
 
 
-def differences(x):
-    return np.blockarray([np.diff(x, axis=0), np.diff(x, axis=1)])
-
-
 @jax.jit
 def iterate(state, noisy, weight):
-    adjoint = jax.linear_transpose(differences, noisy)
+    D = np.lazy.diff(noisy.shape, (0, 1))
 
     def step(_, state):
         x, ahead, dual = state
-        dual = np.clip(dual + STEP * differences(ahead), -weight, weight)
-        new = (x - STEP * adjoint(dual)[0] + STEP * noisy) / (1 + STEP)
+        dual = np.clip(dual + STEP * (D @ ahead), -weight, weight)
+        new = (x - STEP * (D.T @ dual) + STEP * noisy) / (1 + STEP)
         return new, 2 * new - x, dual
 
     return jax.lax.fori_loop(0, STEPS_PER_ROUND, step, state)
 
 
 def denoise(noisy, weight, rounds=10):
-    state = noisy, noisy, np.zeros_like(differences(noisy))
+    state = noisy, noisy, np.zeros(np.lazy.diff(noisy.shape, (0, 1)).output_shape)
     for _ in trange(rounds, desc="Denoising", unit="step", unit_scale=STEPS_PER_ROUND):
         state = jax.block_until_ready(iterate(state, noisy, weight))
     return state[0]

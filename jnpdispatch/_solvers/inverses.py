@@ -11,7 +11,6 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-import numpy
 from jax import lax
 from jax.typing import DTypeLike
 
@@ -26,7 +25,7 @@ from jnpdispatch.extend import namespace as np
 from . import derivatives, judge, square
 from .vectors import epsilon, matmul, nan_unless, norm
 
-_RESCUE_ELEMENTS, _RESCUE_RESTARTS = 2**22, (8, 200)  # in the basis of GMRES
+_RESCUE_ELEMENTS, _RESCUE_RESTARTS = 2**19, (30, 200)  # of GMRES; BiCGSTAB needs no basis
 
 
 @jax.custom_jvp
@@ -146,23 +145,29 @@ class Checked(Inverse, kind="checked"):
     gain: jax.Array
 
     def _solve(self, b: jax.Array) -> jax.Array:
-        """If the residual is not small, GMRES takes over, with the guess and then without."""
+        """If the residual is not small, a loop takes over, with the guess and then without."""
         a, guess = (flat(part, b.dtype)._times for part in (self.matrix, self.guess))
         x, eps, size = guess(b), epsilon(b.dtype), norm(b)
         claim = judge.Claim(jnp.array(True), norm(x))
         is_solved = judge.is_small(norm(b - a(x)), eps * size, self.gain * norm(x), size, x, claim)
-        restart = int(numpy.clip(_RESCUE_ELEMENTS // len(b), *_RESCUE_RESTARTS))
+        restart = min(_RESCUE_ELEMENTS // len(b), _RESCUE_RESTARTS[1])
+        method = square.Method(
+            "gmres" if restart >= _RESCUE_RESTARTS[0] else "bicgstab", restart, 3
+        )
 
         def rescue(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             attempt = state[0]
             products = square.Products(a, lambda v: lax.cond(attempt == 0, guess, lambda v: v, v))
-            method, limits = square.Method("gmres", restart, 3), square.Limits(eps)
-            x, info = square.iterate(method, None, products, b, None, limits)
+            x, info = square.iterate(method, None, products, b, None, square.Limits(eps))
             return attempt + 1, info == 0, x
 
-        start: tuple[jax.Array, ...] = jnp.int32(0), is_solved, x
-        _, is_solved, x = lax.while_loop(lambda state: (state[0] < 2) & ~state[1], rescue, start)
-        return nan_unless(is_solved, x)
+        def rescued() -> jax.Array:
+            start: tuple[jax.Array, ...] = jnp.int32(0), is_solved, x
+            _, is_done, y = lax.while_loop(lambda state: (state[0] < 2) & ~state[1], rescue, start)
+            return nan_unless(is_done, y)
+
+        # The cond keeps XLA from moving the loop's set-up to where it would always run.
+        return lax.cond(is_solved, lambda: x, rescued)  # type: ignore[no-any-return]
 
     def times(self, x: jax.Array) -> jax.Array:
         solve = functools.partial(

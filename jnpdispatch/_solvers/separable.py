@@ -22,7 +22,7 @@ from jnpdispatch.containers.linear.simplify import Term, terms, total
 from . import derivatives, determinants
 from .determinants import Slogdet
 from .inverses import Checked, number, reciprocal, stored, without_zeros
-from .vectors import epsilon, matmul, nan_unless, norm
+from .vectors import epsilon, matmul, nan_unless
 
 _SMALL, _OPERANDS = 1024, 8  # a factor may be made dense up to these rows, or this much memory
 Factors = dict[int, jax.Array]  # by axis
@@ -128,7 +128,7 @@ _throughout_the_batch.def_vmap(lambda _, __, holds: (_throughout_the_batch(holds
 
 def _are_hermitian(matrices: Sequence[jax.Array]) -> jax.Array:
     tests = (
-        norm((a - a.conj().T).ravel()) <= 16 * epsilon(a.dtype) * norm(a.ravel())
+        abs(a - a.conj().T).max() <= 16 * epsilon(a.dtype) * abs(a).max()
         for a in lax.stop_gradient(list(matrices))
     )
     return functools.reduce(jnp.logical_and, tests, jnp.array(True))

@@ -142,7 +142,7 @@ def square_matrices(L, draw, grid):
     return {
         "division": lambda: L.diag(5 + draw(m, n)) @ L.diag(5 + draw(size)) / 25 + eye,
         "FFT": lambda: gram(blur(3, 2)) + gram(L.diff(grid, wrap=True)) / 3 + eye,
-        "FFT, of a large kernel": lambda: blur(2 * m + 1, 2 * n) - 2 * eye,
+        "FFT, of a large kernel": lambda: blur(3 * m + 1, 3 * n) - 2 * eye,
         "FFT, along one axis": lambda: 2 * eye + blur(4, 1).T,
         "FFT, between transforms": lambda: (
             L.fft(grid).conj().T @ gram(L.diag(draw(m, n))) @ L.fft(grid) / size

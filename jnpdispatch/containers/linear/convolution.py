@@ -18,7 +18,7 @@ from jax.typing import DTypeLike
 from .entries import Entries
 from .parts import STATIC, Grid, Held, Part, by_columns
 
-_MOST_DIRECT_TERMS = 64  # beyond which the FFT is quicker
+_MOST_DIRECT_TERMS = 96  # beyond which the FFT is quicker
 _MOST_ENTRIES, _MOST_IN_A_ROW = 2**22, 32  # a list that is past both is as bad as a dense matrix
 
 

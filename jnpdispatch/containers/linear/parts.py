@@ -58,6 +58,12 @@ class Part(_Pytree, abc.ABC):
     @abc.abstractmethod
     def transposed(self) -> Part: ...
 
+    def along(self, axis: int, x: jax.Array) -> jax.Array:
+        """The product with each line of an array along one axis."""
+        x = jnp.moveaxis(x, axis, 0)
+        y = self.times(x.reshape(len(x), math.prod(x.shape[1:])))
+        return jnp.moveaxis(y.reshape(len(y), *x.shape[1:]), 0, axis)
+
     def conjugated(self) -> Part:
         return Conjugated(self.shape, self)
 
@@ -209,6 +215,11 @@ class Stored(Applied, kind="stored"):
             return dense(np.matmul(self.matrix, x), WHO)
         return jnp.matmul(self.matrix, x, precision="highest")
 
+    def along(self, axis: int, x: jax.Array) -> jax.Array:
+        if extend.is_container(self.matrix) or axis < x.ndim - 1:
+            return super().along(axis, x)
+        return jnp.matmul(x, self.dense(x.dtype).T, precision="highest")  # x stays where it is
+
     def conjugated(self) -> Part:
         return super().conjugated() if np.iscomplexobj(self.matrix) else self
 
@@ -349,9 +360,7 @@ class Kron(_Joined, kind="kron"):
             enumerate(self.parts), key=lambda p: p[1].shape[0] > p[1].shape[1]
         ):
             if not isinstance(part, Identity):
-                x = jnp.moveaxis(x, axis, 0)
-                y = part.times(x.reshape(len(x), math.prod(x.shape[1:])))
-                x = jnp.moveaxis(y.reshape(len(y), *x.shape[1:]), 0, axis)
+                x = part.along(axis, x)
         return x.reshape(self.shape[0], *columns)
 
     def join(self, lists: list[Entries]) -> Entries:

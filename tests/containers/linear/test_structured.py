@@ -43,7 +43,13 @@ def assert_is(a, dense):
 @pytest.mark.parametrize("mode", ["full", "same", "valid", "wrap"])
 @pytest.mark.parametrize(
     ("shape", "kernel_shape"),
-    [((7,), (4,)), ((5, 6), (3, 2)), ((2, 3), (4, 5)), ((4, 5), (10, 9)), ((10, 11, 2), (9, 8, 1))],
+    [
+        ((7,), (4,)),
+        ((5, 6), (3, 2)),
+        ((2, 3), (4, 5)),
+        ((4, 5), (10, 11)),
+        ((11, 11, 2), (11, 10, 1)),
+    ],
 )
 def test_convolve_is_scipys(mode, shape, kernel_shape, rng):
     kernel, x = draw(rng, kernel_shape, is_complex=shape[0] in (4, 7)), draw(rng, shape)
@@ -52,7 +58,7 @@ def test_convolve_is_scipys(mode, shape, kernel_shape, rng):
     assert_is(a, matrix_of(convolve, shape))
 
 
-@pytest.mark.parametrize(("rows", "columns"), [(1, 1), (4, 3), (40, 50), (50, None)])
+@pytest.mark.parametrize(("rows", "columns"), [(1, 1), (4, 3), (50, 60), (50, None)])
 def test_toeplitz_is_scipys(rows, columns, rng):
     c, r = draw(rng, [rows], True), columns and draw(rng, [columns])
     assert_is(L.toeplitz(c, r), scipy.linalg.toeplitz(c, r))
@@ -97,7 +103,7 @@ def test_diag_of_any_shape(rng):
 
 
 def test_half_precision_stays(rng):
-    kernel, x = draw(rng, (9, 9)) / 81, draw(rng, (6, 6))
+    kernel, x = draw(rng, (10, 10)) / 100, draw(rng, (6, 6))
     a = L.convolve(np.asarray(kernel, "bfloat16"), (6, 6), "wrap") + L.eye(36, dtype="bfloat16")
     y = a @ np.asarray(x, "bfloat16")
     found = np.linalg.solve(a, y)
