@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy
 import pytest
+import scipy.fft
 import scipy.linalg
 import scipy.sparse.linalg
 
@@ -348,3 +349,16 @@ def test_a_types_author_can_add_a_route(scope):
         ValueError, match=r"'a sum of reversals' gave the shape \(2, 2\) for \(5, 5\)"
     ):
         solve(a[1], b)
+
+
+def test_a_factor_may_itself_multiply_by_the_fft(rng):
+    kernel, b = rng.random(120).astype("float32") / 60, rng.random(16).astype("float32")
+    a, dense = (x.convolve(kernel, (4,), "wrap") + 3 * x.eye(4) for x in (LAZY, DENSE))
+    close(solve(L.kronsum(a, a.T), b), solve(DENSE.kronsum(dense, dense.T), b), 1e-5)
+
+
+def test_a_large_float32_poisson_problem_is_solved_accurately(rng, n=300):
+    line, b = np.sparse.diags([-1.0, 2.0, -1.0], [-1, 0, 1], (n, n)), rng.random((n, n))
+    w = 2 - 2 * numpy.cos(numpy.pi * numpy.arange(1, n + 1) / (n + 1))
+    expected = scipy.fft.idstn(scipy.fft.dstn(b, 1) / (w[:, None] + w), 1)
+    close(solve(L.kronsum(line, line), b.astype("float32")), expected, 1e-3)

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,12 @@ _MOST_ENTRIES, _MOST_IN_A_ROW = 2**22, 32  # a list that is past both is as bad 
 def for_fft(x: jax.Array) -> jax.Array:
     """XLA has no FFT in half precision."""
     return x.astype(jnp.result_type(x, "float32"))
+
+
+def transforming_columns(product: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """``by_columns``. In jaxlib 0.10, an FFT fails if LAPACK's layout can spread back to it."""
+    y = by_columns(product, x)
+    return y if y.ndim == 1 else lax.optimization_barrier(y.ravel()).reshape(y.shape)
 
 
 class Convolution(Part, kind="convolution"):
@@ -93,7 +99,7 @@ class Convolution(Part, kind="convolution"):
         if 0 in self.shape:
             return jnp.zeros((self.shape[0], *x.shape[1:]), x.dtype)
         apply = self._by_sums if self.kernel.size <= _MOST_DIRECT_TERMS else self._by_fft
-        return by_columns(lambda x: apply(x.reshape(self.inputs)).ravel(), x)
+        return transforming_columns(lambda x: apply(x.reshape(self.inputs)).ravel(), x)
 
     def transposed(self) -> Convolution:
         starts = tuple(k - 1 - n for k, n in zip(self.kernel_shape, self.starts, strict=True))

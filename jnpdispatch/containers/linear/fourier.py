@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import jax.scipy.fft
 
-from .convolution import for_fft
-from .parts import STATIC, Grid, Held, Part, by_columns
+from .convolution import for_fft, transforming_columns
+from .parts import STATIC, Grid, Held, Part
 
 # What is done along an axis. A free one may be transformed in any way, and a plain one in none.
 FREE, PLAIN, COSINE, FOURIER = "free", "plain", "cosine", "fourier"
@@ -32,7 +32,9 @@ class Fourier(Part, kind="fourier"):
     def times(self, x: jax.Array) -> jax.Array:
         if not (self.axes and x.size):
             return x
-        return by_columns(lambda x: jnp.fft.fftn(x.reshape(self.grid), axes=self.axes).ravel(), x)
+        return transforming_columns(
+            lambda x: jnp.fft.fftn(x.reshape(self.grid), axes=self.axes).ravel(), x
+        )
 
     def transposed(self) -> Part:
         return self
@@ -103,8 +105,8 @@ class Filter(Part, kind="filter"):
 
     def times(self, x: jax.Array) -> jax.Array:
         if self.is_real:
-            return by_columns(lambda x: _in_halves(self._apply, x), for_fft(x))
-        return by_columns(self._apply, x)
+            return transforming_columns(lambda x: _in_halves(self._apply, x), for_fft(x))
+        return transforming_columns(self._apply, x)
 
     def transposed(self) -> Part:
         return self.flipped(symbol=self.basis.mirrored(self.symbol).swapaxes(0, 1))

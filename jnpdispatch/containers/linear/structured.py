@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy
 from jax.typing import ArrayLike, DTypeLike
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
@@ -174,7 +175,7 @@ def diff(
     """
     who = "np.lazy.diff"
     grid, dtype = extend.checked_shape(shape, who), inexact(dtype)
-    if axis is None or isinstance(axis, Sequence):
+    if axis is None or numpy.ndim(axis):
         axes = normalize_axis_tuple(range(len(grid)) if axis is None else axis, len(grid), who)
         if not axes:
             raise ValueError(f"{who} needs at least one axis, and has none of the shape {grid}.")

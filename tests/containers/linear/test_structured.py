@@ -5,6 +5,7 @@ import io
 import json
 import pickle
 import zipfile
+from pathlib import Path
 
 import jax
 import numpy
@@ -13,6 +14,7 @@ import scipy.linalg
 
 import jnpdispatch as np
 from jnpdispatch import extend
+from jnpdispatch.containers.linear.parts import KINDS
 from jnpdispatch.testing import assert_allclose, check_container
 from tests.solvers.expressions import DENSE, matrix_of, scipy_convolve
 
@@ -122,7 +124,11 @@ MAKERS = {
     "low_rank": lambda v: L.low_rank(v, numpy.eye(len(v.T), dtype=v.dtype)),
     "convolve": if_square(lambda v, n: L.convolve(v[0], n, "wrap")),
     "toeplitz": lambda v: L.toeplitz(v[:, 0], v[0]),
-    "diff": lambda v: L.diff(len(v.T), 0, dtype=v.dtype) if len(v) + 1 == len(v.T) else None,
+    "diff": lambda v: (
+        L.diff(len(v.T), 0, dtype=v.dtype)
+        if len(v) < len(v.T)
+        else if_square(lambda v, n: L.diff(n, 0, True, dtype=v.dtype))(v)
+    ),
     "fft": if_square(lambda v, n: L.fft(n, dtype=v.dtype)),
     "inv": if_square(lambda v, n: L.inv(v + 3 * numpy.eye(n, dtype=v.dtype))),
 }
@@ -170,6 +176,16 @@ def test_files_and_pickles():
             jax.tree.map(numpy.testing.assert_array_equal, kept, a)
     with pytest.raises(TypeError, match="of a function cannot be pickled or saved"):
         saved(np.LinearMap(np.cumsum, 3))
+
+
+def test_what_was_stored_still_opens():
+    kept = np.load(Path(__file__).parents[2] / "data" / "maps.npz")
+    maps = {name: a for name, a in kept.items() if isinstance(a, np.LinearMap)}
+    pickled = pickle.loads(numpy.asarray(kept["pickle"]).tobytes())
+    for name, a in [*maps.items(), *pickled.items()]:
+        close(np.to_dense(a), kept[f"dense {name}"])
+    held = {type(part) for a in maps.values() for part in a._part.within()}
+    assert [kind for kind, cls in KINDS.items() if cls not in held] == ["applied"]  # not in files
 
 
 @pytest.mark.parametrize(
