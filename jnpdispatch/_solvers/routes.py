@@ -47,6 +47,8 @@ class Problem(NamedTuple):
 
 
 class Route(NamedTuple):
+    """Its functions do the work. Only those that the problem needs may be called."""
+
     name: str
     inverse: Callable[[], Part]
     slogdet: Callable[[], Slogdet]
@@ -60,20 +62,28 @@ def _empty(part: Part, problem: Problem) -> Route | None:
 
 def _inverse(part: Part, problem: Problem) -> Route | None:
     """inv(inv(A)) = A"""
-    if isinstance(part, inverses.Substitution):
-        inner = _pieces([row[i] for i, row in enumerate(part.blocks)], part, problem)
-        return inner and Route(  # type: ignore[return-value]
-            "its own inverse",
-            lambda: parts.in_rows(blocks.with_diagonal(part.blocks, [x.inverse() for x in inner])),
-            lambda: determinants.product((x.slogdet(), 1) for x in inner),
-        )
     if not isinstance(part, inverses.Inverse):
         return None
-    undone = find(simplified(part.undone()), problem._replace(needs=(SLOGDET,)))
-    if undone is None and SLOGDET in problem.needs:
+    if SLOGDET not in problem.needs:
+        return Route("its own inverse", part.undone, NotImplemented)
+    if not (undone := find(simplified(part.undone()), problem._replace(needs=(SLOGDET,)))):
         return None
-    slogdet = lambda: determinants.product([(undone.slogdet(), -1)])  # type: ignore[union-attr]  # noqa: E731
-    return Route("its own inverse", part.undone, slogdet)
+    return Route(
+        "its own inverse", part.undone, lambda: determinants.product([(undone.slogdet(), -1)])
+    )
+
+
+def _substitution(part: Part, problem: Problem) -> Route | None:
+    """The same for the inverse of a block-triangular matrix."""
+    if not isinstance(part, inverses.Substitution):
+        return None
+    if not (inner := _pieces([row[i] for i, row in enumerate(part.blocks)], part, problem)):
+        return None
+    return Route(
+        "its own inverse",
+        lambda: parts.in_rows(blocks.with_diagonal(part.blocks, [x.inverse() for x in inner])),
+        lambda: determinants.product((x.slogdet(), 1) for x in inner),
+    )
 
 
 def _registered(part: Part, problem: Problem) -> Route | None:
@@ -322,6 +332,7 @@ Rule = Callable[[Part, Problem], Route | None]
 _RULES: tuple[Rule, ...] = (
     _empty,
     _inverse,
+    _substitution,
     _registered,
     _diagonalised,
     _multiple,

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 import numpy
-import scipy.fft
+import scipy
 from jax import lax
 from jax.typing import DTypeLike
 

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import jax.scipy.fft
 
 from .convolution import for_fft, transforming_columns
 from .parts import STATIC, Grid, Held, Part

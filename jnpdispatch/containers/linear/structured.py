@@ -182,7 +182,7 @@ def diff(
         blocks = [diff(grid, one, wrap, dtype=dtype) for one in axes]
         stack = np.vstack(blocks)
         return stack._with(outputs=Space.of_shape([a.output_shape for a in blocks]))  # type: ignore[no-any-return]
-    axis = normalize_axis_index(operator.index(axis), len(grid), who)
+    axis = normalize_axis_index(operator.index(axis), len(grid), who)  # type: ignore[arg-type]
     outputs = differenced(grid, axis, bool(wrap))
     part = Difference((math.prod(outputs), math.prod(grid)), grid, axis, bool(wrap))
     return _between(_multiple(part, 1, dtype), outputs, grid, dtype)
