@@ -362,3 +362,10 @@ def test_a_large_float32_poisson_problem_is_solved_accurately(rng, n=300):
     w = 2 - 2 * numpy.cos(numpy.pi * numpy.arange(1, n + 1) / (n + 1))
     expected = scipy.fft.idstn(scipy.fft.dstn(b, 1) / (w[:, None] + w), 1)
     close(solve(L.kronsum(line, line), b.astype("float32")), expected, 1e-3)
+
+
+def test_sums_and_products_of_identities_are_identities():
+    eye, blur = L.eye(400), L.convolve(np.ones((3, 3)) / 9, (20, 20), "wrap")
+    for found, scale in (2 * eye + 3 * eye, 5), (eye - 4 * eye, -3), (2 * eye.T @ (3 * eye), 6):
+        assert "real FFT" in route_of(blur + found)
+        close(np.to_dense(found), scale * numpy.eye(400))

@@ -77,6 +77,13 @@ class LazyArray(Mapped):
         is_fixed = self._source.kind == "delta" and not self._map.moving_axes()
         return is_fixed and any(self._map.offset)
 
+    @property
+    def _is_identity(self) -> bool:
+        """Whether it is a multiple of one identity matrix."""
+        shape, strides, offset = self._map
+        is_main = strides in (((1,), (-1,)), ((-1,), (1,))) and offset == (0,)
+        return self._source.kind == "delta" and is_main and shape[0] == shape[1] and not self._batch
+
     def __repr__(self) -> str:
         kind = "zeros" if self._is_zero else self._source.kind
         return f"{type(self).__name__}({self._summary()}, {kind})"
@@ -114,8 +121,7 @@ def _as_map(x: LazyArray, _: jax.typing.DTypeLike) -> LinearMap:
     (rows, columns), dtype = x.shape, inexact(x.dtype)
     if x._is_zero:
         return conversion.flat(parts.Zero((rows, columns)), dtype)
-    is_main = x._map.strides in (((1,), (-1,)), ((-1,), (1,))) and x._map.offset == (0,)
-    if not (x._source.kind == "delta" and is_main and rows == columns):
+    if not x._is_identity:
         return conversion.stored(x)
     scaled = parts.Scaled((rows, rows), parts.identity(rows), x._scale.astype(dtype))
     is_real = not jnp.iscomplexobj(scaled.factor)

@@ -15,7 +15,7 @@ from ..linear import aslinear
 from .formulas import Line, near_zero, ones_of_delta, ones_of_tri_row
 from .index_map import IndexMap, added
 from .lazy import LazyArray
-from .lazy_rules import rule
+from .lazy_rules import are_like_identities, rule
 from .mapped import Mapped
 
 Factor = tuple[Any, str]
@@ -147,6 +147,9 @@ def _moving_part(x: LazyArray, letters: str) -> tuple[IndexMap, str]:
 def contract(call: Call) -> Any:
     if (einsum := extend.as_einsum(call)) is None:
         return NotImplemented
+    if call.name in ("matmul", "dot") and are_like_identities(einsum.operands):
+        left, right = (x.astype(einsum.result.dtype) for x in einsum.operands)
+        return left * right._scale
     factors, output = list(zip(einsum.operands, einsum.inputs, strict=True)), einsum.output
     chosen = next((n for n, (x, _) in enumerate(factors) if isinstance(x, LazyArray)), None)
     if chosen is None:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -38,13 +39,20 @@ def _acts_on_scale(call: Call, x: LazyArray) -> bool:
     )
 
 
+def are_like_identities(operands: Sequence[Any]) -> bool:
+    """Their sum or product stays lazy, so that the routes of a solve still see an identity."""
+    are_identities = all(isinstance(x, LazyArray) and x._is_identity for x in operands)
+    return are_identities and len({x.shape for x in operands}) == 1
+
+
 @rule(extend.ELEMENTWISE, note="stays lazy when scaled; a ``full`` acts as its value.")
 def elementwise(call: Call) -> Any:
     if call.name == "where" and len(call.operands) == 1:
         return NotImplemented
     arrays = [x for x in call.operands if not _is_scalar(x)]
     x = arrays[0]
-    if len(arrays) == 1 and _acts_on_scale(call, x):
+    is_sum = call.name in ("add", "subtract") and are_like_identities(call.operands)
+    if is_sum or (len(arrays) == 1 and _acts_on_scale(call, x)):
         return jax.tree.map(
             lambda scale: x._of(scale, x._source, x._map), call.map(lambda x: x._scale)
         )
