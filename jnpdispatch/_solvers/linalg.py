@@ -13,6 +13,7 @@ from jnpdispatch.containers.linear.parts import Matrix
 from jnpdispatch.containers.linear.simplify import simplified
 from jnpdispatch.containers.linear.spaces import Vector, dense, has_blocks, result_space
 from jnpdispatch.containers.linear.spectra import symbol_of
+from jnpdispatch.containers.sparse.linalg.determinant import DENSE_UP_TO
 from jnpdispatch.extend import Call
 from jnpdispatch.extend import namespace as np
 
@@ -94,6 +95,14 @@ def _slogdet(a: LinearMap) -> Slogdet | None:
     return Slogdet(sign.astype(a.dtype), logabsdet.astype(jnp.finfo(a.dtype).dtype))
 
 
+def _det(a: LinearMap) -> jax.Array | None:
+    if (found := _slogdet(a)) is None:
+        return None
+    if a.shape[0] <= DENSE_UP_TO:  # JAX's has a gradient at a singular matrix
+        return jnp.linalg.det(a._part.dense(jnp.result_type(a.dtype, "float32"))).astype(a.dtype)  # type: ignore[no-any-return]
+    return found.sign * jnp.exp(found.logabsdet)
+
+
 @rule(
     "linalg.slogdet",
     "linalg.det",
@@ -101,12 +110,11 @@ def _slogdet(a: LinearMap) -> Slogdet | None:
     explain=_explaining(routes.for_slogdet),
 )
 def slogdet(call: Call) -> jax.Array | tuple[jax.Array, jax.Array]:
-    result = call.abstract()
-    if not call.uses_only() or (found := compiled(_slogdet, call.operands[0])) is None:
+    result, is_det = call.abstract(), call.name == "linalg.det"
+    found = compiled(_det if is_det else _slogdet, call.operands[0]) if call.uses_only() else None
+    if found is None:
         return NotImplemented  # type: ignore[no-any-return]
-    if call.name == "linalg.det":
-        return found.sign * jnp.exp(found.logabsdet)
-    return type(result)(*found)  # type: ignore[no-any-return]
+    return found if is_det else type(result)(*found)  # type: ignore[no-any-return]
 
 
 def _eigenvalues(a: LinearMap) -> jax.Array | None:

@@ -103,7 +103,7 @@ def test_an_inverse_is_a_map_that_can_be_kept(name, x64):
     close(np.to_dense(inverse.H), expected.conj().T)
     close(np.to_dense(L.inv(inverse)), dense)
     if name in DIRECT:
-        close(np.linalg.det(inverse), numpy.linalg.det(expected))
+        close(slogdet(inverse), numpy.linalg.slogdet(expected))
 
 
 @pytest.mark.parametrize(
@@ -176,7 +176,7 @@ def test_several_channels_share_the_fft(rng, x64):
 
 @pytest.mark.parametrize("shape", [(1,), (2,), (3,), (4,), (5,), (6,), (7,), (8,), (3, 2), (3, 5)])
 def test_the_determinant_of_the_fft(shape, x64):
-    close(np.linalg.det(L.fft(shape)), numpy.linalg.det(DENSE.fft(shape)))
+    close(slogdet(L.fft(shape)), numpy.linalg.slogdet(DENSE.fft(shape)))
 
 
 def test_gradients_are_finite_at_repeated_eigenvalues(x64):
@@ -369,3 +369,10 @@ def test_sums_and_products_of_identities_are_identities():
     for found, scale in (2 * eye + 3 * eye, 5), (eye - 4 * eye, -3), (2 * eye.T @ (3 * eye), 6):
         assert "real FFT" in route_of(blur + found)
         close(np.to_dense(found), scale * numpy.eye(400))
+
+
+def test_det_of_a_large_map_and_its_slope_at_a_small_singular_one():
+    close(np.linalg.det(L.kron(-L.eye(99), 1.01 * np.eye(3))), -(1.01**297), 1e-4)
+    close(
+        jax.grad(lambda d: np.linalg.det(L.diag(d)))(np.array([2.0, 3, 4, 0])), [0, 0, 0, 24], 1e-5
+    )

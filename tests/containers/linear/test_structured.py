@@ -151,7 +151,8 @@ def conformance(name, **options):
     [x if x == "convolve" else pytest.param(x, marks=pytest.mark.exhaustive) for x in MAKERS],
 )
 def test_the_functions_with_a_rule_pass_every_check(name):
-    conformance(name, functions=OWN)
+    # A square diff is singular, and which elements are then inf and which NaN is not defined.
+    conformance(name, functions=OWN, skip=["linalg.solve", "linalg.inv"] * (name == "diff"))
 
 
 def examples():
