@@ -17,7 +17,7 @@ from jnpdispatch.extend import namespace as np
 
 from . import separable
 from .derivatives import unless
-from .vectors import norm
+from .vectors import batch_max, norm
 
 State = tuple[jax.Array, jax.Array]  # the vector, and whether a step has failed
 
@@ -38,15 +38,6 @@ def _norm_bound(a: LinearMap) -> jax.Array:
 
     sample = probe(a.shape[0], a.dtype)
     return 1.25 * lax.scan(step, sample / norm(sample), length=16)[1].max()  # type: ignore[no-any-return]
-
-
-@jax.custom_batching.custom_vmap
-def _shared(count: jax.Array) -> jax.Array:
-    """One count for a whole batch, since a batched ``cond`` would run every step."""
-    return count
-
-
-_shared.def_vmap(lambda _, __, counts: (_shared(counts.max()), False))
 
 
 def _repeat(
@@ -84,7 +75,7 @@ def evolved(a: LinearMap, b: jax.Array, times: jax.Array) -> jax.Array:
     def advance(x: jax.Array, time: jax.Array) -> State:
         needed = jnp.ceil(abs(lax.stop_gradient(time)) * bound / reach)
         is_finite, is_too_far = jnp.isfinite(needed), needed > _FAN**_LEVELS
-        count = _shared(jnp.where(is_finite & ~is_too_far, needed, 1).clip(1).astype("int32"))
+        count = batch_max(jnp.where(is_finite & ~is_too_far, needed, 1).clip(1).astype("int32"))
 
         def step(state: State) -> State:
             def add_term(sums: State, order: jax.Array) -> tuple[State, None]:

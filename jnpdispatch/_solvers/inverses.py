@@ -20,6 +20,7 @@ from jnpdispatch.containers.linear.map import compiled
 from jnpdispatch.containers.linear.parts import STATIC, Held, Part, Stored, by_columns
 from jnpdispatch.containers.linear.spaces import dense
 from jnpdispatch.containers.sparse.linalg.solve import factorize
+from jnpdispatch.extend import accumulator
 from jnpdispatch.extend import namespace as np
 
 from . import derivatives, judge, square
@@ -59,7 +60,7 @@ class LU(Inverse, kind="lu"):
 
     @classmethod
     def of(cls, matrix: jax.Array) -> LU:
-        factors, _, rows = lax.linalg.lu(matrix.astype(jnp.result_type(matrix, "float32")))
+        factors, _, rows = lax.linalg.lu(matrix.astype(accumulator(matrix.dtype)))
         return cls(matrix.shape, factors, rows.argsort().astype(factors.real.dtype))  # type: ignore[arg-type]
 
     def times(self, x: jax.Array) -> jax.Array:

@@ -42,8 +42,8 @@ def _check_square(a: LinearMap, who: str) -> None:
 
 
 def _solve(a: LinearMap, b: jax.Array) -> jax.Array:
-    precise = a._with(dtype=inexact(a.dtype, jnp.finfo(inexact(a.dtype, b.dtype)).dtype))
-    return routes.inverse(precise)._times(b.astype(inexact(a.dtype, b.dtype)))
+    b = b.astype(inexact(a.dtype, b.dtype))
+    return routes.inverse(a._with(dtype=inexact(a.dtype, jnp.finfo(b.dtype).dtype)))._times(b)
 
 
 @rule(
@@ -96,11 +96,13 @@ def _slogdet(a: LinearMap) -> Slogdet | None:
 
 
 def _det(a: LinearMap) -> jax.Array | None:
-    if (found := _slogdet(a)) is None:
+    if a.shape[0] > DENSE_UP_TO:
+        found = _slogdet(a)
+        return None if found is None else found.sign * jnp.exp(found.logabsdet)
+    if routes.for_slogdet(a) is None:
         return None
-    if a.shape[0] <= DENSE_UP_TO:  # JAX's has a gradient at a singular matrix
-        return jnp.linalg.det(a._part.dense(jnp.result_type(a.dtype, "float32"))).astype(a.dtype)  # type: ignore[no-any-return]
-    return found.sign * jnp.exp(found.logabsdet)
+    # JAX's has a gradient at a singular matrix.
+    return jnp.linalg.det(a._part.dense(extend.accumulator(a.dtype))).astype(a.dtype)  # type: ignore[no-any-return]
 
 
 @rule(

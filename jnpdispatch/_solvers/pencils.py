@@ -70,9 +70,8 @@ class Pencil(NamedTuple):
             return self.a - sigma * flat(identity(size), self.a.dtype)  # type: ignore[no-any-return]
         with jax.core.eval_context():
             m = as_map(eye(size, dtype=self.a.dtype), "") if self.m is None else self.m
-        if is_any_sparse(a) and is_any_sparse(
-            mass := stored_matrix(m)
-        ):  # maybe with traced indices
+        mass = stored_matrix(m)
+        if is_any_sparse(a) and is_any_sparse(mass):  # whose indices may be traced
             return as_map(a - sigma * mass, "")  # type: ignore[operator]
         return self.a - sigma * m  # type: ignore[no-any-return]
 

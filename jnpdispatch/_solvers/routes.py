@@ -24,6 +24,7 @@ from jnpdispatch.containers.linear.spectra import symbol_of
 from jnpdispatch.containers.linear.stored import has_own, matrix_of
 from jnpdispatch.containers.sparse.dynamic.array import either, is_any_sparse
 from jnpdispatch.containers.sparse.linalg.solve import Solver, factorize
+from jnpdispatch.extend import accumulator
 from jnpdispatch.extend import namespace as np
 
 from . import blocks, determinants, inverses, separable, woodbury
@@ -251,7 +252,7 @@ def _triangular_blocks(part: Part, problem: Problem) -> Route | None:
 
 
 def _by_dense_factors(part: Part, problem: Problem) -> Route:
-    matrix = functools.partial(part.dense, jnp.result_type(problem.dtype, "float32"))
+    matrix = functools.partial(part.dense, accumulator(problem.dtype))
     return Route(
         "a dense factorisation",
         lambda: inverses.LU.of(matrix()),

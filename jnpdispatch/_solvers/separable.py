@@ -18,11 +18,12 @@ from jax import lax
 from jnpdispatch.containers.linear import parts
 from jnpdispatch.containers.linear.parts import Identity, Kron, Part
 from jnpdispatch.containers.linear.simplify import Term, terms, total
+from jnpdispatch.extend import accumulator
 
 from . import derivatives, determinants
 from .determinants import Slogdet
 from .inverses import Checked, number, reciprocal, stored, without_zeros
-from .vectors import epsilon, matmul, nan_unless
+from .vectors import batch_max, epsilon, matmul, nan_unless
 
 _SMALL, _OPERANDS = 1024, 8  # a factor may be made dense up to these rows, or this much memory
 Factors = dict[int, jax.Array]  # by axis
@@ -62,9 +63,10 @@ class Separable(NamedTuple):
 
 def separated(part: Part, dtype: jnp.dtype) -> Separable | None:
     """Of a part that has been simplified."""
-    dtype = jnp.result_type(dtype, "float32")
-    shifts = [term.scale for term in terms(part) if isinstance(term.core, Identity)]
-    krons = [term for term in terms(part) if not isinstance(term.core, Identity)]
+    dtype = jnp.dtype(accumulator(dtype))
+    every = terms(part)
+    shifts = [term.scale for term in every if isinstance(term.core, Identity)]
+    krons = [term for term in every if not isinstance(term.core, Identity)]
     if not krons or not all(isinstance(term.core, Kron) for term in krons):
         return None
     shapes, *others = {tuple(x.shape for x in term.core.children()) for term in krons}
@@ -117,15 +119,6 @@ def inverse(part: Part, found: Separable, is_guess: bool) -> Part:
     return guess if is_guess else Checked(part.shape, part, guess, abs(spectrum).max())
 
 
-@jax.custom_batching.custom_vmap
-def _throughout_the_batch(holds: jax.Array) -> jax.Array:
-    """A batched ``cond`` would run both branches."""
-    return holds
-
-
-_throughout_the_batch.def_vmap(lambda _, __, holds: (_throughout_the_batch(holds.all()), False))
-
-
 def _are_hermitian(matrices: Sequence[jax.Array]) -> jax.Array:
     tests = (
         abs(a - a.conj().T).max() <= 16 * epsilon(a.dtype) * abs(a).max()
@@ -163,7 +156,7 @@ def _slogdet_with_slopes(layout: Layout, given: Values) -> tuple[Slogdet, Values
 
     values, vectors = _eigh(matrices)  # outside the cond, so that a solve can share it
     return lax.cond(  # type: ignore[no-any-return]
-        _throughout_the_batch(_are_hermitian(list(matrices.values()))),
+        ~batch_max(~_are_hermitian(list(matrices.values()))),
         lambda: of(values, vectors, {axis: v.conj().T for axis, v in vectors.items()}),
         in_general,
     )

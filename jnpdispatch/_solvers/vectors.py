@@ -74,3 +74,12 @@ def is_finite(x: jax.Array) -> jax.Array:
 def nan_unless(is_sound: jax.Array, results: T) -> T:
     """A product and not a selection, so that derivatives are NaN too."""
     return jax.tree.map(lambda x: x * jnp.where(is_sound, 1, jnp.nan).astype(x.dtype), results)  # type: ignore[no-any-return]
+
+
+@jax.custom_batching.custom_vmap
+def batch_max(x: jax.Array) -> jax.Array:
+    """One value for a whole batch, since a batched ``cond`` would run both of its branches."""
+    return x
+
+
+batch_max.def_vmap(lambda _, __, batch: (batch_max(batch.max()), False))

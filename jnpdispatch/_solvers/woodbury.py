@@ -11,6 +11,7 @@ from jnpdispatch.containers.linear import parts
 from jnpdispatch.containers.linear.parts import Part, Product
 from jnpdispatch.containers.linear.probing import probe
 from jnpdispatch.containers.linear.simplify import Term
+from jnpdispatch.extend import accumulator
 
 from . import determinants
 from .determinants import Slogdet
@@ -68,8 +69,8 @@ def slogdet(
 ) -> Slogdet:
     """By the determinant lemma, or NaN where cancellation would cost half the digits."""
     if part.shape[0] <= _DENSE_DETERMINANT:
-        return Slogdet(*jnp.linalg.slogdet(part.dense(jnp.result_type(dtype, "float32"))))
-    u, w = _thin_factors(updates, jnp.result_type(dtype, "float32"))
+        return Slogdet(*jnp.linalg.slogdet(part.dense(accumulator(dtype))))
+    u, w = _thin_factors(updates, jnp.dtype(accumulator(dtype)))
     whole, solved, small = _formula(of_base, u, w)
     found = determinants.product([(base, 1), (Slogdet(*jnp.linalg.slogdet(small)), 1)])
     whole, of_base, solved, small, w = lax.stop_gradient((whole, of_base, solved, small, w))

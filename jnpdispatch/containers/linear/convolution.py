@@ -15,6 +15,8 @@ import scipy
 from jax import lax
 from jax.typing import DTypeLike
 
+from jnpdispatch.extend import accumulator
+
 from .entries import Entries
 from .parts import STATIC, Grid, Held, Part, by_columns
 
@@ -24,7 +26,7 @@ _MOST_ENTRIES, _MOST_IN_A_ROW = 2**22, 32  # a list that is past both is as bad 
 
 def for_fft(x: jax.Array) -> jax.Array:
     """XLA has no FFT in half precision."""
-    return x.astype(jnp.result_type(x, "float32"))
+    return x.astype(accumulator(x.dtype))
 
 
 def transforming_columns(product: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:

@@ -18,6 +18,8 @@ import numpy
 from jax import lax
 from jax.typing import DTypeLike
 
+from jnpdispatch.extend import accumulator
+
 from . import parts
 from .convolution import Convolution, Difference
 from .fourier import COSINE, FOURIER, FREE, PLAIN, Basis, Filter, Fourier
@@ -184,7 +186,7 @@ def symbol_of(part: Part, dtype: DTypeLike) -> tuple[jax.Array, Basis] | None:
     """Of a part that has been simplified. For a real dtype, the basis is real."""
     if 0 in part.shape or (found := _spectrum(part)) is None:
         return None
-    basis, dtype = found.needs or Basis(part.shape[:1], (FREE,)), jnp.result_type(dtype, "float32")
+    basis, dtype = found.needs or Basis(part.shape[:1], (FREE,)), jnp.dtype(accumulator(dtype))
     if not _is_in_whole_grids(part, math.prod(basis.grid)):
         return None
     basis = basis._replace(is_real=not jnp.issubdtype(dtype, jnp.complexfloating))

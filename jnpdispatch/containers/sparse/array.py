@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self, TypeGuard
@@ -222,6 +223,18 @@ class SparseArray(SciPyMethods):
 
 def _unpickle(cls: type[SparseArray], pattern: Pattern, values: Values) -> SparseArray:
     return cls._new(pattern, leaf_of(pattern, values))
+
+
+def is_traced(*trees: Any) -> bool:
+    def traced(x: Any) -> bool:  # flattening a SparseArray can move its values
+        return isinstance(x._state.leaf if isinstance(x, SparseArray) else x, jax.core.Tracer)
+
+    return any(map(traced, jax.tree.leaves(trees, lambda x: isinstance(x, SparseArray))))
+
+
+def staying_concrete(*operands: Any) -> contextlib.AbstractContextManager[Any]:
+    """Results of concrete operands are concrete inside ``jit`` too, so their patterns agree."""
+    return contextlib.nullcontext() if is_traced(operands) else jax.core.eval_context()
 
 
 def towards_sparse(x: Any) -> Any:

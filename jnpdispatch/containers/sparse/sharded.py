@@ -20,7 +20,7 @@ from jnpdispatch import extend
 from jnpdispatch.extend import Call
 from jnpdispatch.extend import namespace as np
 
-from .array import SparseArray, from_coo, to_coo
+from .array import SparseArray, from_coo, is_traced, to_coo
 from .assembly import concrete
 from .construct import asarray
 from .coordinates import index_dtype, ranges
@@ -163,12 +163,8 @@ def _gather(x: ShardedMatrix) -> SparseArray:
     return from_coo(numpy.asarray(values)[real], coords, x.shape)
 
 
-def _is_traced(x: object) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(x))
-
-
 def _to_dense(x: ShardedMatrix) -> Any:
-    return x @ jnp.eye(x.shape[1], dtype=x.dtype) if _is_traced(x) else _gather(x)
+    return x @ jnp.eye(x.shape[1], dtype=x.dtype) if is_traced(x) else _gather(x)
 
 
 def _placed(x: Any, static: _Static, spec: Any) -> Any:
@@ -216,7 +212,7 @@ extend.pytree(
 extend.container(
     ShardedMatrix,
     materialize=_to_dense,
-    to_coo=lambda x: NotImplemented if _is_traced(x) else to_coo(_gather(x)),
+    to_coo=lambda x: NotImplemented if is_traced(x) else to_coo(_gather(x)),
     outranks=[SparseArray],
 )
 extend.serializable(
@@ -272,7 +268,7 @@ def transpose(call: Call) -> Any:
 )
 def gather(call: Call) -> Any:
     if call.has_default or any(
-        isinstance(x, ShardedMatrix) and _is_traced(x) for x in call.operands
+        isinstance(x, ShardedMatrix) and is_traced(x) for x in call.operands
     ):
         return NotImplemented
     return call.map(_gather)

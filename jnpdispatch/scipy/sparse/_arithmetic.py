@@ -8,11 +8,11 @@ import jax
 import numpy
 
 from jnpdispatch import extend
-from jnpdispatch.containers.sparse.array import SparseArray, from_coo
+from jnpdispatch.containers.sparse.array import SparseArray, from_coo, staying_concrete
 from jnpdispatch.containers.sparse.dynamic.array import is_any_sparse
 from jnpdispatch.extend import namespace as np
 
-from ._convert import BUILDERS, Kind, as_sparse, kind_of, plain, pruned, spell, staying_concrete
+from ._convert import BUILDERS, Kind, as_sparse, kind_of, plain, pruned, spell
 from ._dense import DenseMatrix, is_dense_matrix
 
 Binary = Callable[[Any, Any], Any]

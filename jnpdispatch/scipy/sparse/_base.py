@@ -13,13 +13,13 @@ import jax.numpy as jnp
 import numpy
 
 from jnpdispatch import extend
-from jnpdispatch.containers.sparse.array import SparseArray
+from jnpdispatch.containers.sparse.array import SparseArray, is_traced, staying_concrete
 from jnpdispatch.containers.sparse.spellings import refuse_out
 from jnpdispatch.extend import namespace as np
 
 from . import _arithmetic, _indexing, _labels
 from ._arithmetic import Binary, additive, selective
-from ._convert import Kind, as_sparse, is_traced, plain, spell, staying_concrete, to_scipy
+from ._convert import Kind, as_sparse, plain, spell, to_scipy
 from ._mirror import forward
 
 _UNARY = """arcsin arcsinh arctan arctanh ceil deg2rad expm1 floor log1p rad2deg rint sign sin sinh

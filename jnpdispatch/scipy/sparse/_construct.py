@@ -12,20 +12,12 @@ import scipy.sparse
 
 from jnpdispatch import extend
 from jnpdispatch.containers.sparse import construct
+from jnpdispatch.containers.sparse.array import staying_concrete
 from jnpdispatch.containers.sparse.dynamic.array import is_any_sparse
 from jnpdispatch.containers.sparse.interop import files, npz
 from jnpdispatch.extend import namespace as np
 
-from ._convert import (
-    BUILDERS,
-    Kind,
-    as_sparse,
-    kind_of,
-    pruned,
-    spell,
-    staying_concrete,
-    to_scipy,
-)
+from ._convert import BUILDERS, Kind, as_sparse, kind_of, pruned, spell, to_scipy
 from ._labels import LABEL, Labeller, values_at
 from ._mirror import TRACEABLE, arguments, label, mirrors
 

@@ -1,6 +1,5 @@
 """Moving between SciPy's classes, their namesakes here, and plain sparse arrays."""
 
-import contextlib
 import functools
 from typing import Any, NamedTuple
 
@@ -10,7 +9,13 @@ import numpy
 import scipy.sparse
 
 from jnpdispatch import extend
-from jnpdispatch.containers.sparse.array import SparseArray, from_coo, to_scipy_coo
+from jnpdispatch.containers.sparse.array import (
+    SparseArray,
+    from_coo,
+    is_traced,
+    staying_concrete,
+    to_scipy_coo,
+)
 from jnpdispatch.containers.sparse.assembly import as_values
 from jnpdispatch.containers.sparse.dynamic.array import either, is_any_sparse
 from jnpdispatch.containers.sparse.interop.convert import asarray
@@ -77,18 +82,6 @@ def spell(x: Any, kind: Kind) -> Any:
 def plain(x: Any) -> Any:
     """An operand for the dispatch table: a list as an array, and sparse as one of our two types."""
     return either(x) if is_any_sparse(x) else array_of(x)
-
-
-def is_traced(*trees: Any) -> bool:
-    def traced(x: Any) -> bool:  # flattening a SparseArray can move its values
-        return isinstance(x._state.leaf if isinstance(x, SparseArray) else x, jax.core.Tracer)
-
-    return any(map(traced, jax.tree.leaves(trees, lambda x: isinstance(x, SparseArray))))
-
-
-def staying_concrete(*operands: Any) -> contextlib.AbstractContextManager[Any]:
-    """Results of concrete operands are concrete inside ``jit`` too, so their patterns agree."""
-    return contextlib.nullcontext() if is_traced(operands) else jax.core.eval_context()
 
 
 def pruned(x: Any) -> Any:

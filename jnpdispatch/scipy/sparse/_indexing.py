@@ -6,11 +6,11 @@ import jax
 import numpy
 import scipy.sparse
 
-from jnpdispatch.containers.sparse.array import SparseArray, from_coo
+from jnpdispatch.containers.sparse.array import SparseArray, from_coo, is_traced, staying_concrete
 
 from . import _labels
 from ._arithmetic import dense_result
-from ._convert import Kind, is_traced, kind_of, plain, spell, staying_concrete, to_scipy
+from ._convert import Kind, kind_of, plain, spell, to_scipy
 
 
 def getitem(x: SparseArray, key: Any) -> Any:

@@ -12,23 +12,19 @@ import jax.numpy as jnp
 import numpy
 import scipy.sparse
 
-from jnpdispatch.containers.sparse.array import SparseArray, from_coo, to_coo
+from jnpdispatch.containers.sparse.array import (
+    SparseArray,
+    from_coo,
+    is_traced,
+    staying_concrete,
+    to_coo,
+)
 from jnpdispatch.containers.sparse.assembly import placement
 from jnpdispatch.containers.sparse.dynamic.array import is_any_sparse
 from jnpdispatch.containers.sparse.kernels import host, leaves, moves, tiers
 from jnpdispatch.containers.sparse.plan import memo
 
-from ._convert import (
-    BUILDERS,
-    Kind,
-    as_sparse,
-    in_format,
-    is_traced,
-    kind_of,
-    spell,
-    staying_concrete,
-    values_of,
-)
+from ._convert import BUILDERS, Kind, as_sparse, in_format, kind_of, spell, values_of
 
 LABEL = numpy.int64
 

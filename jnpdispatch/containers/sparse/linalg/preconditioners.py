@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -19,7 +18,7 @@ from jnpdispatch.extend import namespace as np
 from ...linear import LinearMap, conversion, parts
 from ...linear.map import compiled, inexact
 from ...linear.probing import probe
-from ..array import SparseArray, to_scipy_coo
+from ..array import SparseArray, is_traced, staying_concrete, to_scipy_coo
 from ..construct import asarray
 from ..coordinates import locate
 from ..dynamic.array import has_traced_indices
@@ -118,7 +117,7 @@ class Preconditioner(conversion.Convertible):
                 f"{who}: multigrid needs a fixed pattern, and a DynamicArray's is traced. Use a "
                 "SparseArray, or 'jacobi'."
             )
-        with _staying_concrete(matrix):
+        with staying_concrete(matrix):
             matrix = asarray(with_entries(matrix, who), self.dtype)
         if self._levels and not _lies_on(matrix, self._levels[0].matrix):
             raise ValueError(f"{who}: {matrix!r} has entries outside the first pattern. Use {WHO}.")
@@ -132,16 +131,8 @@ class Preconditioner(conversion.Convertible):
         return f"Preconditioner(shape={self.shape}, levels={len(self._levels) + 1})"
 
 
-def _is_traced(matrix: object) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(matrix))
-
-
-def _staying_concrete(matrix: object) -> contextlib.AbstractContextManager[object]:
-    return contextlib.nullcontext() if _is_traced(matrix) else jax.core.eval_context()
-
-
 def _square(matrix: Any, who: str) -> Any:
-    with _staying_concrete(matrix):
+    with staying_concrete(matrix):
         matrix = (
             conversion.as_map(matrix, who) if conversion.is_operator(matrix) else np.asarray(matrix)
         )
@@ -161,9 +152,9 @@ def _check_diagonal(diagonal: Any, others: Any, who: str) -> None:
 
 
 def _inverse_diagonal(matrix: Any, dtype: DTypeLike, who: str) -> jax.Array:
-    with _staying_concrete(matrix):
+    with staying_concrete(matrix):
         diagonal = np.to_dense(np.diagonal(matrix)).astype(dtype)
-        if not _is_traced(diagonal):
+        if not is_traced(diagonal):
             _check_diagonal(numpy.asarray(diagonal), 0, who)
         return 1 / diagonal  # type: ignore[no-any-return]
 
@@ -255,7 +246,7 @@ def preconditioner(matrix: Any, kind: str, **options: Any) -> Preconditioner:
     dtype = extend.accumulator(inexact(np.result_type(checked)))
     if kind == "jacobi" or not np.size(checked):
         return Preconditioner((), _inverse_diagonal(checked, dtype, WHO))
-    if _is_traced(checked):
+    if is_traced(checked):
         raise extend.DispatchError(
             f"{WHO}: multigrid is built on the host, so the {type(matrix).__name__} cannot be "
             "traced. Build it outside the transform, and call its refresh method inside."

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,7 +14,7 @@ from jnpdispatch.extend import Call
 from jnpdispatch.extend import namespace as np
 
 from ...linear import LinearMap, conversion, parts
-from ..array import SparseArray, is_sparse
+from ..array import SparseArray, is_sparse, is_traced, staying_concrete
 from ..assembly import as_values
 from ..construct import asarray, eye
 from ..dynamic.array import DynamicArray, either, has_traced_indices, is_any_sparse, is_dynamic
@@ -29,11 +28,6 @@ _TRANSPOSES = {"N": "N", "T": "T", "H": "H", "C": "H", 0: "N", 1: "T", 2: "H"}
 
 def _is_matrix(x: Any) -> bool:
     return is_dynamic(x) or (is_sparse(x) and len(x._pattern.shape) == 2)
-
-
-def _is_traced(matrix: direct.Sparse) -> bool:
-    stored = [matrix._state.leaf] if isinstance(matrix, SparseArray) else jax.tree.leaves(matrix)
-    return any(isinstance(x, jax.core.Tracer) for x in stored)
 
 
 def _solve_for(call: Call, matrix: direct.Sparse) -> Any:
@@ -129,9 +123,9 @@ class Solver(conversion.Convertible):
 
     def _factorised(self) -> Solver:
         matrix, dtype = self._matrix, self._matrix.dtype
-        if _is_traced(matrix) and not direct.is_staging():
+        if is_traced(matrix) and not direct.is_staging():
             matrix = jax.lax.stop_gradient(matrix)  # under grad alone, that leaves the values
-        if is_dynamic(matrix) and matrix.ndim == 2 and not _is_traced(matrix):
+        if is_dynamic(matrix) and matrix.ndim == 2 and not is_traced(matrix):
             with jax.core.eval_context():
                 matrix = asarray(matrix)
             self._keeper.pattern = matrix._pattern
@@ -161,7 +155,7 @@ class Solver(conversion.Convertible):
                 f"Solver.solve: {matrix!r} takes a vector or columns of length "
                 f"{matrix.shape[-1]}, not the shape {b.shape}."
             )
-        if _is_traced(matrix) and direct.is_staging():
+        if is_traced(matrix) and direct.is_staging():
             return self._solve_traced(matrix, b, transposed=trans != "N")
         return direct.solve(matrix, b, self._method, self._keeper, trans != "N")
 
@@ -267,8 +261,7 @@ def _as_map(solver: Solver, _: jax.typing.DTypeLike) -> LinearMap:
 
 @conversion.converts(BCOO, BCSR, *SCIPY, SparseArray)
 def _sparse_as_map(matrix: Any, _: jax.typing.DTypeLike) -> LinearMap:
-    is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(matrix))
-    with contextlib.nullcontext() if is_traced else jax.core.eval_context():
+    with staying_concrete(matrix):
         return conversion.stored(either(matrix))
 
 

@@ -17,22 +17,14 @@ from jnpdispatch.containers.linear import LinearMap
 from jnpdispatch.containers.linear.spaces import Space, has_blocks
 from jnpdispatch.containers.linear.stored import stored_matrix
 from jnpdispatch.containers.sparse import construct
+from jnpdispatch.containers.sparse.array import staying_concrete
 from jnpdispatch.containers.sparse.dynamic.array import either, has_traced_indices, is_any_sparse
 from jnpdispatch.containers.sparse.linalg import factorisers
 from jnpdispatch.containers.sparse.linalg.factors import Method
 from jnpdispatch.containers.sparse.linalg.solve import Solver, solver_for, with_entries
 from jnpdispatch.extend import namespace as np
 
-from .._convert import (
-    Kind,
-    as_sparse,
-    from_scipy,
-    kind_of,
-    pruned,
-    spell,
-    staying_concrete,
-    to_scipy,
-)
+from .._convert import Kind, as_sparse, from_scipy, kind_of, pruned, spell, to_scipy
 from .._mirror import FORWARDED, arguments, mirrors
 from . import _operands
 from ._hooks import dense

@@ -9,13 +9,11 @@ import scipy.sparse.linalg
 
 from jnpdispatch._solvers import eigen, general_eigen, host
 from jnpdispatch._solvers.pencils import Limits, Pencil, Request
-from jnpdispatch.containers.linear import LinearMap
-from jnpdispatch.containers.linear.conversion import flat
 from jnpdispatch.containers.linear.probing import probe
 from jnpdispatch.containers.linear.spaces import Space
+from jnpdispatch.containers.sparse.array import is_traced
 from jnpdispatch.containers.sparse.dynamic.array import is_any_sparse
 
-from .._convert import is_traced
 from .._mirror import arguments, label, mirrors
 from . import _operands
 from ._operands import Operand
@@ -59,15 +57,13 @@ def _check(name: str, a: Operand, others: dict[str, Operand], given: dict[str, A
 
 
 def _pencil(a: Operand, others: dict[str, Operand], sigma: Any, dtype: jnp.dtype) -> Pencil:
-    def as_flat(x: Operand | None) -> LinearMap | None:
-        return None if x is None else flat(x.as_map(dtype)._part, x.as_map(dtype).dtype)
-
     if sigma is not None:
         sigma = jnp.asarray(
             sigma, jnp.result_type(jnp.finfo(dtype).dtype, 1j if jnp.iscomplexobj(sigma) else 1.0)
         )
-    inverse = as_flat(others.get("OPinv") or others.get("Minv"))
-    return Pencil(as_flat(a), as_flat(others.get("M")), sigma, inverse)  # type: ignore[arg-type]
+    given = others.get("M"), others.get("OPinv") or others.get("Minv")
+    m, inverse = (None if x is None else x.as_flat_map(dtype) for x in given)
+    return Pencil(a.as_flat_map(dtype), m, sigma, inverse)
 
 
 def _eigenpairs(name: str, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -12,9 +12,10 @@ from jnpdispatch._solvers import exponential, host
 from jnpdispatch.containers.linear.map import LinearMap, compiled
 from jnpdispatch.containers.linear.spaces import has_blocks
 from jnpdispatch.containers.sparse import construct
+from jnpdispatch.containers.sparse.array import is_traced
 from jnpdispatch.containers.sparse.dynamic.array import is_any_sparse
 
-from .._convert import Kind, is_traced, kind_of, spell
+from .._convert import Kind, kind_of, spell
 from .._mirror import forward, mirrors
 from . import _operands
 from ._direct import sparse_operand, sparse_result

@@ -14,9 +14,10 @@ from jnpdispatch import extend
 from jnpdispatch.containers.linear import foreign
 from jnpdispatch.containers.linear.function import NO_ADJOINT
 from jnpdispatch.containers.linear.map import inexact
+from jnpdispatch.containers.sparse.array import is_traced
 from jnpdispatch.extend import namespace as np
 
-from .._convert import is_traced, plain
+from .._convert import plain
 
 Hook = Callable[[Any], Any]
 # What NumPy code raises for a JAX array: it converts a tracer, assigns to it, or asks for .flags.

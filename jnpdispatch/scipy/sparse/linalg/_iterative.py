@@ -9,11 +9,10 @@ import jax.numpy as jnp
 import numpy
 
 from jnpdispatch._solvers import host, square
-from jnpdispatch.containers.linear import LinearMap, aslinear
-from jnpdispatch.containers.linear.conversion import flat
+from jnpdispatch.containers.linear import aslinear
+from jnpdispatch.containers.sparse.array import is_traced
 from jnpdispatch.containers.view.constants import eye
 
-from .._convert import is_traced
 from .._mirror import arguments, label, mirrors
 from . import _operands
 from ._operands import Operand
@@ -54,14 +53,11 @@ def _method(name: str, given: dict[str, Any]) -> square.Method:
 
 
 def _system(a: Operand, others: dict[str, Operand], shift: Any, dtype: jnp.dtype) -> square.System:
-    def as_flat(x: Operand) -> LinearMap:
-        return flat(x.as_map(dtype)._part, x.as_map(dtype).dtype)
-
-    matrix, m = as_flat(a), None
+    matrix, m = a.as_flat_map(dtype), None
     if shift is not None:
         matrix -= shift * aslinear(eye(a.shape[0], dtype=dtype))
     for x in others.values():  # qmr's two are the factors of one
-        m = as_flat(x) if m is None else as_flat(x) @ m
+        m = x.as_flat_map(dtype) if m is None else x.as_flat_map(dtype) @ m
     return square.System(matrix, m)
 
 

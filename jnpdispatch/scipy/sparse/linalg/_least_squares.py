@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy
 
 from jnpdispatch._solvers import host, least_squares
+from jnpdispatch.containers.sparse.array import is_traced
 
-from .._convert import is_traced
 from .._mirror import arguments, label, mirrors
 from . import _operands
 from ._operands import Operand

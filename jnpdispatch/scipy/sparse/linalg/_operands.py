@@ -18,10 +18,11 @@ from jnpdispatch._solvers import host
 from jnpdispatch.containers.linear import LinearMap, conversion, function
 from jnpdispatch.containers.linear.map import inexact
 from jnpdispatch.containers.linear.spaces import Space, Vector, has_blocks, result_space
+from jnpdispatch.containers.sparse.array import is_traced
 from jnpdispatch.containers.sparse.dynamic.array import is_any_sparse
 from jnpdispatch.extend import namespace as np
 
-from .._convert import CLASSES, is_matrix_of_blocks, is_traced, plain
+from .._convert import CLASSES, is_matrix_of_blocks, plain
 from .._dense import array_of
 from ._hooks import dense
 from ._operator import LinearOperator, MatrixLinearOperator, aslinearoperator, is_operator
@@ -70,6 +71,11 @@ class Operand:
             found = conversion.as_map(self.given, self.who, jnp.finfo(dtype).dtype)
             self._maps[dtype] = found._with(dtype=inexact(found.dtype, dtype))
         return self._maps[dtype]
+
+    def as_flat_map(self, dtype: jnp.dtype) -> LinearMap:
+        """Without shapes of its own, so that it combines with any other operand."""
+        found = self.as_map(dtype)
+        return conversion.flat(found._part, found.dtype)
 
     @property
     def is_concrete(self) -> bool:

@@ -18,11 +18,12 @@ from jnpdispatch.containers.linear import LinearMap, conversion, foreign, parts
 from jnpdispatch.containers.linear.map import inexact, of_function
 from jnpdispatch.containers.linear.parts import STATIC, Part
 from jnpdispatch.containers.linear.spaces import Space, result_space
+from jnpdispatch.containers.sparse.array import is_traced
 from jnpdispatch.containers.sparse.dynamic.array import is_any_sparse
 from jnpdispatch.extend import namespace as np
 
 from .._arithmetic import is_scalar
-from .._convert import is_traced, plain
+from .._convert import plain
 from .._dense import array_of
 from .._mirror import mirrors
 from . import _hooks
