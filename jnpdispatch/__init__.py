@@ -1,7 +1,7 @@
 """All of ``jax.numpy``, for block arrays, sparse arrays, views and your own types."""
 
 # The mirror shadows sum, bool, max and more here, so this module holds no logic.
-from . import _solvers, extend, fft, lazy, lib, linalg, sparse  # noqa: F401  (registers rules)
+from . import _formats, _solvers, extend, fft, lazy, lib, linalg, sparse  # noqa: F401  (registers rules)
 from ._about import show_config
 from ._dispatch.densify import to_dense
 from ._dispatch.function import explain

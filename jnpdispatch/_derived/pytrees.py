@@ -48,8 +48,10 @@ def pytree(
     """
 
     def register(cls: type[T]) -> None:
+        allocate: Callable[..., T] = dict.__new__ if issubclass(cls, dict) else object.__new__
+
         def unflatten(static: Hashable, children: Any) -> T:
-            restore(blank := object.__new__(cls), static, children)
+            restore(blank := allocate(cls), static, children)
             return blank
 
         node = NODES[cls] = Node(cls, flatten, unflatten, key, names, meaning, to_bytes, from_bytes)

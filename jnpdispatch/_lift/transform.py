@@ -14,7 +14,6 @@ from .._dispatch import policy
 from .._errors import origin
 from .._options import options
 from ..containers.block import BlockMatrix
-from ..containers.sparse import SparseArray
 from ..containers.sparse.interop.convert import asarray, is_scipy
 from ..extend import namespace as np
 from . import nans, state, wrappers
@@ -29,7 +28,7 @@ def _plain(x: Any) -> Any:
     if isinstance(x, BlockMatrix):
         # In a tangent, integer leaves are taken for indices.
         return x.map(lambda b: _plain(b if np.result_type(b) == x.dtype else np.astype(b, x.dtype)))
-    return asarray(x) if is_scipy(x) or isinstance(x, SparseArray) else x
+    return asarray(x) if is_scipy(x) else x
 
 
 def _result(x: Any) -> Any:

@@ -14,7 +14,7 @@ import scipy.linalg
 import scipy.sparse
 import scipy.sparse.linalg
 from numpy.typing import NDArray
-from scipy.sparse.linalg import ArpackNoConvergence, LinearOperator
+from scipy.sparse.linalg import ArpackNoConvergence, LinearOperator, aslinearoperator
 
 from jnpdispatch.containers.linear.parts import Matrix
 from jnpdispatch.containers.linear.probing import probe
@@ -64,7 +64,8 @@ def parcel(matrix: Matrix) -> tuple[Callable[..., Operand], list[jax.Array]]:
 
 def _for_products(matrix: Operand) -> Operand:
     """A square CSR matrix as DIA if it is a stencil, since that halves the time of a product."""
-    if not scipy.sparse.issparse(matrix) or matrix.format != "csr" or matrix.nnz < TUNED_FROM:
+    is_large = scipy.sparse.issparse(matrix) and matrix.nnz >= TUNED_FROM
+    if not (is_large and matrix.format == "csr" and matrix.shape[0] == matrix.shape[-1]):
         return matrix
     size, pointers = matrix.shape[0], matrix.indptr
     offsets, others = (
@@ -87,7 +88,7 @@ def _scale_of(x: Array) -> float:
 
 
 def _normalised(a: Operand) -> tuple[Operand, float]:
-    gain = _scale_of(a @ probe(a.shape[1], float, xp=numpy))
+    gain = _scale_of(a @ probe(a.shape[-1], float, xp=numpy))
     return a if gain == 1 else a * (1 / gain), gain
 
 
@@ -104,17 +105,15 @@ def solve(
     name: str, operands: dict[str, Operand], b: Array, x0: Array | None, options: Options
 ) -> tuple[Array, int]:
     """``x`` and ``info`` of a square system. ``operands`` has ``A`` and any preconditioners."""
-    helpers = {key: _normalised(x)[0] for key, x in operands.items() if key != "A"}
+    helpers = {
+        key: aslinearoperator(_normalised(x)[0]) for key, x in operands.items() if key != "A"
+    }
     (a, gain), size = _normalised(operands["A"]), _scale_of(b)
     a = a if name in ("bicg", "qmr") else _for_products(a)
     b, ratio, shift = b / size, size / gain, options.get("shift", 0) / gain
-    rtol, atol = options["rtol"], options.get("atol", 0) / size
-    target, callback, most, steps = (
-        max(rtol * norm(b), atol),
-        options.get("callback"),
-        options.get("maxiter"),
-        0,
-    )
+    rtol, atol = options["rtol"], options.get("atol", 0)
+    atol = atol if size == 1 else atol / size  # SciPy checks it
+    callback, most, steps = options.get("callback"), options.get("maxiter"), 0
 
     def count(value: Array) -> None:
         nonlocal steps
@@ -131,18 +130,18 @@ def solve(
     if name == "gmres" and callback is None:
         given["callback_type"] = "x"
     x: Array = None if x0 is None else x0 / ratio
-    for _ in range(_MOST_RUNS):
+    for run in range(_MOST_RUNS):
         given |= {"rtol": max(rtol, _EPS / 2)} | ({} if most is None else {"maxiter": most - steps})
         before, (x, info) = x, getattr(scipy.sparse.linalg, name)(a, b, x, **helpers, **given)
-        residual = norm(b - product(x))
-        if judge.solves(product, b, x, residual, target, _claim(x, before)):
+        if info > 0 and most is not None:
+            return x * ratio, most if run else info
+        residual, target = norm(b - product(x)), max(options["rtol"] * norm(b), atol)
+        if residual <= target or judge.solves(product, b, x, residual, target, _claim(x, before)):
             return x * ratio, 0
         if info > 0 or not numpy.isfinite(residual) or (most is not None and steps >= most):
             break
         if name == "minres":  # its tolerance is beside the norms of A and x
             rtol *= target / residual / 4
-    if info > 0 and most is not None:
-        return x * ratio, most
     return x * ratio, int(info) or max(steps, 1)
 
 
@@ -183,7 +182,7 @@ def least_squares(
 def _shifted_inverse(a: Operand, m: Operand | None, sigma: complex) -> LinearOperator | None:
     """That of ``A - sigma M`` if both are sparse, by our own ordering."""
     m = scipy.sparse.eye_array(a.shape[0]) if m is None else m
-    if not (scipy.sparse.issparse(a) and scipy.sparse.issparse(m)):
+    if not (scipy.sparse.issparse(a) and scipy.sparse.issparse(m) and a.shape == m.shape):
         return None
     shifted = (a - sigma * m).tocsr()
     shifted.sum_duplicates()
@@ -246,12 +245,17 @@ def eigenpairs(
     return w[order] * (gain / mass), v[:, order]
 
 
-def triplets(request: Request, a: Operand, options: Options) -> tuple[Array, Array, Array]:
-    """``u``, ``s`` and ``v`` by ``svds``. ARPACK takes over from a solver that stops early."""
+def triplets(
+    request: Request, a: Operand, options: Options, rounding: float
+) -> tuple[Array, Array, Array]:
+    """``u``, ``s`` and ``v`` by ``svds``. ARPACK takes over from a solver that stops early.
+
+    ``rounding`` is the relative error that the entries of ``a`` already have.
+    """
     a, gain = _normalised(a)
     for changes in {}, {"solver": "arpack", "maxiter": None, "v0": None}:
         u, s, vh = scipy.sparse.linalg.svds(a, **{"rng": 0} | options | changes)
-        v, tol = vh.conj().T, options.get("tol", 0)
+        v, tol = vh.conj().T, max(options.get("tol", 0), rounding)
         if judge.are_triplets(_adjoint(a), u, s, v, tol) & judge.are_triplets(
             a.__matmul__, v, s, u, tol
         ):

@@ -35,6 +35,29 @@ def assert_agrees(ours, theirs, is_traced=False, any_format=False):
         numpy.testing.assert_allclose(ours, theirs, rtol=1e-6, atol=1e-12)
 
 
+def assert_identical(ours, theirs):
+    """To the last bit, with the same arrays in the same order."""
+    assert type(ours).__name__ == type(theirs).__name__
+    if isinstance(theirs, tuple | list):
+        for pair in zip(ours, theirs, strict=True):
+            assert_identical(*pair)
+    elif scipy.sparse.issparse(theirs):
+        assert type(ours) is getattr(sparse, type(theirs).__name__)
+        for name in vars(theirs).keys() & {
+            "_shape",
+            "data",
+            "indices",
+            "indptr",
+            "coords",
+            "offsets",
+        }:
+            assert_identical(getattr(ours, name), getattr(theirs, name))
+        assert_identical(ours.toarray(), theirs.toarray())
+    else:
+        assert getattr(ours, "dtype", None) == getattr(theirs, "dtype", None)
+        numpy.testing.assert_equal(ours, theirs)
+
+
 def _offered(spellings, names, variant):
     """The results of those that this SciPy has for these operands."""
     results = {}
@@ -66,10 +89,17 @@ def check_spellings(names, traceable, concrete=(), is_traced=True, any_format=Fa
                 (static if isinstance(result, str | numpy.dtype) else results)[spelling] = result
         return results
 
-    given = names(sparse, 1.0)
-    for spelling, theirs in wanted.items():
-        with noting(spelling):
-            assert_agrees(eval(spelling, given), theirs, False, any_format)
+    for t in 1.0, jax.numpy.array(1.0):
+        given = names(sparse, t)
+        for spelling, theirs in wanted.items():
+            with (
+                noting(f"{spelling} on {type(t).__name__}"),
+                warnings.catch_warnings(action="ignore"),
+            ):
+                if type(t) is float:
+                    assert_identical(eval(spelling, given), theirs)
+                else:
+                    assert_agrees(eval(spelling, given), theirs, False, any_format)
     for spelling, ours in (jax.jit(traced)(1.0) | static if is_traced else {}).items():
         with noting(f"{spelling} in jit"):
             assert_agrees(ours, wanted[spelling], True, any_format)

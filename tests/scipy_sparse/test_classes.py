@@ -3,7 +3,6 @@
 import copy
 import io
 import pickle
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +14,7 @@ import scipy.sparse.linalg
 import jnpdispatch as np
 from jnpdispatch.scipy import sparse
 from tests.scipy_sparse.spellings import assert_agrees, check_spellings, lines
-from tests.scipy_sparse.systems import assert_close, general, hermitian, vector
+from tests.scipy_sparse.systems import assert_close, general, vector
 
 FORMATS = "csr", "csc", "coo", "dia", "bsr"
 CLASSES = [f"{format}_{interface}" for format in FORMATS for interface in ("array", "matrix")]
@@ -29,7 +28,7 @@ TRACEABLE = lines("""
     A + B; A - B; 2 * A; A * 2.5; A / 4; A + 0; A + D; D - A; A.multiply(B); A.multiply(D)
     A.multiply(x); A.multiply(2); A.power(2); A.power(3, dtype=complex); A.maximum(B); A.minimum(B)
     A @ B.T; A.T @ B; A @ x; y @ A; A @ D.T; D.T @ A; A.dot(x); A.dot(B.T); A.dot(2)
-    A @ x.tolist(); A @ x[:, None]; A @ S.T; A + S; S - A; S @ A.T
+    A @ x.tolist(); A @ x[:, None]; A @ S.T; A + S; W - A; W @ A.T
     A.sum(); A.sum(0); A.sum(axis=1); A.sum(-1); A.mean(); A.mean(axis=0); numpy.sum(A)
     A.diagonal(); A.diagonal(k=1); A.diagonal(-2); A.trace(); A.trace(offset=1)
     A.sin(); A.expm1(); abs(A).sqrt(); A.sign(); A.rint(); A.count_nonzero()
@@ -47,6 +46,7 @@ CONCRETE = lines("""
     A.tocsr().nonzero(); sorted(zip(*A.nonzero())); (A != A).nnz; (A - A).tocsr().nnz
     A.tolil(); A.todok(); str(A.tocsr()); repr(A)
     A.max(axis=1, explicit=True); A.tocsr()[A > 1]; numpy.asarray(A.sum(1)).ravel()
+    (A > 0) - (B < 0)
     sum([A, B]); A.tocsr().has_sorted_indices; A.tocsr().sort_indices(); A.tocoo().sum_duplicates()
     A.tocsr().count_nonzero(axis=0); [*A.tocsr()]; round(A); A.astype(int, casting="unsafe")
 """)
@@ -54,12 +54,20 @@ CONCRETE = lines("""
 
 def names(module, name, a, b):
     def built(values, like):
-        listed = module.coo_array((values[like.nonzero()], like.nonzero()), like.shape)
+        coords = tuple(c.astype("int32") for c in like.nonzero())
+        listed = module.coo_array((values[coords], coords), like.shape)
         return getattr(module, name)(listed)
 
     scipys = getattr(scipy.sparse, f"csr{name[3:]}")(DENSE_B)
     dense = {"D": DENSE_B, "x": vector(6), "y": vector(4)}
-    return {"A": built(a, DENSE_A), "B": built(b, DENSE_B), "S": scipys, "numpy": numpy, **dense}
+    return {
+        "A": built(a, DENSE_A),
+        "B": built(b, DENSE_B),
+        "S": scipys,
+        "W": getattr(module, f"csr{name[3:]}")(scipys),
+        "numpy": numpy,
+        **dense,
+    }
 
 
 @pytest.mark.filterwarnings("ignore::jnpdispatch.DensifyWarning")  # as A == A gives
@@ -75,9 +83,10 @@ def test_methods_and_operators(name):
     )
 
 
+@pytest.mark.parametrize("xp", [numpy, jnp])
 @pytest.mark.parametrize("name", CLASSES)
-def test_the_class_survives(name, tmp_path):
-    a = getattr(sparse, name)(DENSE_A, **{"blocksize": (2, 3)} if "bsr" in name else {})
+def test_the_class_survives(name, xp, tmp_path):
+    a = getattr(sparse, name)(xp.asarray(DENSE_A), **{"blocksize": (2, 3)} if "bsr" in name else {})
     sparse.save_npz(tmp_path / "a", a)
     assert_agrees(a, scipy.sparse.load_npz(tmp_path / "a.npz"))
     for same in (
@@ -144,34 +153,14 @@ def test_a_plain_sparse_array_says_where_a_format_is(name):
         getattr(np.sparse.eye(2), name)
 
 
-@pytest.mark.parametrize(
-    ("statement", "remedy"),
-    [
-        ("A[0, 1] = 2", r"A\.at\[i, j\]\.set"),
-        ("A.data = A.data * 2", r"A\.map"),
-        ("A.data *= 2", r"A\.map"),
-        ("A.shape = 6, 4", "reshape"),
-        ("A.setdiag(1)", r"A\.at"),
-        ("A.eliminate_zeros()", "prune"),
-        ("A.resize(2, 2)", r"np\.pad"),
-        ("A.data[0] = 1", r"\.at\["),
-        ("A.indices[0] = 1", "read-only"),
-        ("A.sum(out=D)", "Use the result"),
-        ("numpy.asarray(A)", "toarray"),
-        ("A.power(0)", "toarray"),
-    ],
-)
-def test_what_would_mutate_or_densify_names_a_remedy(statement, remedy):
-    given = names(sparse, "csr_array", DENSE_A, DENSE_B)
-    with pytest.raises((TypeError, ValueError, NotImplementedError), match=remedy):
-        exec(statement, given)
-    assert_close(given["A"].toarray(), DENSE_A)
-
-
 @pytest.mark.parametrize("name", [*CLASSES[:6], "lil_array", "lil_matrix", "dok_array"])
-def test_scipys_own_classes_on_the_left(name):
+@pytest.mark.parametrize("xp", [numpy, jnp])
+def test_scipys_own_classes_on_the_left(name, xp):
     def results(module):
-        given = {"S": getattr(scipy.sparse, name)(DENSE_B), "A": module.csr_array(DENSE_A)}
+        given = {
+            "S": getattr(scipy.sparse, name)(DENSE_B),
+            "A": module.csr_array(xp.asarray(DENSE_A)),
+        }
         spellings = lines("S + A; S - A; S @ A.T; S.multiply(A); S != A; S < A; type(S)(A)")
         spellings.append("S * A" if name.endswith("array") else "S * A.T")
         return [eval(spelling, given).toarray() for spelling in spellings]
@@ -179,32 +168,60 @@ def test_scipys_own_classes_on_the_left(name):
     assert_close(results(sparse), results(scipy.sparse))
 
 
-def test_builders_take_our_matrices():
-    a, builder = sparse.csr_array(DENSE_A), sparse.lil_matrix((5, 6))
-    builder[1:] = a
-    builder[1:] += a
-    assert_close(sparse.csr_array(builder)[1:].toarray(), 2 * DENSE_A)
-    with pytest.raises((np.DensifyError, TypeError)) as raised:
-        sparse.lil_array(sparse.eye_array(10**6))
-    assert "A.tolil()" in str(raised.value.__cause__ or raised.value)
+def test_scipys_own_class_on_the_left_of_a_traced_matrix():
+    theirs, ours = scipy.sparse.csr_array(DENSE_B), sparse.csr_array(DENSE_A)
+    assert_close(jax.jit(lambda a: (theirs - a).toarray())(ours), DENSE_B - DENSE_A)
+    with pytest.raises(np.DispatchError, match=r"sparse.csr_array\(S\) \+ A"):
+        jax.jit(lambda a: theirs.tocsc() - a)(ours)
 
 
-def test_an_augmented_assignment_makes_a_new_array():
-    a = before = sparse.csr_matrix(DENSE_A)
-    a += a
-    a *= 2
-    assert_close([a.toarray(), before.toarray()], [4 * DENSE_A, DENSE_A])
+@pytest.mark.parametrize("name", [*CLASSES, "lil_array", "dok_matrix"])
+def test_instances_of_either_library_pass_for_both(name):
+    ours, theirs = getattr(sparse, name), getattr(scipy.sparse, name)
+
+    class Mine(ours):
+        pass
+
+    assert isinstance(ours(DENSE_A), theirs) and isinstance(theirs(DENSE_A), ours)
+    assert not isinstance(theirs(DENSE_A), Mine) and not isinstance(DENSE_A, ours)
+    assert type(2 * Mine(DENSE_A)) is type(jax.jit(lambda a: a)(Mine(DENSE_A))) is Mine
 
 
-@pytest.mark.parametrize(
-    "make", [sparse.csr_array, sparse.csc_matrix, np.SparseArray, np.sparse.DynamicArray]
-)
-def test_scipys_own_solvers_take_our_matrices(make):
-    a, b, linalg = hermitian(), vector(), scipy.sparse.linalg
-    exact = numpy.linalg.solve(a, b)
-    with warnings.catch_warnings(action="error"):
-        for solve in linalg.cg, linalg.gmres, linalg.bicg, linalg.minres:
-            assert_close(solve(make(a), b, rtol=1e-12)[0], exact)
-        assert_close(linalg.lsqr(make(a), b, atol=1e-12, btol=1e-12)[0], exact)
-        assert_close(linalg.eigsh(make(a), 2)[0], numpy.linalg.eigvalsh(a)[-2:])
-        assert_close(linalg.svds(make(a), 2)[1], numpy.linalg.eigvalsh(a)[-2:])
+def test_numpy_values_compile_nothing_and_keep_double_precision(compiles):
+    with jax.enable_x64(False):
+        n = 10_000
+        a = sparse.diags([-1.0, 2, -1], [-1, 0, 1], (n, n), "csr")
+        u = sparse.linalg.spsolve(a, numpy.ones(n))
+        i = numpy.arange(1, n + 1)
+        assert_close(u, i * (n + 1 - i) / 2)
+        y = (abs(a[::2].T @ a[::2]) + a.multiply(a)) @ u
+        y[0] = 0
+    assert (y.dtype, compiles) == (numpy.float64, [])
+
+
+@pytest.mark.parametrize("run", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("xp", [numpy, jnp])
+def test_booleans_and_nan_have_scipys_meaning(xp, run):
+    def results(module, a, b, flags):
+        found = a * b, b.multiply(a), flags - flags.T, module.kron(flags, flags, "csr")
+        return [x.toarray() for x in found]
+
+    dense = numpy.array([[numpy.nan, 1], [0, 2]]), numpy.array([[0, 3], [numpy.inf, 4]])
+    dense += (numpy.array([[True, True], [False, False]]),)
+    wanted = results(scipy.sparse, *map(scipy.sparse.csr_array, dense))
+    found = run(lambda *x: results(sparse, *x))(*(sparse.csr_array(xp.asarray(x)) for x in dense))
+    for pair in zip(found, wanted, strict=True):
+        numpy.testing.assert_array_equal(*map(numpy.asarray, pair), strict=True)
+
+
+@pytest.mark.parametrize("xp", [numpy, jnp])
+def test_what_the_first_manual_showed(xp):
+    a = sparse.csr_array(xp.asarray(DENSE_A))
+    changed = a.at[0, 0].set(0.0).prune()
+    assert (type(changed), changed.nnz) == (sparse.csr_array, a.nnz - 1)
+    assert_close(a.values, DENSE_A[a.coords])
+    assert_close(a.with_values(2 * a.values).map(jnp.subtract, a).toarray(), DENSE_A)
+    assert type(a.to_scipy()) is scipy.sparse.csr_array
+    assert_close(a.block_until_ready().to_bcoo().todense(), DENSE_A)
+    a[0, 0] = 0
+    assert (a.prune().nnz, a.todia()[1, 1]) == (changed.nnz, DENSE_A[1, 1])

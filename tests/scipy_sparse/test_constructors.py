@@ -1,3 +1,4 @@
+import functools
 import importlib
 import inspect
 import io
@@ -85,18 +86,20 @@ def test_gradients_pass_through_the_constructors():
     assert_close(jax.jit(jax.grad(lambda t: loss(sparse, t)))(1.0), difference)
 
 
-def test_dtypes_are_jaxs():
+def test_jax_values_have_jaxs_dtypes():
     with jax.enable_x64(False):
         made = sparse.csr_array(general()), sparse.eye(2), sparse.diags([1.0], shape=(2, 2))
+        assert {x.dtype for x in made} == {numpy.dtype("float64")}
+        made = [jnp.array(2) * x for x in made]
         assert {x.dtype for x in made} == {numpy.dtype("float32")}
-        assert sparse.csr_array([[1, 0]]).dtype == numpy.int32
+        assert np.negative(sparse.csr_array([[1, 0]])).dtype == numpy.int32
         for given in ([2**40], ([0], [0])), [[2**40]], scipy.sparse.csr_array([[2**40]]):
             with pytest.raises(OverflowError, match="x64"):
-                sparse.csr_array(given)
+                sparse.csr_array(given) @ jnp.ones(1)
 
 
 def test_a_large_problem_is_never_dense(never_densify):
-    line = sparse.diags([-1.0, 2, -1], [-1, 0, 1], shape=(400, 400))
+    line = sparse.diags(jnp.array([[-1.0], [2], [-1]]), [-1, 0, 1], shape=(400, 400))
     a = (sparse.kron(line, sparse.eye(400)) + sparse.kron(sparse.eye(400), line)).tocsr()
     assert (a != a.T).nnz == 0
     assert sparse.bmat([[a, None], [a[:5], a[:5]]])[:, ::2].sum(1).shape == (160_005, 1)
@@ -118,7 +121,7 @@ def test_a_large_problem_is_never_dense(never_densify):
 def test_inconsistent_parts(parts, words):
     for make in sparse.csr_array, sparse.csc_matrix:
         with pytest.raises(ValueError, match=words):
-            make(parts, shape=(2, 2))
+            make((jnp.array(parts[0]), *parts[1:]), shape=(2, 2))
 
 
 def test_traced_indices_name_the_dynamic_type():
@@ -142,8 +145,7 @@ def test_each_of_scipys_names_is_offered(path):
     for name in theirs.__all__:
         original = getattr(theirs, name)
         if inspect.ismodule(original) and name not in ("linalg", "csgraph"):
-            with pytest.raises(AttributeError, match="Import its names from"):
-                getattr(ours, name)
+            assert getattr(ours, name) is original
             continue
         found = getattr(ours, name)
         assert name in ours.__all__
@@ -156,8 +158,16 @@ def parameters(f):
     return [(x.name, x.kind, x.default) for x in inspect.signature(f).parameters.values()]
 
 
-@pytest.mark.parametrize("format", ["csr", "csc", "coo", "dia", "bsr"])
+@pytest.mark.parametrize("format", ["csr", "csc", "coo", "dia", "bsr", "lil", "dok"])
 @pytest.mark.parametrize("interface", ["array", "matrix"])
-def test_each_of_scipys_methods_is_offered(format, interface):
-    theirs, ours = (getattr(x, f"{format}_{interface}")([[1.0]]) for x in (scipy.sparse, sparse))
-    assert [name for name in dir(theirs) if name[0] != "_" and not hasattr(ours, name)] == []
+def test_each_of_scipys_attributes_is_there_for_jax_values(format, interface):
+    theirs = getattr(scipy.sparse, name := f"{format}_{interface}")([[1.0]])
+    make = functools.partial(getattr(sparse, name), jnp.ones((1, 1)))
+    assert [name for name in dir(theirs) if name[0] != "_" and not hasattr(make(), name)] == []
+
+
+@pytest.mark.parametrize("xp", [numpy, jnp])
+def test_entries_stay_in_the_order_given(xp):
+    a = sparse.coo_array((xp.array([10.0, 20.0, 1.0]), ([1, 0, 1], [0, 1, 0])))
+    assert_close([a.data, a.row, a.nnz], [numpy.array([10, 20, 1]), numpy.array([1, 0, 1]), 3])
+    assert isinstance(a.data, xp.ndarray)

@@ -5,7 +5,6 @@ import contextlib
 import doctest
 import inspect
 import itertools
-import re
 import warnings
 
 import jax
@@ -13,12 +12,8 @@ import numpy
 import scipy.sparse
 import scipy.sparse.linalg
 
-import jnpdispatch as np
 from jnpdispatch.scipy import sparse
 from jnpdispatch.scipy.sparse._mirror import change_imports
-from tests.left_out import assert_left_out
-
-REMEDY = re.compile(r"\b(Write|Use|Pass|Call) ")
 
 
 def documented():
@@ -46,8 +41,7 @@ def plain(x):
         return x.__name__
     if isinstance(x, list | tuple):
         return list(map(plain, x))
-    if isinstance(x, jax.Array) or type(x).__name__ == "DenseMatrix":
-        return numpy.asarray(x)
+    assert not isinstance(x, jax.Array)
     if isinstance(x, numpy.ndarray | numpy.generic | float | int | complex | str | None):
         return x
     return x.kind if isinstance(x, numpy.dtype) else getattr(x, "shape", type(x).__name__)
@@ -70,9 +64,6 @@ def run(sources, namespace, monkeypatch):
             shown.append(plain(eval(source.strip(), namespace)))
         else:
             exec(source, namespace)
-        for x in namespace.values():
-            if isinstance(x, scipy.sparse.coo_array | scipy.sparse.coo_matrix):
-                x.sum_duplicates()  # ours are always canonical
         yield source, shown.copy()
         shown.clear()
 
@@ -93,15 +84,11 @@ def outcome(examples, monkeypatch):
     with contextlib.suppress(TypeError):  # an example of SciPy 1.15 fails in SciPy itself
         wanted.extend(run(sources, {}, monkeypatch))
     changed = [change_imports(source) for source, _ in wanted]
-    try:
-        found.extend(run(changed, {}, monkeypatch))
-        verdict = "same"
-    except (np.DispatchError, TypeError, ValueError, AttributeError, NotImplementedError) as error:
-        verdict = "remedy" if REMEDY.search(str(error)) else f"{changed[len(found)]}: {error!r}"
+    found.extend(run(changed, {}, monkeypatch))
     for (source, ours), (_, theirs), varies in zip(found, wanted, may_vary, strict=False):
         if not (varies or agree(ours, theirs)):
             return f"{source}: {ours} for {theirs}"
-    return verdict
+    return "same"
 
 
 def test_scipys_examples_give_scipys_values(monkeypatch, tmp_path):
@@ -112,7 +99,5 @@ def test_scipys_examples_give_scipys_values(monkeypatch, tmp_path):
             with warnings.catch_warnings(action="ignore"):
                 outcomes[name] = outcome(examples, monkeypatch)
     scipy.sparse.linalg.use_solver(useUmfpack=False)  # its example leaves this on
-    assert {name: x for name, x in outcomes.items() if x not in ("same", "remedy")} == {}
-    refused = [name for name, x in outcomes.items() if x == "remedy"]
-    assert_left_out("scipy_examples", refused, outcomes)
+    assert {name: x for name, x in outcomes.items() if x != "same"} == {}
     assert {"csr_array", "spsolve", "eigsh"} <= {name.rpartition(".")[2] for name in outcomes}

@@ -12,6 +12,7 @@ import scipy.sparse.linalg
 import jnpdispatch as np
 from jnpdispatch.scipy import sparse
 from jnpdispatch.scipy.sparse import linalg
+from tests.scipy_sparse.spellings import lines
 from tests.scipy_sparse.systems import (
     FORMS,
     LACKS,
@@ -132,8 +133,8 @@ def test_info_under_jit(name):
 @pytest.mark.parametrize("name", ["cg", "bicgstab", "gmres"])
 def test_single_precision_converges_as_far_as_it_can(name):
     with jax.enable_x64(False):
-        a, b = sparse.csr_array(poisson(24)), numpy.ones(576)
-        exact = scipy.sparse.linalg.spsolve(poisson(24), b)
+        a, b = sparse.csr_array(poisson(24)), jnp.ones(576)
+        exact = scipy.sparse.linalg.spsolve(poisson(24), numpy.ones(576))
         solve = getattr(linalg, name)
         for x, info in solve(a, b), jax.jit(solve)(a, b):
             assert (x.dtype, info) == (numpy.float32, 0)
@@ -281,27 +282,29 @@ def test_sparse_results_stay_within_the_components():
     order = numpy.random.default_rng(0).permutation(9)
     a = scipy.linalg.block_diag(*(general((n, n)) + 1 for n in (2, 4, 3)))[order][:, order]
     b = sparse.csc_array(general((9, 4)))
-    inverse = linalg.inv(sparse.csc_array(a))
+    inverse = linalg.inv(sparse.csc_array(jnp.asarray(a)))
     assert (inverse.format, inverse.nnz) == ("csc", 29)
-    assert_close(linalg.spsolve(a, b).toarray(), numpy.linalg.solve(a, b.toarray()))
+    assert_close(linalg.spsolve(jnp.asarray(a), b).toarray(), numpy.linalg.solve(a, b.toarray()))
     assert jax.jit(linalg.inv)(sparse.csr_array(a)).nnz == 29
     assert_same_gradient(
         lambda t: linalg.inv(FORMS["csr"](varied(a, t), a)).toarray(),
         lambda t: jnp.linalg.inv(varied(a, t)),
     )
-    assert linalg.inv(sparse.eye_array(10**5) * 2).sum() == 5e4
-    assert linalg.inv(sparse.csr_array([[4]])).toarray().tolist() == [[0.25]]
+    assert linalg.inv(sparse.eye_array(10**5) * jnp.array(2)).sum() == 5e4
+    assert linalg.inv(sparse.csr_array(jnp.array([[4]]))).toarray().tolist() == [[0.25]]
 
 
-def test_splu():
+@pytest.mark.parametrize("xp", [numpy, jnp])
+def test_splu(xp):
     a, b = general(dtype=complex), vector()
     ours, theirs = (
-        linalg.splu(sparse.csc_array(a)),
+        linalg.splu(sparse.csc_array(xp.asarray(a))),
         scipy.sparse.linalg.splu(scipy.sparse.csc_array(a)),
     )
     assert_close(
         *([x.L.toarray(), x.U.toarray(), x.perm_r, x.perm_c, x.nnz] for x in (ours, theirs))
     )
+    assert isinstance(ours.solve(b), xp.ndarray)
     for lu in ours, pickle.loads(pickle.dumps(ours)):
         assert_close(jax.jit(lambda lu: lu.solve(b, "H"))(lu), theirs.solve(b + 0j, "H"))
     assert_close(jax.jit(lambda f: f(b))(linalg.factorized(a)), theirs.solve(b + 0j))
@@ -317,8 +320,9 @@ def test_spilu(trans):
     assert_same_gradient(lambda t: ours.solve(t[0] * b, trans), lambda t: inverse @ (t[0] * b))
 
 
-def test_singular_matrices_are_reported_as_scipy_does():
-    a, b = sparse.csc_array(SINGULAR), numpy.ones(3)
+@pytest.mark.parametrize("xp", [numpy, jnp])
+def test_singular_matrices_are_reported_as_scipy_does(xp):
+    a, b = sparse.csc_array(xp.asarray(SINGULAR)), numpy.ones(3)
     with pytest.warns(linalg.MatrixRankWarning, match="exactly singular"):
         assert jnp.isnan(linalg.spsolve(a, b)).all()
     for f in linalg.splu, linalg.factorized, linalg.inv:
@@ -333,16 +337,55 @@ def test_singular_matrices_are_reported_as_scipy_does():
 @pytest.mark.parametrize(
     ("mistake", "error", "words"),
     [
-        (lambda: linalg.cg(general((N, 3)), vector()), ValueError, "square"),
-        (lambda: linalg.cg(general(), general()), ValueError, "vmap"),
-        (lambda: linalg.cg(general(), vector(), M=numpy.eye(3)), ValueError, r"M has the shape"),
-        (lambda: linalg.cg(general(), vector(), tol=1), TypeError, "cg: .*'tol'"),
-        (lambda: linalg.cg(jnp.sin, vector()), TypeError, r"LinearOperator\(shape"),
-        (lambda: linalg.spsolve(general(), vector(3)), ValueError, "dimension mismatch"),
-        (lambda: linalg.spsolve(in_numpy(general()), vector()), TypeError, "gmres"),
-        (lambda: jax.jit(lambda a: linalg.splu(a).L)(general()), np.DispatchError, "outside jit"),
+        (lambda b: linalg.cg(general((N, 3)), b), ValueError, "square"),
+        (lambda b: linalg.cg(general(), jnp.outer(b, b)), ValueError, "vmap"),
+        (lambda b: linalg.cg(general(), b, M=numpy.eye(3)), ValueError, r"M has the shape"),
+        (lambda b: linalg.cg(general(), b, tol=1), TypeError, "cg: .*'tol'"),
+        (lambda b: linalg.cg(jnp.sin, b), TypeError, r"LinearOperator\(shape"),
+        (lambda b: linalg.spsolve(general(), b[:3]), ValueError, "dimension mismatch"),
+        (lambda b: linalg.spsolve(in_numpy(general()), b), TypeError, "gmres"),
+        (lambda _: jax.jit(lambda a: linalg.splu(a).L)(general()), np.DispatchError, "outside jit"),
     ],
 )
 def test_mistakes(mistake, error, words):
     with pytest.raises(error, match=words):
-        mistake()
+        mistake(jnp.ones(N))
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    lines("""
+        L.cg(A[:, :3], b); L.gmres(A, D); L.bicg(A, b, M=D[:3, :3]); L.cg(sum, b); L.cg(A, b, b[:3])
+        L.lgmres(A, b, atol=-1); L.lsqr(A, b[:3]); L.eigsh(A[:3], 1); L.eigs(A, 2, which="?")
+        L.eigsh(A, 0); L.eigsh(A, 12); L.svds(A, 12); L.svds(A, solver="?"); L.spsolve(A, b[:3])
+        L.splu(A[:3]); L.expm_multiply(A, b[:3]); L.norm(A, "?"); A[12, 0]; A + A[:3]; A @ b[:3]
+        A + 1; sparse.hstack([A, A[:3]]); sparse.csr_array((b, (b, b)), shape=(1, 1))
+    """),
+)
+def test_bad_numpy_values_get_scipys_own_error(mistake):
+    def error(module):
+        names = {"A": module.csc_array(hermitian()), "D": hermitian(), "b": vector()}
+        with pytest.raises(Exception) as raised, warnings.catch_warnings(action="ignore"):
+            eval(mistake, {"sparse": module, "L": module.linalg, **names})
+        return repr(raised.value)
+
+    assert error(sparse) == error(scipy.sparse)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex128"])
+@pytest.mark.parametrize("name", SOLVERS)
+def test_numpy_values_give_numpy_results_in_their_own_precision(name, dtype, compiles):
+    a = matrix_for(name, complex if dtype == "complex128" else float).astype(dtype)
+    b = vector().astype(dtype)
+    with jax.enable_x64(False):
+        x = SOLVERS[name](sparse.csc_array(a), b)
+    assert type(x) is numpy.ndarray and x.flags.writeable and not compiles
+    assert x.dtype == (numpy.promote_types(dtype, float) if name[:2] == "ls" else dtype)
+    assert_close(x, numpy.linalg.solve(a, b), 1e-6 if dtype == "float32" else 1e-10)
+
+
+@pytest.mark.parametrize("lower", [True, False])
+def test_a_triangular_solve_of_numpy_values_ignores_the_other_triangle(lower):
+    a, b = general(), vector()
+    x = linalg.spsolve_triangular(sparse.csr_array(a), b, lower)
+    assert_close(x, scipy.linalg.solve_triangular(a, b, lower=lower))

@@ -68,9 +68,10 @@ class SparseArray(SciPyMethods):
         )
         return new
 
-    def _plain(self) -> SparseArray:
-        """Without what a subclass for SciPy's spelling changes."""
-        return self
+    def _is_donated(self) -> bool:
+        leaf = self._state.leaf
+        held = leaf.held if type(leaf) is Deferred else leaf
+        return isinstance(held, jax.Array) and not is_traced(held) and held.is_deleted()
 
     def _flipped(self) -> SparseArray:
         """The transpose of a matrix with no batch axes, on the same storage."""
@@ -221,15 +222,28 @@ class SparseArray(SciPyMethods):
     __str__ = extend.show_values
 
 
+class Holder:
+    """A mutable matrix that keeps a ``SparseArray`` of itself, as SciPy's spelling does."""
+
+    def _plain(self) -> SparseArray:
+        raise NotImplementedError
+
+    def _values(self) -> object:
+        """A tree with a tracer in it if the matrix is traced, found without converting it."""
+        raise NotImplementedError
+
+
 def _unpickle(cls: type[SparseArray], pattern: Pattern, values: Values) -> SparseArray:
     return cls._new(pattern, leaf_of(pattern, values))
 
 
 def is_traced(*trees: Any) -> bool:
-    def traced(x: Any) -> bool:  # flattening a SparseArray can move its values
+    def traced(x: object) -> bool:  # flattening either type can move its values
+        if isinstance(x, Holder):
+            return is_traced(x._values())
         return isinstance(x._state.leaf if isinstance(x, SparseArray) else x, jax.core.Tracer)
 
-    return any(map(traced, jax.tree.leaves(trees, lambda x: isinstance(x, SparseArray))))
+    return any(map(traced, jax.tree.leaves(trees, lambda x: isinstance(x, SparseArray | Holder))))
 
 
 def staying_concrete(*operands: Any) -> contextlib.AbstractContextManager[Any]:
@@ -239,6 +253,8 @@ def staying_concrete(*operands: Any) -> contextlib.AbstractContextManager[Any]:
 
 def towards_sparse(x: Any) -> Any:
     """Or else dense. A map may stand for a huge matrix, so for one the densify policy applies."""
+    if isinstance(x, Holder):
+        return x._plain()
     return extend.convert(x, SparseArray, "np.sparse.asarray" if isinstance(x, LinearMap) else None)
 
 

@@ -17,7 +17,7 @@ from .coordinates import Indices, Shape
 from .kernels import host, leaves, tiers
 from .kernels.moves import take_or
 from .pattern import Pattern
-from .plan.entries import arrange
+from .plan.entries import Arrangement, arrange
 
 Values = jax.Array | numpy.ndarray[Any, Any]
 
@@ -147,5 +147,15 @@ def assemble(values: Any, coords: Sequence[Any], shape: Any) -> tuple[Pattern, A
     values = as_values(values, who)
     with host.running(placement([values])):
         values, axes = flattened(host.read(values), axes, who)
-        plan = arrange(axes, shape, values.shape[-1])
-        return plan.pattern, leaves.arrange(plan, lambda source: take_or(values, source, axis=-1))
+        return _gathered(arrange(axes, shape, values.shape[-1]), values)
+
+
+def assembled(plan: Arrangement, values: Values, batch: int) -> tuple[Pattern, Any]:
+    """For a plan that numbers the values through all but ``batch`` leading axes."""
+    with host.running(placement([values])):
+        shape = *values.shape[:batch], math.prod(values.shape[batch:])
+        return _gathered(plan, host.read(values).reshape(shape))
+
+
+def _gathered(plan: Arrangement, values: Values) -> tuple[Pattern, Any]:
+    return plan.pattern, leaves.arrange(plan, lambda source: take_or(values, source, axis=-1))

@@ -15,7 +15,7 @@ from .layout import LAYOUT_VERSION
 from .pattern import Pattern
 
 
-def _flatten(x: SparseArray) -> tuple[tuple[Any], Pattern]:
+def flatten(x: SparseArray) -> tuple[tuple[Any], Pattern]:
     pattern, leaf, is_transposed = x._state
     if is_transposed or type(leaf) is leaves.Deferred:
         pattern, leaf = x._stored()
@@ -30,13 +30,13 @@ def _to_dense(x: SparseArray) -> Any:
     return x._run(leaves.to_dense)
 
 
-def _pattern_to_bytes(pattern: Pattern) -> bytes:
+def pattern_to_bytes(pattern: Pattern) -> bytes:
     stream = io.BytesIO()
     numpy.savez(stream, numpy.array([LAYOUT_VERSION, pattern.nnz, *pattern.shape]), *pattern.coords)
     return stream.getvalue()
 
 
-def _pattern_from_bytes(data: bytes) -> Pattern:
+def pattern_from_bytes(data: bytes) -> Pattern:
     header, *coords = numpy.load(io.BytesIO(data)).values()
     version, nnz, *shape = header.tolist()
     if version != LAYOUT_VERSION:
@@ -48,12 +48,12 @@ def _pattern_from_bytes(data: bytes) -> Pattern:
 
 extend.pytree(
     SparseArray,
-    flatten=_flatten,
+    flatten=flatten,
     restore=_restore,
     key=lambda _: jax.tree_util.GetAttrKey("values"),
     meaning=lambda pattern: pattern.digest,
-    to_bytes=_pattern_to_bytes,
-    from_bytes=_pattern_from_bytes,
+    to_bytes=pattern_to_bytes,
+    from_bytes=pattern_from_bytes,
 )
 extend.container(
     SparseArray, layer="storage", materialize=_to_dense, to_coo=to_coo, from_coo=from_coo

@@ -1,9 +1,6 @@
 """The methods of SciPy's sparse arrays that cannot mislead, for both of our types."""
 
-import importlib
-import itertools
-import sys
-import traceback
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -15,6 +12,8 @@ from jnpdispatch.extend import namespace as np
 _OF_A_FORMAT = """asformat check_format col data eliminate_zeros format getH getcol getnnz getrow
     has_canonical_format has_sorted_indices indices indptr row setdiag sort_indices sum_duplicates
     tobsr todia todok tolil"""
+# Makes one of SciPy's formats, given its name. ``jnpdispatch/_formats.py`` supplies it.
+converters: list[Callable[[object, str], object]] = []
 
 
 def array_like(x: Any) -> Any:
@@ -37,29 +36,15 @@ def refuse_out(x: object, name: str, out: object) -> None:
 
 def _conversion(name: str) -> Any:
     def convert(self: Any, copy: bool = False) -> Any:
-        return getattr(importlib.import_module("jnpdispatch.scipy.sparse"), f"{name}_array")(self)
+        return converters[0](self, name)
 
     convert.__name__ = f"to{name}"
     convert.__doc__ = f"As a ``{name}_array`` of :mod:`jnpdispatch.scipy.sparse`."
     return convert
 
 
-class _HiddenFromLinearOperators:
-    """``__array_namespace__``, except while SciPy's ``aslinearoperator`` looks for it.
-
-    From 1.18, that would use ``@`` and not ``matvec``, and ``gmres`` writes to the product.
-    """
-
-    def __get__(self, x: object, cls: type | None = None) -> Any:
-        for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe()), 8):
-            if frame.f_code.co_name == "aslinearoperator":
-                raise AttributeError("__array_namespace__")
-        return extend.Operators.__array_namespace__.__get__(x, cls)
-
-
 class SciPyMethods(extend.Operators):
     __slots__ = ()
-    __array_namespace__ = _HiddenFromLinearOperators()
 
     tocsr, tocsc, tocoo = _conversion("csr"), _conversion("csc"), _conversion("coo")
 
@@ -114,7 +99,7 @@ class SciPyMethods(extend.Operators):
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any:
-            if name in _OF_A_FORMAT.split() and not hasattr(type(self), "format"):
+            if name in _OF_A_FORMAT.split():
                 raise AttributeError(
                     f"A {type(self).__name__} has no storage format, and so no {name!r}. Use "
                     ".values and .coords, or SciPy's spellings on .tocsr(), .tocsc() or .tocoo()."

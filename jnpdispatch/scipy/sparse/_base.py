@@ -1,346 +1,342 @@
-"""The methods that all of SciPy's formats share."""
+"""What our subclasses of SciPy's classes hold, and moving between the two.
+
+A matrix has SciPy's own attributes. If ``data`` is NumPy's, it is SciPy's matrix in all but name. A
+result of our engine starts as a bare ``SparseArray``, and gets its attributes when they are read.
+Users may write to any of those, so our engine compares them with what it last saw.
+"""
 
 from __future__ import annotations
 
-import math
-import operator
-import sys
-from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, NoReturn
+import copy
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
+import jax.extend.core
 import numpy
 
 from jnpdispatch import extend
-from jnpdispatch.containers.sparse.array import SparseArray, is_traced, staying_concrete
-from jnpdispatch.containers.sparse.spellings import refuse_out
+from jnpdispatch.containers.sparse.array import (
+    Holder,
+    SparseArray,
+    is_traced,
+    staying_concrete,
+    to_scipy_coo,
+)
+from jnpdispatch.containers.sparse.assembly import Values, concrete
+from jnpdispatch.containers.sparse.coordinates import Shape
+from jnpdispatch.containers.sparse.dynamic.array import is_any_sparse
+from jnpdispatch.containers.sparse.interop.convert import asarray
 from jnpdispatch.extend import namespace as np
 
-from . import _arithmetic, _indexing, _labels
-from ._arithmetic import Binary, additive, selective
-from ._convert import Kind, as_sparse, plain, spell, to_scipy
-from ._mirror import forward
+from ._convert import (
+    BUILDERS,
+    Kind,
+    SciPyMatrix,
+    as_sparse,
+    in_format,
+    is_matrix_of_blocks,
+    kind_of,
+    values_of,
+)
+from ._labels import Labeller, twin, values_at
+from ._order import INDEX_FIELDS, Order
 
-_UNARY = """arcsin arcsinh arctan arctanh ceil deg2rad expm1 floor log1p rad2deg rint sign sin sinh
-    sqrt tan tanh trunc"""
-_OPERATORS: dict[str, Binary] = {  # by the names of NumPy's ufuncs
-    "add": additive(np.add),
-    "subtract": additive(np.subtract),
-    "multiply": _arithmetic.star,
-    "divide": _arithmetic.divide,
-    "matmul": _arithmetic.matmul,
-    "less": selective(operator.lt),
-    "less_equal": selective(operator.le),
-    "greater": selective(operator.gt),
-    "greater_equal": selective(operator.ge),
-    "equal": selective(operator.eq),
-    "not_equal": selective(operator.ne),
-}
-# These leave an operand to its reflected method only if NumPy finds it opaque.
-_DEFERRING = "_matmul_dispatch _rmatmul_dispatch __matmul__ __rmatmul__ _comparison _divide __mul__"
-_REBUILD = "A = A.map(f) for a function of the values, or a new array from (data, indices, indptr)"
-_ASSIGNMENTS = {
-    **dict.fromkeys(["data", "indices", "indptr", "row", "col", "coords", "offsets"], _REBUILD),
-    "shape": "A = A.reshape(shape)",
-    "dtype": "A = A.astype(dtype)",
-}
-_FORMAT_NAMES = {
-    "csr": "Compressed Sparse Row",
-    "csc": "Compressed Sparse Column",
-    "coo": "COOrdinate",
-    "bsr": "Block Sparse Row",
-    "dia": "DIAgonal",
-}
+T = TypeVar("T")
+
+CLASSES: dict[type | str, type[Spelled]] = {}  # by SciPy's class, and by name
+_STRUCTURE = frozenset({"_shape", "indices", "indptr", "coords", "offsets", "rows", "_dict"})
+_FLAGS = "has_canonical_format", "_has_canonical_format", "_has_sorted_indices"
+_SCALARS = {bool, int, float, complex, str, slice, type(None), *numpy.sctypeDict.values()}
 
 
-def _binary(name: str, is_reflected: bool = False) -> Callable[..., Any]:
-    def method(self: Any, other: Any) -> Any:
-        if not _arithmetic.is_operand(other):
-            return NotImplemented
-        return _OPERATORS[name](other, self) if is_reflected else _OPERATORS[name](self, other)
+class Held(NamedTuple):
+    """A matrix as our engine last saw it."""
 
-    return method
+    array: SparseArray
+    blocksize: tuple[int, int] = (1, 1)
+    order: Order | None = None  # if it is canonical
+    data: object = None  # a record of the attribute
 
-
-def _conversion(format: str) -> Any:
-    return lambda self, copy=False: self.asformat(format)
-
-
-def _extreme(name: str) -> Callable[..., Any]:
-    def method(self: Any, axis: Any = None, out: None = None, *, explicit: bool = False) -> Any:
-        refuse_out(self, name, out)
-        if explicit:
-            who = f"{type(self).__name__}.{name}(explicit=True)"
-            return forward(lambda x: getattr(x, name)(axis, explicit=True), who, self)
-        found = self._reduce(getattr(np, name), axis)
-        if name.startswith("arg") or not found.ndim:
-            return _arithmetic.dense_result(found, self._kind)
-        return spell(as_sparse(found), self._kind.to("coo"))
-
-    return method
+    def ordered_as(self, source: Held) -> Held:
+        """On the pattern of its source it keeps its order, and so its pytree structure."""
+        order = source.order
+        if self.order or not order or order.is_canonical or self.blocksize != source.blocksize:
+            return self
+        return self._replace(order=order) if order.pattern.equals(self.array._pattern) else self
 
 
-class Spelled(SparseArray):
-    """A ``SparseArray`` that answers to SciPy's names, with SciPy's meanings."""
+class Draft:
+    """A matrix that is being changed. A run of changes moves labels, and gathers values once."""
 
-    __slots__ = ()
-    __hash__ = None  # type: ignore[assignment]
+    def __init__(self, before: Held, kind: Kind) -> None:
+        self.before, self.kind, self.labeller = before, kind, Labeller(kind.name)
+        can_change = kind.format not in ("coo", "dia", "bsr")
+        self.labels = self.labeller.sparse(before.array, kind if can_change else kind.to("csr"))
+        self.dtype, self.trace = before.array.dtype, jax.extend.core.get_opaque_trace_state()
+
+    def finished(self) -> Held:
+        array = self.labeller.filled(self.labels, self.dtype, keeps_zeros=True)
+        return Held(array, self.kind.fitting(array.shape).blocksize).ordered_as(self.before)
+
+
+def _record(data: Values) -> object:
+    if isinstance(data, jax.Array):
+        return id(data), [data]  # it is immutable, and its id is its own while it is kept
+    return data.shape, data.dtype, jax.dtypes.canonicalize_dtype(data.dtype), data.tobytes()
+
+
+class OnDemand:
+    """One of SciPy's attributes, for a matrix that does not have it yet."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, x: Spelled | None, cls: type | None = None) -> object:
+        return self if x is None else x._field(self._name)
+
+
+class Spelled(Holder):
+    """The state of a matrix of any format."""
+
     _kind: ClassVar[Kind]
-    has_canonical_format = has_sorted_indices = True
+    _scipy: ClassVar[type[SciPyMatrix]]
+    _held: Held | Draft | None = None
     maxprint = 50
 
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+    @property
+    def shape(self) -> Shape:
+        """The batch axes, if any, and then the matrix's."""
+        if (shape := self.__dict__.get("_shape")) is not None:
+            return shape  # type: ignore[no-any-return]
+        held = self._held
+        return held.labels.shape if isinstance(held, Draft) else self._last_seen().array.shape
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    @property
+    def _shape(self) -> Shape:
+        """Only SciPy's own code reads this, as it takes a matrix apart."""
+        if self._has_jax_values() and is_traced(self):
+            raise extend.DispatchError(
+                f"SciPy's own code cannot take a traced {type(self).__name__}. Use the function "
+                "from jnpdispatch.scipy.sparse. For S + A or S @ A with SciPy's own S, write "
+                "sparse.csr_array(S) + A."
+            )
+        return self.shape
+
+    @_shape.setter
+    def _shape(self, shape: Shape) -> None:
+        self.__dict__["_shape"] = shape
+
+    def _has_jax_values(self) -> bool:
+        fields = self.__dict__
+        data = fields.get("data")
+        if type(data) is numpy.ndarray:
+            return False
+        return "_dict" not in fields if data is None else isinstance(data, jax.Array)
+
+    def _values(self) -> object:
+        fields, held = self.__dict__, self._held
+        if "data" in fields or held is None:
+            return fields.get("data")
+        return held.labeller.pieces if isinstance(held, Draft) else held.array
+
+    def _view(self) -> SciPyMatrix:
+        """A matrix of NumPy values in SciPy's own class. The two share their attributes."""
+        if "_shape" not in self.__dict__:
+            self._list_indices()
+        view = self._scipy.__new__(self._scipy)
+        view.__dict__ = self.__dict__
+        return view
+
+    def _become(self, held: Held | Draft) -> None:
+        for name in (*_STRUCTURE, *_FLAGS, "data", "dtype"):
+            self.__dict__.pop(name, None)
+        self._held = held
+
+    def _draft(self) -> Draft | None:
+        """The changes in progress, unless an attribute may have been changed since."""
+        is_bare = "data" not in self.__dict__ and _STRUCTURE.isdisjoint(self.__dict__)
+        return self._held if is_bare and isinstance(self._held, Draft) else None
+
+    def _last_seen(self) -> Held:
+        held = self._held
+        assert held is not None
+        if isinstance(held, Held):
+            return held
+        found = held.finished()
+        # A value of an inner trace, such as a loop's body, must not outlive it.
+        if not is_traced(found.array) or held.trace == jax.extend.core.get_opaque_trace_state():
+            self._held = found
+        return found
+
+    def _labels(self, held: Held) -> SciPyMatrix:
+        if held.order is not None:
+            return held.order.labels
+        return twin(held.array._pattern, self._kind._replace(blocksize=held.blocksize))
+
+    def _list_indices(self) -> None:
+        labels = self._labels(held := self._last_seen())
+        for name in (*INDEX_FIELDS[self.format], *_FLAGS):
+            if name in vars(labels):
+                self.__dict__.setdefault(name, copy.deepcopy(vars(labels)[name]))
+        self.__dict__["_shape"] = held.array.shape
+
+    def _field(self, name: str) -> object:
+        if self._held is None:
+            raise AttributeError(name)
+        if self.format in BUILDERS:
+            self._move_to_host(f"{self._kind.name}.{name}")
+        elif name != "data":
+            self._list_indices()
+        else:
+            held = self._last_seen()
+            is_row_major = held.order is None and self.format in ("csr", "coo")
+            with staying_concrete(held.array):
+                data = (
+                    held.array.values
+                    if is_row_major
+                    else values_at(held.array, self._labels(held).data)
+                )
+            if is_traced(data):
+                return data
+            self._held, self.data = held._replace(data=_record(data)), data
+        return self.__dict__[name]
+
+    def _move_to_host(self, who: str) -> None:
+        fields = vars(to_scipy(self, who))
+        self.__dict__.update(fields, _held=None)
+
+    def _current(self) -> Held:
+        """What the matrix is now."""
+        fields = self.__dict__
+        if self.format in BUILDERS:
+            is_held = self._has_jax_values()
+            return self._last_seen() if is_held else Held(as_sparse(self._view()))
+        held = None if self._held is None else self._last_seen()
+        order, is_listed = held and held.order, not _STRUCTURE.isdisjoint(fields)
+        if held is not None and is_listed:
+            if "_shape" not in fields:
+                self._list_indices()
+            order = order or Order(held.array._pattern, self._labels(held))
+            held, order = (held, order) if order.describes(fields) else (None, None)
+        if held is not None and "data" not in fields:
+            return held
+        record = _record(data := self.data)
+        if held is not None and held.data == record and not held.array._is_donated():
+            return held
+        found = self._assembled(data, order)._replace(data=record)
+        if not is_traced(data):
+            self._held = found
+        return found
+
+    def _assembled(self, data: Values, order: Order | None) -> Held:
+        if "_shape" not in self.__dict__:
+            self._list_indices()
+        values = values_of(data, self._kind.name)
+        batch = max(values.ndim - {"dia": 2, "bsr": 3}.get(self.format, 1), 0)
+        is_planned = order and order.plan and order.labels.data.shape == values.shape[batch:]
+        if order is None or not is_planned or self.format == "dia":
+            order = Order.of(self._kind, self.__dict__, values, batch)
+        return Held(order.filled(values, batch), kind_of(order.labels).blocksize, order)
+
     def _plain(self) -> SparseArray:
-        array = object.__new__(SparseArray)
-        array._state = self._state
-        return array
+        return self._current().array
 
-    def _apply(self, f: Callable[..., Any], kind: Kind | None = None) -> Any:
-        with staying_concrete(self):
-            return spell(f(self._plain()), kind or self._kind)
-
-    def _twin(self) -> Any:
-        return _labels.twin(self, self._kind)
-
-    @property
-    def format(self) -> str:
-        """The name of the format, such as ``"csr"``."""
-        return self._kind.format
-
-    @property
-    def data(self) -> Any:
-        """The values, in this format's canonical order."""
-        if (data := vars(self).get("_data")) is None or data.is_deleted():
-            is_row_major = self.format in ("csr", "coo")
-            data = self._apply(
-                lambda x: x.values if is_row_major else _labels.values_at(x, self._twin().data)
-            )
-            if not is_traced(data):  # a loop over rows reads it for each
-                vars(self)["_data"] = data
-        return data
-
-    @property
-    def size(self) -> int:
-        """The number of stored values."""
-        return self.nnz
-
-    def asformat(self, format: str | None, copy: bool = False) -> Any:
-        """The same values in another format. ``"lil"`` and ``"dok"`` give SciPy's own builders."""
-        is_new_bsr = format == "bsr" != self.format
-        return self.tobsr() if is_new_bsr else spell(self, self._kind.to(format))
-
-    tocsr, tocsc, tocoo = map(_conversion, ("csr", "csc", "coo"))
-    todia, tolil, todok = map(_conversion, ("dia", "lil", "dok"))
-
-    def tobsr(self, blocksize: Any = None, copy: bool = False) -> Any:
-        """In blocks, whose size SciPy chooses unless it is given."""
-        if blocksize is None and self.format == "bsr":
-            return self
-        blocksize = _labels.twin(self, Kind()).tobsr(blocksize).blocksize
-        return spell(self, Kind("bsr", self._kind.is_matrix, blocksize))
-
-    def toarray(self, order: str | None = None, out: None = None) -> Any:
-        refuse_out(self, "toarray", out)
-        return np.to_dense(self)
-
-    def todense(self, order: str | None = None, out: None = None) -> Any:
-        return _arithmetic.dense_result(self.toarray(order, out), self._kind)
-
-    def astype(self, dtype: Any, casting: Any = "unsafe", copy: bool = True) -> Any:
-        """With values of another dtype, as far as JAX has it."""
-        if not numpy.can_cast(self.dtype, jnp.dtype(dtype), casting):
-            raise TypeError(
-                f"astype: the rule {casting!r} forbids {self.dtype} to {jnp.dtype(dtype)}."
-            )
-        return self._apply(lambda x: x.astype(jax.dtypes.canonicalize_dtype(dtype)))
-
-    def conj(self, copy: bool = True) -> Any:
-        """The complex conjugate."""
-        return self._apply(np.conj)
-
-    conjugate = conj
-
-    def transpose(self, *given: Any, axes: Any = None, copy: bool = False) -> Any:
-        """The transpose. That of CSR is CSC, and the reverse."""
-        kind = self._kind._replace(blocksize=self._kind.blocksize[::-1])
-        if self.ndim == 2:
-            kind = kind.to({"csr": "csc", "csc": "csr"}.get(self.format))
-        return self._apply(lambda x: x.transpose(*given or [axes]), kind)
-
-    T = property(transpose)
-
-    def reshape(self, *shape: Any, order: str = "C", copy: bool = False) -> Any:
-        """Another shape, as COO."""
-        result = self._apply(lambda x: x.reshape(*shape, order=order), self._kind.to("coo"))
-        if self._kind.is_matrix and result.ndim != 2:
-            raise ValueError(f"reshape: a {type(self).__name__} has two axes. Use coo_array(A).")
-        return self if result.shape == self.shape else result
-
-    def with_values(self, values: Any) -> Any:
-        return spell(self._plain().with_values(values), self._kind)
-
-    def prune(self) -> Any:
-        return self._apply(SparseArray.prune)
-
-    def sorted_indices(self) -> Any:
-        """The array itself, whose indices are always sorted."""
-        return self
-
-    def check_format(self, full_check: bool = True) -> None:
-        """Do nothing: the format is always valid and canonical."""
-
-    sort_indices = sum_duplicates = check_format
-
-    def diagonal(self, k: int = 0) -> Any:
-        """The diagonal at an offset, as a dense vector."""
-        return np.to_dense(np.diagonal(self._plain(), k))
-
-    def trace(self, offset: int = 0) -> Any:
-        """The sum of that diagonal."""
-        return self.diagonal(offset).sum()
-
-    def nonzero(self) -> Any:
-        """The indices of the values that are not zero, which must be concrete."""
-        return to_scipy(self.tocoo(), f"{type(self).__name__}.nonzero").nonzero()
-
-    def _reduce(self, f: Callable[..., Any], axis: Any, **options: Any) -> Any:
-        found = np.to_dense(self._apply(lambda x: f(x, axis, **options)))
-        return jnp.expand_dims(found, axis) if self._kind.is_matrix and found.ndim else found
-
-    def sum(self, axis: Any = None, dtype: Any = None, out: None = None) -> Any:
-        """The dense sum."""
-        refuse_out(self, "sum", out)
-        return _arithmetic.dense_result(self._reduce(np.sum, axis, dtype=dtype), self._kind)
-
-    def mean(self, axis: Any = None, dtype: Any = None, out: None = None) -> Any:
-        """The dense mean, with unstored zeros counted."""
-        refuse_out(self, "mean", out)
-        found = self._reduce(np.mean, axis)
-        return _arithmetic.dense_result(found if dtype is None else found.astype(dtype), self._kind)
-
-    max, min, nanmax, nanmin = map(_extreme, ("max", "min", "nanmax", "nanmin"))
-    argmax, argmin = map(_extreme, ("argmax", "argmin"))
-
-    def dot(self, other: Any) -> Any:
-        """The matrix product, or the product with a scalar."""
-        return self * other if _arithmetic.is_scalar(other) else self @ other
-
-    def multiply(self, other: Any) -> Any:
-        return _arithmetic.multiply(self, other)
-
-    def maximum(self, other: Any) -> Any:
-        return selective(np.maximum)(self, other)
-
-    def minimum(self, other: Any) -> Any:
-        return selective(np.minimum)(self, other)
-
-    power = __pow__ = _arithmetic.power
-    __add__, __radd__ = _binary("add"), _binary("add", True)
-    __sub__, __rsub__ = _binary("subtract"), _binary("subtract", True)
-    __mul__, __rmul__ = _binary("multiply"), _binary("multiply", True)
-    __truediv__, __rtruediv__ = _binary("divide"), _binary("divide", True)
-    __matmul__, __rmatmul__ = _binary("matmul"), _binary("matmul", True)
-    __lt__, __le__ = _binary("less"), _binary("less_equal")
-    __gt__, __ge__ = _binary("greater"), _binary("greater_equal")
-    __eq__, __ne__ = _binary("equal"), _binary("not_equal")
-    __getitem__ = _indexing.getitem
-
-    def _immutable(self, what: str, remedy: str) -> NoReturn:
-        raise extend.DispatchError(f"{what}: a {type(self).__name__} is immutable. Write {remedy}.")
-
-    def __setitem__(self, index: Any, value: Any) -> None:
-        self._immutable("A[i, j] = v", "A = A.at[i, j].set(v), or build it in a lil_array")
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in _ASSIGNMENTS:
-            self._immutable(f"A.{name} = ...", _ASSIGNMENTS[name])
-        super().__setattr__(name, value)
-
-    def setdiag(self, values: Any, k: int = 0) -> None:
-        """Refused, since the array is immutable."""
-        self._immutable("setdiag", "i = numpy.arange(n); A = A.at[i, i + k].set(values)")
-
-    def eliminate_zeros(self) -> None:
-        """Refused, since the array is immutable."""
-        self._immutable("eliminate_zeros", "A = A.prune()")
-
-    def resize(self, *shape: Any) -> None:
-        """Refused, since the array is immutable."""
-        self._immutable("resize", "A = A[:m, :n], or A = np.pad(A, widths)")
-
-    def __iter__(self) -> Iterator[Any]:
-        keeps_class = self._kind == Kind("csr")  # as in SciPy, where A[i] is COO
-        return (spell(row, self._kind) if keeps_class else row for row in super().__iter__())
-
-    def __round__(self, ndigits: int | None = None) -> Any:
-        return self._apply(lambda x: np.round(x, ndigits or 0))
-
-    def __bool__(self) -> bool:
-        return bool(self._plain())
-
-    def item(self) -> Any:
-        return self._plain().item()
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        caller, name = sys._getframe(1), type(self).__name__
-        if not caller.f_globals.get("__name__", "").startswith("scipy.sparse._"):
-            raise TypeError(
-                f"A {name} is not converted to a dense array implicitly. Write A.toarray(), or "
-                "A.to_scipy() for a function of SciPy's own."
-            )
-        if caller.f_code.co_name in _DEFERRING.split():
-            opaque = numpy.empty((), object)
-            opaque[()] = self
-            return opaque
-        options = extend.get_options()  # as for lil_array(A), or for assigning to one
-        is_large = math.prod(self.shape) * self.dtype.itemsize > options["densify_limit"]
-        if is_large or options["densify"] == "raise":
-            raise extend.DensifyError(
-                f"SciPy's own classes would make this {name} of shape {self.shape} dense. Write "
-                "A.tolil(), A.todok() or A.to_scipy()."
-            )
-        return numpy.array(self.toarray(), dtype)
-
-    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        if method == "__call__" and ufunc.__name__ in _OPERATORS and not kwargs:
-            return _OPERATORS[ufunc.__name__](*inputs)  # a NumPy array's operators come here
-        return super().__array_ufunc__(ufunc, method, *inputs, **kwargs)
-
-    def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        is_method = func.__name__ in ("sum", "mean", "max", "min", "argmax", "argmin", "transpose")
-        if is_method and args and args[0] is self:
-            return getattr(self, func.__name__)(*args[1:], **kwargs)
-        return super().__array_function__(func, types, args, kwargs)
-
-    def __reduce__(self) -> Any:
-        return _unpickle, (self._plain(), *self._kind)
-
-    def __repr__(self) -> str:
-        if extend.is_placeholder(self._state.leaf) and not hasattr(self._state.leaf, "batch"):
-            return super().__repr__()
-        return (
-            f"<{_FORMAT_NAMES[self.format]} sparse {self._kind.name[4:]} of dtype '{self.dtype}'\n"
-            f"\twith {self.nnz} stored elements{self._padding()} and shape {self.shape}>"
-        )
-
-    def _padding(self) -> str:
-        return ""
-
-    def __str__(self) -> str:  # type: ignore[override]
-        return repr(self) if is_traced(self) else str(to_scipy(self, "str"))
+    def __reduce__(self) -> tuple[object, ...]:
+        fields = {name: x for name, x in self.__dict__.items() if name != "_held"}
+        if self._has_jax_values():
+            held = self._current()
+            if held.order is None:
+                return _unpickle, (held.array, *kind_of(self))
+            self._list_indices()
+            fields = self.__dict__ | {"data": self.data, "_held": None}
+        return _blank, (type(self),), fields
 
 
-def _unpickle(array: SparseArray, *kind: Any) -> Any:
+def _blank(cls: type[Spelled]) -> Spelled:
+    return cls.__new__(cls)
+
+
+def _unpickle(array: SparseArray, *kind: Any) -> object:
     return spell(array, Kind(*kind))
 
 
-for _name in _UNARY.split():
-    setattr(Spelled, _name, lambda self, name=_name: self._apply(getattr(np, name)))
+def spell(x: object, kind: Kind) -> Any:
+    """A ``SparseArray`` in that class, or the nearest that has its shape. Others pass."""
+    if not isinstance(x, SparseArray):
+        return x
+    if kind.name not in CLASSES:
+        raise ValueError(f"Format {kind.format} is unknown.")
+    kind = kind.fitting(x.shape)
+    new = (cls := CLASSES[kind.name]).__new__(cls)
+    new._held = Held(x, kind.blocksize)
+    return new
 
 
-@extend.rule(Spelled, extend.ANY, via=SparseArray)
-def _in_kind(call: extend.Call) -> Any:
-    """The functions of ``np`` keep their own meanings, and a sparse result keeps the class."""
-    kind = next(x._kind for x in call.operands if isinstance(x, Spelled))
-    with staying_concrete(call.args, call.kwargs):
-        return spell(call.map(plain), kind)
+def in_order_of(source: Spelled, result: T) -> T:
+    if isinstance(result, Spelled) and result.format == source.format and result is not source:
+        own, new = source._held, result._held
+        if isinstance(own, Held) and isinstance(new, Held):
+            result._held = new.ordered_as(own)
+    return result
+
+
+def involves_jax(values: Iterable[object]) -> bool:
+    """Whether a JAX value, or one of our containers, is among these or in their sequences."""
+    for x in values:
+        if type(x) in _SCALARS:
+            continue
+        if isinstance(x, numpy.ndarray):
+            found = x.dtype.hasobject and involves_jax(x.flat)
+        elif isinstance(x, Spelled):
+            found = x._has_jax_values()
+        elif isinstance(x, list | tuple):
+            found = not _SCALARS.issuperset(map(type, x)) and involves_jax(x)
+        else:
+            found = type(x) not in CLASSES and (
+                isinstance(x, jax.Array)
+                or (extend.is_container(x) and not isinstance(x, SciPyMatrix))
+            )
+        if found:
+            return True
+    return False
+
+
+def to_scipy(x: object, who: str) -> Any:
+    """An argument for SciPy's own function."""
+    if not involves_jax([x]):
+        return x._view() if isinstance(x, Spelled) else x
+    if isinstance(x, list | tuple):
+        return type(x)(to_scipy(item, who) for item in x)
+    if is_traced(x):
+        raise extend.DispatchError(
+            f"{who} runs in SciPy, so its {type(x).__name__} cannot be traced. Call it outside "
+            "jit, grad and vmap, or through jax.pure_callback."
+        )
+    with jax.core.eval_context():
+        if not (is_any_sparse(x) or is_matrix_of_blocks(x)):
+            return numpy.array(np.to_dense(x))
+        array = asarray(x)
+        if isinstance(x, Spelled) and x._current().order and not array._batch:
+            view = copy.deepcopy(x._labels(x._current()))
+            view.data = concrete(x.data, who).astype(extend.accumulator(x.dtype))
+            return view
+        return in_format(to_scipy_coo(array, who).copy(), kind_of(x).fitting(array.shape))
+
+
+def from_scipy(x: object, cls: type[Spelled] | None = None) -> Any:
+    """A result of SciPy's own code, with its matrices in our classes."""
+    if (cls := cls or CLASSES.get(type(x))) is not None:
+        new = cls.__new__(cls)
+        new.__dict__.update(x.__dict__)
+        return new
+    return tuple(map(from_scipy, x)) if type(x) is tuple else x

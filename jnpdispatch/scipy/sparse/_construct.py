@@ -3,40 +3,41 @@
 import inspect
 import io
 import types
-from collections.abc import Callable
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy
 import scipy.sparse
 
 from jnpdispatch import extend
 from jnpdispatch.containers.sparse import construct
-from jnpdispatch.containers.sparse.array import staying_concrete
+from jnpdispatch.containers.sparse.array import SparseArray, staying_concrete
+from jnpdispatch.containers.sparse.coordinates import Indices
 from jnpdispatch.containers.sparse.dynamic.array import is_any_sparse
 from jnpdispatch.containers.sparse.interop import files, npz
 from jnpdispatch.extend import namespace as np
 
-from ._convert import BUILDERS, Kind, as_sparse, kind_of, pruned, spell, to_scipy
+from ._base import from_scipy, spell, to_scipy
+from ._convert import BUILDERS, Kind, SciPyMatrix, as_sparse, kind_of, pruned
 from ._labels import LABEL, Labeller, values_at
-from ._mirror import TRACEABLE, arguments, label, mirrors
+from ._mirror import TRACEABLE, Function, arguments, falls_through, label, mirrors
 
 
-def _default_for_diagonals(dtype: Any, given: dict[str, Any]) -> Any:
+def _default_for_diagonals(dtype: jnp.dtype, given: dict[str, object]) -> jnp.dtype:
     """Whether integers become floats depends on SciPy's version."""
     if jnp.issubdtype(dtype, jnp.inexact):
         return dtype
     options = {"dtype": None} if "dtype" in given else {}
-    return scipy.sparse.diags_array(numpy.ones(1, dtype), **options).dtype
+    return jnp.dtype(scipy.sparse.diags_array(numpy.ones(1, dtype), **options).dtype)
 
 
-def moving(source: types.ModuleType, name: str) -> Callable[..., Any]:
+def moving(source: types.ModuleType, name: str) -> Function:
     """For a function that only moves the values of its first argument."""
     original, who = getattr(source, name), label(source, name)
     first, *others = inspect.signature(original).parameters
 
-    @mirrors(source, TRACEABLE, name)
-    def move(*args: Any, **kwargs: Any) -> Any:
+    @falls_through(source, TRACEABLE, name)
+    def move(*args: object, **kwargs: object) -> object:
         given, labeller = arguments(source, name, args, kwargs), Labeller(who)
         with staying_concrete(operands := given.pop(first)):
             labels = labeller.nested(operands)
@@ -49,41 +50,45 @@ def moving(source: types.ModuleType, name: str) -> Callable[..., Any]:
     return move
 
 
-def _kron_kind(name: str, a: Any, b: Any, format: str | None) -> Kind:
+def _kron_kind(name: str, a: object, b: object, format: str | None) -> Kind:
     """That of SciPy's result for tiny operands of these classes."""
-
-    def tiny(x: Any) -> Any:
-        return (
-            getattr(scipy.sparse, kind_of(x).to("coo").name)([[1]]) if is_any_sparse(x) else [[1]]
-        )
-
-    return kind_of(getattr(scipy.sparse, name)(tiny(a), tiny(b), format or "csr"))
+    tiny = (
+        getattr(scipy.sparse, kind_of(x).to("coo").name)([[1]]) if is_any_sparse(x) else [[1]]
+        for x in (a, b)
+    )
+    return kind_of(getattr(scipy.sparse, name)(*tiny, format or "csr"))
 
 
-def _factor(x: Any) -> Any:
+def _factor(x: object) -> SparseArray:
     array = as_sparse(x)
     return array if is_any_sparse(x) or array.ndim > 1 else array.reshape(1, -1)
 
 
-@mirrors(scipy.sparse, f"{TRACEABLE} The default format is COO, and never BSR.")
-def kron(A: Any, B: Any, format: str | None = None) -> Any:
+def _kron(a: SparseArray, b: SparseArray) -> SparseArray:
+    """JAX's takes no booleans."""
+    dtype = jnp.result_type(a.dtype, b.dtype)
+    return np.kron(a.astype("int8"), b).astype(bool) if dtype == bool else np.kron(a, b)  # type: ignore[no-any-return]
+
+
+@falls_through(scipy.sparse, f"{TRACEABLE} Of JAX's values, the default format is never BSR.")
+def kron(A: object, B: object, format: str | None = None) -> object:
     with staying_concrete(A, B):
-        return spell(np.kron(_factor(A), _factor(B)), _kron_kind("kron", A, B, format or "coo"))
+        return spell(_kron(_factor(A), _factor(B)), _kron_kind("kron", A, B, format or "coo"))
 
 
-@mirrors(scipy.sparse, TRACEABLE)
-def kronsum(A: Any, B: Any, format: str | None = None) -> Any:
+@falls_through(scipy.sparse, TRACEABLE)
+def kronsum(A: object, B: object, format: str | None = None) -> object:
     with staying_concrete(A, B):
         a, b = _factor(A), _factor(B)
         if any(x.ndim != 2 or x.shape[0] != x.shape[1] for x in (a, b)):
             raise ValueError(f"sparse.kronsum: the shapes {a.shape} and {b.shape} are not square.")
         left, right = (construct.eye(len(x), dtype=jnp.result_type(a, b)) for x in (b, a))
-        total = pruned(np.kron(left, a) + np.kron(b, right))
+        total = pruned(_kron(left, a) + _kron(b, right))
     return spell(total, _kron_kind("kronsum", A, B, format))
 
 
-@mirrors(scipy.sparse, "The order is row-major. Of traced values, it gives every stored entry.")
-def find(A: Any) -> Any:
+@falls_through(scipy.sparse, "Of traced values, it gives every stored entry.")
+def find(A: object) -> tuple[Indices | jax.Array, ...]:
     with staying_concrete(A):
         found = pruned(_factor(A))
         coords = found.coords if found.ndim == 2 else (0 * found.coords[0], *found.coords)
@@ -95,31 +100,17 @@ def issparse(x: object) -> bool:
     return is_any_sparse(x)
 
 
-def matrix_test(source: types.ModuleType, name: str) -> Callable[[object], bool]:
-    @mirrors(source, "SciPy's own matrices count too.", name)
-    def test(x: object) -> bool:
-        kind = kind_of(x)
-        return kind.is_matrix and name in ("isspmatrix", f"isspmatrix_{kind.format}")
-
-    return test
-
-
 @mirrors(scipy.sparse, "It checks the file as ``np.sparse.load`` does, and has its ``max_bytes``.")
-def load_npz(file: Any, *, max_bytes: int | None = None) -> Any:
-    array, stored = files.load_with_original(file, max_bytes)
-    return spell(array, kind_of(stored))
+def load_npz(file: files.File, *, max_bytes: int | None = None) -> SciPyMatrix:
+    return from_scipy(files.read(file, max_bytes).as_saved)
 
 
 @mirrors(scipy.sparse, "The values must be concrete. A failed save leaves an old file as it was.")
-def save_npz(file: Any, matrix: Any, compressed: bool = True) -> None:
-    if not is_any_sparse(matrix) or kind_of(matrix).format in BUILDERS:
-        raise NotImplementedError(
-            f"sparse.save_npz cannot save a {type(matrix).__name__}. Pass csr_array(matrix)."
-        )
+def save_npz(file: files.File, matrix: object, compressed: bool = True) -> None:
     on_host, content = to_scipy(matrix, "sparse.save_npz"), io.BytesIO()
-    if on_host.ndim == 2:
-        scipy.sparse.save_npz(content, on_host, compressed)
-    else:
+    if is_any_sparse(matrix) and on_host.ndim != 2 and on_host.format not in BUILDERS:
         npz.write(content, on_host.tocoo())
+    else:
+        scipy.sparse.save_npz(content, on_host, compressed)
     with extend.open_for_saving(file, ".npz") as stream:
         stream.write(content.getbuffer())

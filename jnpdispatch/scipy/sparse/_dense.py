@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy
+from numpy.typing import ArrayLike, DTypeLike
 
 from jnpdispatch import extend
 from jnpdispatch.containers.sparse.spellings import array_like, refuse_out
@@ -26,7 +27,7 @@ class DenseMatrix:
     __array_priority__ = 100  # with no __array_ufunc__, so that numpy.multiply is not our *
     __hash__ = None  # type: ignore[assignment]
 
-    def __init__(self, x: Any) -> None:
+    def __init__(self, x: object) -> None:
         self.A = jnp.atleast_2d(np.to_dense(numpy.asarray(x) if type(x) is numpy.matrix else x))
 
     def _restore(self, _: None, children: Sequence[Any]) -> None:
@@ -48,17 +49,17 @@ class DenseMatrix:
             return lambda *args, **kwargs: _in_kind(found(*map(array_of, args), **kwargs))
         return _in_kind(found)
 
-    def _reduce(self, name: str, axis: Any, out: None, options: dict[str, Any]) -> Any:
+    def _reduce(self, name: str, axis: int | None, out: None, options: dict[str, Any]) -> object:
         refuse_out(self, name, out)
         return _in_kind(getattr(self.A, name)(axis, **options | {"keepdims": axis is not None}))
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> object:
         is_pair = type(key) is tuple
         found = self.A[tuple(array_of(k) for k in key) if is_pair else array_of(key)]
         is_column = is_pair and len(key) == 2 and isinstance(key[1], int | numpy.integer)
         return _in_kind(found[:, None] if is_column and found.ndim == 1 else found)
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: object, value: object) -> None:
         raise TypeError("A DenseMatrix is immutable. Write x = x.A.at[index].set(value).")
 
     def __len__(self) -> int:
@@ -73,31 +74,33 @@ class DenseMatrix:
     def __float__(self) -> float:
         return float(self.A.reshape(()))
 
-    def __matmul__(self, other: Any) -> Any:
+    def __matmul__(self, other: ArrayLike) -> object:
         return _in_kind(self.A @ array_of(other))
 
-    def __rmatmul__(self, other: Any) -> Any:
+    def __rmatmul__(self, other: ArrayLike) -> object:
         return _in_kind(np.matmul(array_of(other), self.A))
 
-    def __mul__(self, other: Any) -> Any:
+    def __mul__(self, other: ArrayLike) -> object:
         return self @ other if numpy.ndim(other) else DenseMatrix(self.A * other)
 
-    def __rmul__(self, other: Any) -> Any:
+    def __rmul__(self, other: ArrayLike) -> object:
         return self.__rmatmul__(other) if numpy.ndim(other) else self * other
 
     def __pow__(self, n: int) -> DenseMatrix:
         return DenseMatrix(jnp.linalg.matrix_power(self.A, n))
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> numpy.ndarray:
         return numpy.array(self.A, dtype, copy=copy is not False)  # callers often write to it
 
-    def __array_wrap__(self, result: Any, context: Any = None, scalar: bool = False) -> Any:
+    def __array_wrap__(
+        self, result: numpy.ndarray, context: object = None, scalar: bool = False
+    ) -> object:
         return result.view(numpy.matrix) if result.ndim == 2 else result[()]
 
     def __jax_array__(self) -> jax.Array:
         return self.A
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         return DenseMatrix, (self.A,)
 
     def __repr__(self) -> str:
@@ -111,11 +114,11 @@ def is_dense_matrix(x: object) -> bool:
     return isinstance(x, DenseMatrix | numpy.matrix)
 
 
-def array_of(x: Any) -> Any:
-    return x.A if is_dense_matrix(x) else array_like(x)
+def array_of(x: object) -> Any:
+    return x.A if isinstance(x, DenseMatrix | numpy.matrix) else array_like(x)
 
 
-def _in_kind(x: Any) -> Any:
+def _in_kind(x: object) -> object:
     return DenseMatrix(x) if isinstance(x, jax.Array) and x.ndim in (1, 2) else x
 
 
@@ -134,7 +137,7 @@ extend.container(DenseMatrix, layer="wrapper", materialize=lambda x: x.A)
 
 
 @extend.rule(DenseMatrix, extend.ANY, via=extend.Dense)
-def _on_the_array(call: extend.Call) -> Any:
+def _on_the_array(call: extend.Call) -> object:
     result = call.map(array_of)
     stays = call.family in (extend.ELEMENTWISE, extend.CONTRACTION) or call.name == "transpose"
     return _in_kind(result) if stays and getattr(result, "ndim", 0) == 2 else result

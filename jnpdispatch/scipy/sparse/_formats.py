@@ -1,259 +1,287 @@
-"""The classes: what each takes, and what each reports."""
+"""The classes. Each method is SciPy's own, unless a JAX value takes part."""
 
-import abc
-from typing import Any, TypeVar
+import functools
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+import jax
 import numpy
 import scipy.sparse
+from jax.typing import DTypeLike
 
-from jnpdispatch.containers.sparse.array import SparseArray
-from jnpdispatch.containers.sparse.assembly import concrete
-from jnpdispatch.containers.sparse.construct import zeros
+from jnpdispatch import extend
+from jnpdispatch.containers.sparse.array import SparseArray, staying_concrete
 from jnpdispatch.containers.sparse.dynamic.array import is_any_sparse
 from jnpdispatch.extend import namespace as np
 
-from . import _arithmetic, _labels
-from ._base import Spelled
-from ._convert import CLASSES, MODULE, Kind, as_sparse, kind_of, plain, spell
+from . import _pytree
+from ._base import (
+    CLASSES,
+    Held,
+    OnDemand,
+    Spelled,
+    from_scipy,
+    in_order_of,
+    involves_jax,
+    spell,
+    to_scipy,
+)
+from ._convert import Kind, SciPyMatrix, as_sparse, kind_of, values_of
 from ._dense import array_of
-from ._mirror import TRACEABLE, mirrors
+from ._methods import METHODS, Method, on_host
+from ._mirror import TRACEABLE, Namesake, mirrors
+from ._order import INDEX_FIELDS, checked, numbered
 
-S = TypeVar("S", bound=Spelled)
+if TYPE_CHECKING:
+    from jax.experimental.sparse import BCOO
 
-_NOTE = f"It is an immutable ``SparseArray``, always in canonical form. {TRACEABLE}"
+S = TypeVar("S", bound="_Format")
 
-
-def _is_shape(x: Any) -> bool:
-    return isinstance(x, tuple) and all(isinstance(n, int | numpy.integer) for n in x)
-
-
-def _from_parts(kind: Kind, parts: Any, shape: Any, dtype: Any) -> tuple[SparseArray, Any]:
-    """The array, and SciPy's own of its labels."""
-    labeller, format = _labels.Labeller(who := kind.name), kind.format
-    indices: list[Any]
-    if len(parts) == 2 and format != "dia":
-        format, indices = "coo", [tuple(concrete(c, who, "the indices") for c in parts[1])]
-    else:
-        indices = [concrete(x, who, "the indices") for x in parts[1:]]
-    labels = labeller.dense(parts[0], drops_zeros=format == "dia")
-    labelled = getattr(scipy.sparse, kind.to(format).name)((labels, *indices), shape)
-    if hasattr(labelled, "indptr"):  # SciPy's own constructor trusts these
-        if (falls := numpy.diff(labelled.indptr) < 0).any():
-            raise ValueError(
-                f"{who}: indptr must not decrease, but does after item {falls.argmax()}."
-            )
-        labelled.check_format(full_check=True)
-    return labeller.filled(labelled, dtype), labelled
+_NOTE = f"It is a subclass, and a pytree, that holds NumPy's values or JAX's. {TRACEABLE}"
+_AS_THEY_ARE = "format ndim shape row col getformat getmaxprint"
+_FLAGS = "has_canonical_format has_sorted_indices"
+_REFLECTED = "__radd__ __rsub__ __rmul__ __rmatmul__ __rtruediv__"
 
 
-def _build(kind: Kind, given: Any, shape: Any, dtype: Any) -> tuple[SparseArray, Any]:
-    if _is_shape(given):
-        array = zeros(given, dtype)
-    elif isinstance(given, tuple):
-        array, given = _from_parts(kind, given, shape, dtype)
-    else:
-        if kind.is_matrix and not is_any_sparse(given) and np.ndim(given := array_of(given)) < 2:
-            given = numpy.reshape(given, (1, -1))
-        array = as_sparse(given, dtype)
-    if shape is not None and tuple(shape) != array.shape:
-        raise ValueError(f"{kind.name}: inconsistent shapes: {tuple(shape)} and {array.shape}.")
-    if not array.ndim or kind_of(spell(array, kind)) != kind:
-        raise ValueError(f"{kind.name} cannot have the shape {array.shape}. Use a coo_array.")
-    return array, given
-
-
-def _reported(name: str) -> Any:
-    def get(self: Spelled) -> Any:
-        view = getattr(self._twin(), name).view()
-        view.flags.writeable = False
-        return view
-
-    return property(get, doc=f"SciPy's ``{name}``, as a read-only NumPy array.")
+def _from_parts(kind: Kind, parts: tuple[Any, ...], shape: Any, dtype: DTypeLike | None) -> Spelled:
+    is_listed = len(parts) == 2 and kind.format != "dia"
+    kind, indices = (kind.to("coo"), parts[1]) if is_listed else (kind, parts[1:])
+    values = values_of(parts[0], kind.name)
+    made = from_scipy(checked(kind, numbered(values.shape), list(indices), shape))
+    with staying_concrete(values):
+        values = values.astype(jax.dtypes.canonicalize_dtype(dtype or values.dtype))
+        values = values[: len(made.data)] if values.size > made.data.size else values
+        made.data = jax.device_put(values.reshape(made.data.shape))
+    return made  # type: ignore[no-any-return]
 
 
 class _Format(Spelled):
-    __slots__ = ()
+    """What all formats add to SciPy's."""
 
-    def __init__(
+    def __init__(self, arg1: object, *args: object, **kwargs: object) -> None:
+        if involves_jax([arg1]):
+            self._from_jax(arg1, *args, **kwargs)  # type: ignore[arg-type]
+        else:
+            view = self._scipy.__new__(self._scipy)
+            view.__dict__ = self.__dict__
+            view.__init__(arg1, *args, **kwargs)
+
+    def _from_jax(
         self,
-        arg1: Any,
-        shape: Any = None,
-        dtype: Any = None,
+        given: object,
+        shape: tuple[int, ...] | None = None,
+        dtype: DTypeLike | None = None,
         copy: bool = False,
+        blocksize: tuple[int, int] | None = None,
         *,
-        maxprint: Any = None,
+        maxprint: int | None = None,
     ) -> None:
-        self._state = _build(self._kind, arg1, shape, dtype)[0]._state
+        kind, self.maxprint = self._kind, self.maxprint if maxprint is None else maxprint
+        if isinstance(given, tuple) and all(np.ndim(array_of(n)) == 0 for n in given):
+            _Format.__init__(self, to_scipy(given, f"{kind.name}'s shape"), shape, dtype)
+            return
+        if isinstance(given, tuple):
+            given = _from_parts(kind, given, shape, dtype)
+            if given.format == kind.format and blocksize in (None, kind_of(given).blocksize):
+                self.__dict__ |= vars(given) | {"maxprint": self.maxprint}
+                return
+        elif kind.is_matrix and not is_any_sparse(given) and np.ndim(given := array_of(given)) < 2:
+            given = np.reshape(given, (1, -1))
+        array = as_sparse(given, dtype)
+        if shape is not None and tuple(shape) != array.shape:
+            raise ValueError(f"{kind.name}: inconsistent shapes: {tuple(shape)} and {array.shape}.")
+        if not array.ndim or kind.fitting(array.shape) != kind:
+            raise ValueError(f"{kind.name} cannot have the shape {array.shape}. Use a coo_array.")
+        made = spell(array, kind.to("csr") if kind.format == "bsr" else kind)
+        if kind.format == "bsr":
+            made = made.tobsr(blocksize or getattr(given, "blocksize", None))
+            _pytree.open_older_exports(CLASSES[kind.name], made.blocksize)
+        self._held = (in_order_of(given, made) if isinstance(given, Spelled) else made)._held
 
-    def __class_getitem__(cls, _: Any) -> type:
-        return cls
+    @property
+    def dtype(self) -> numpy.dtype[Any]:
+        """The dtype of the values."""
+        fields, held = self.__dict__, self._held
+        if "dtype" in fields or "data" in fields:
+            return fields["dtype"] if "dtype" in fields else fields["data"].dtype  # type: ignore[no-any-return]
+        return held.array.dtype if isinstance(held, Held) else held.dtype  # type: ignore[union-attr]
 
+    @dtype.setter
+    def dtype(self, dtype: DTypeLike) -> None:
+        if self._has_jax_values():
+            raise extend.DispatchError(
+                "A.dtype = ...: for JAX's values, write A = A.astype(dtype)."
+            )
+        self._view().dtype = dtype
 
-class _Compressed(_Format):
-    __slots__ = ()
-    indices, indptr = _reported("indices"), _reported("indptr")
+    def prune(self) -> Self:
+        """Free unused space, as SciPy does, and return a copy without the stored zeros."""
+        if self._has_jax_values():
+            with staying_concrete(self):
+                return spell(self._plain().prune(), kind_of(self))  # type: ignore[no-any-return]
+        getattr(self._view(), "prune", tuple)()
+        kept = self.tocoo(copy=True)
+        kept.eliminate_zeros()
+        return kept.tobsr(self.blocksize) if self.format == "bsr" else kept.asformat(self.format)  # type: ignore[no-any-return]
 
+    @property
+    def at(self) -> object:
+        """Functional updates, as in ``A.at[index].set(values)``."""
+        return extend.Operators.at.fget(self)  # type: ignore[attr-defined]
 
-class _Coo(_Format):
-    __slots__ = ()
-    row, col = _reported("row"), _reported("col")
+    def map(self, f: Callable[..., jax.Array], *others: object) -> Self:
+        """As :meth:`jnpdispatch.SparseArray.map`."""
+        return self.with_values(self._plain().map(f, *others).values)
 
-    def tensordot(self, other: Any, axes: Any = 2) -> Any:
-        """The same as :func:`jnpdispatch.tensordot`."""
-        return spell(np.tensordot(self._plain(), plain(other), axes), self._kind)
+    def with_values(self, values: jax.typing.ArrayLike) -> Self:
+        """As :meth:`jnpdispatch.SparseArray.with_values`. Their order is row-major."""
+        return in_order_of(self, spell(self._plain().with_values(values), kind_of(self)))  # type: ignore[return-value]
 
+    def to_scipy(self) -> SciPyMatrix:
+        """A copy as SciPy's own ``csr_array``, or its ``coo_array`` if this is not a matrix."""
+        make = scipy.sparse.csr_array if self.ndim == 2 else scipy.sparse.coo_array
+        return make(to_scipy(self, f"{type(self).__name__}.to_scipy"), copy=True)
 
-class _Padded(_Format):
-    """A format that stores zeros to fill its diagonals or blocks."""
+    def to_bcoo(self) -> "BCOO":
+        """A ``jax.experimental.sparse.BCOO``."""
+        return self._plain().to_bcoo()  # type: ignore[no-any-return]
 
-    __slots__ = ()
-    nnz = property(lambda self: self._twin().nnz)
-
-
-class _Dia(_Padded):
-    __slots__ = ()
-    offsets = _reported("offsets")
-
-    def _padding(self) -> str:
-        return f" ({len(self.offsets)} diagonals)"
-
-
-class _Bsr(_Padded, _Compressed):
-    __slots__ = ()
-    blocksize = property(lambda self: self._kind.blocksize)
-
-    def _padding(self) -> str:
-        return " (blocksize={}x{})".format(*self.blocksize)
-
-    def __new__(
-        cls,
-        arg1: Any,
-        shape: Any = None,
-        dtype: Any = None,
-        copy: bool = False,
-        blocksize: Any = None,
-        *,
-        maxprint: Any = None,
-    ) -> Any:
-        kind = cls._kind.to("csr").to("bsr")
-        array, given = _build(kind, arg1, shape, dtype)
-        blocksize = blocksize or getattr(given, "blocksize", (1, 1) if _is_shape(given) else None)
-        return spell(array, kind.to("csr")).tobsr(blocksize)
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        """The class depends on the block size, so ``__new__`` does all."""
-
-
-class _Matrix(Spelled):
-    """The older interface. The operators learn of it from the kind."""
-
-    __slots__ = ()
-    __pow__ = _arithmetic.matrix_power  # type: ignore[assignment]
-
-    def getnnz(self, axis: int | None = None) -> Any:
-        """The number of stored values, in all or along an axis."""
-        return self._twin().getnnz(axis)
-
-    def getrow(self, i: int) -> Any:
-        """A row, as a sparse matrix."""
-        return self.tocsr()[[i]]
-
-    def getcol(self, j: int) -> Any:
-        """A column, as a sparse matrix."""
-        return (self if self.format == "csc" else self.tocsr())[:, [j]]
-
-    def getH(self) -> Any:
-        """The conjugate transpose."""
-        return self.conj().T
-
-    def asfptype(self) -> Any:
-        """With floating-point values."""
-        return self if self.dtype.kind not in "biu" else self.astype(float)
-
-    def get_shape(self) -> tuple[int, ...]:
-        """The shape."""
-        return self.shape
-
-    def getformat(self) -> str:
-        """The format."""
-        return self.format
-
-    def getmaxprint(self) -> int:
-        """The most entries that are printed."""
-        return self.maxprint
-
-    def set_shape(self, shape: Any) -> None:
-        """Refused, since the matrix is immutable."""
-        self._immutable("set_shape", "A = A.reshape(shape)")
+    def block_until_ready(self) -> Self:
+        """Wait until the values are computed, and return the matrix."""
+        jax.block_until_ready(self._values())
+        return self
 
 
-@mirrors(scipy.sparse, "SciPy's own arrays are instances too.")
-class sparray(abc.ABC):  # noqa: B024
-    pass
+def _falling_through(original: Method, on_jax: Method) -> Method:
+    @functools.wraps(original)
+    def method(x: Spelled, *args: object, **kwargs: object) -> object:
+        if x._has_jax_values() or involves_jax(args) or (kwargs and involves_jax(kwargs.values())):
+            return on_jax(x, *args, **kwargs)
+        result = original(view := x._view(), *args, **kwargs)
+        x.__dict__ = view.__dict__  # set_shape replaces it
+        if result is view:
+            return x
+        return from_scipy(result, type(x) if type(result) is type(view) else None)
+
+    return method
 
 
-@mirrors(scipy.sparse, "SciPy's own matrices are instances too.")
-class spmatrix(abc.ABC):  # noqa: B024
-    pass
+def _scipys(name: str, found: Method) -> Method:
+    """SciPy's method, as its plain matrix would have it called."""
+    if name == "__iter__":
+        return functools.wraps(found)(lambda x: map(from_scipy, found(x)))
+    if name not in _REFLECTED.split():
+        return found
+
+    @functools.wraps(found)
+    def reflected(x: SciPyMatrix, other: object) -> object:
+        # Python asks a subclass first, even on the right.
+        is_sparse = scipy.sparse.issparse(other)
+        return getattr(other, name.replace("__r", "__"))(x) if is_sparse else found(x, other)
+
+    return reflected
 
 
-sparray.register(scipy.sparse.sparray)
-spmatrix.register(scipy.sparse.spmatrix)
+def _blocksize(x: Spelled) -> tuple[int, int]:
+    if "data" in vars(x):
+        return x.data.shape[-2:]  # type: ignore[no-any-return]
+    return x._held.blocksize if isinstance(x._held, Held) else x._last_seen().blocksize
+
+
+def _members(cls: type[SciPyMatrix], kind: Kind) -> dict[str, object]:
+    format, found = kind.format, dict[str, object]()
+    for name in dir(cls):
+        member = inspect.getattr_static(cls, name)
+        is_public = not name.startswith("_") or name in METHODS or name == "_asfptype"
+        if not is_public or name in f"{_AS_THEY_ARE} {_FLAGS}".split() or name in vars(_Format):
+            continue
+        on_jax = _blocksize if name == "blocksize" else METHODS.get(name) or on_host(name)
+        if isinstance(member, property):
+            found[name] = property(_falling_through(member.fget, on_jax))
+        elif inspect.isfunction(member):
+            found[name] = _falling_through(_scipys(name, member), on_jax)
+    if kind.is_matrix:
+        found["shape"] = property(Spelled.shape.fget, found["set_shape"])  # type: ignore[arg-type]
+    if format in ("coo", "dia", "bsr") and not hasattr(
+        scipy.sparse.coo_array if format == "coo" and not kind.is_matrix else object, "__getitem__"
+    ):
+        found["__getitem__"] = _falling_through(
+            lambda x, key: x.tocsr()[key], METHODS["__getitem__"]
+        )
+    if format != "dok":
+        found["values"] = property(lambda x: x._plain().values, doc=SparseArray.values.__doc__)
+    if format != "coo":
+        found["coords"] = property(lambda x: x._plain().coords, doc=SparseArray.coords.__doc__)
+    fields = {"lil": ("data", "rows"), "dok": ("_dict",)}.get(format) or (
+        "data",
+        *INDEX_FIELDS[format],
+    )
+    flags = ("has_canonical_format",) * (format == "coo")
+    return found | {name: OnDemand(name) for name in (*fields, *flags)}
 
 
 def _format(cls: type[S]) -> type[S]:
     format, interface = cls.__name__.split("_")
-    cls._kind = Kind(format, interface == "matrix")
-    CLASSES[cls._kind] = cls
-    (spmatrix if cls._kind.is_matrix else sparray).register(cls)
-    return mirrors(scipy.sparse, _NOTE)(cls)
+    cls._kind, cls._scipy = Kind(format, interface == "matrix"), cls.__bases__[-1]
+    CLASSES[cls.__name__] = CLASSES[cls._scipy] = mirrors(scipy.sparse, _NOTE)(cls)
+    for name, member in _members(cls._scipy, cls._kind).items():
+        setattr(cls, name, member)
+    _pytree.register(cls)
+    return cls
 
 
 @_format
-class csr_array(_Compressed):
-    __module__ = MODULE
+class csr_array(_Format, scipy.sparse.csr_array, metaclass=Namesake): ...
 
 
 @_format
-class csr_matrix(_Matrix, _Compressed):
-    __module__ = MODULE
+class csr_matrix(_Format, scipy.sparse.csr_matrix, metaclass=Namesake): ...
 
 
 @_format
-class csc_array(_Compressed):
-    __module__ = MODULE
+class csc_array(_Format, scipy.sparse.csc_array, metaclass=Namesake): ...
 
 
 @_format
-class csc_matrix(_Matrix, _Compressed):
-    __module__ = MODULE
+class csc_matrix(_Format, scipy.sparse.csc_matrix, metaclass=Namesake): ...
 
 
 @_format
-class coo_array(_Coo):
-    __module__ = MODULE
+class coo_array(_Format, scipy.sparse.coo_array, metaclass=Namesake): ...
 
 
 @_format
-class coo_matrix(_Matrix, _Coo):
-    __module__ = MODULE
+class coo_matrix(_Format, scipy.sparse.coo_matrix, metaclass=Namesake): ...
 
 
 @_format
-class dia_array(_Dia):
-    __module__ = MODULE
+class dia_array(_Format, scipy.sparse.dia_array, metaclass=Namesake): ...
 
 
 @_format
-class dia_matrix(_Matrix, _Dia):
-    __module__ = MODULE
+class dia_matrix(_Format, scipy.sparse.dia_matrix, metaclass=Namesake): ...
 
 
 @_format
-class bsr_array(_Bsr):
-    __module__ = MODULE
+class bsr_array(_Format, scipy.sparse.bsr_array, metaclass=Namesake): ...
 
 
 @_format
-class bsr_matrix(_Matrix, _Bsr):
-    __module__ = MODULE
+class bsr_matrix(_Format, scipy.sparse.bsr_matrix, metaclass=Namesake): ...
+
+
+@_format
+class lil_array(_Format, scipy.sparse.lil_array, metaclass=Namesake): ...
+
+
+@_format
+class lil_matrix(_Format, scipy.sparse.lil_matrix, metaclass=Namesake): ...
+
+
+@_format
+class dok_array(_Format, scipy.sparse.dok_array, metaclass=Namesake): ...
+
+
+@_format
+class dok_matrix(_Format, scipy.sparse.dok_matrix, metaclass=Namesake): ...

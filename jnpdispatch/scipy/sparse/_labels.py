@@ -1,16 +1,19 @@
 """Letting SciPy arrange entries whose values it cannot see.
 
 SciPy's own code runs on *labels*, the entries' numbers counted from 1, so its checks, formats and
-orders are the ones that users know. The values, traced or not, are then gathered by label.
+orders are the ones that users know. The values, traced or not, are then gathered by label. The
+label 0 stands for a known zero.
 """
 
+import bisect
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy
 import scipy.sparse
+from jax.typing import DTypeLike
+from numpy.typing import ArrayLike
 
 from jnpdispatch.containers.sparse.array import (
     SparseArray,
@@ -19,30 +22,33 @@ from jnpdispatch.containers.sparse.array import (
     staying_concrete,
     to_coo,
 )
-from jnpdispatch.containers.sparse.assembly import placement
+from jnpdispatch.containers.sparse.assembly import Values, placement
+from jnpdispatch.containers.sparse.coordinates import Coords, Indices, Shape
 from jnpdispatch.containers.sparse.dynamic.array import is_any_sparse
 from jnpdispatch.containers.sparse.kernels import host, leaves, moves, tiers
+from jnpdispatch.containers.sparse.pattern import Pattern
 from jnpdispatch.containers.sparse.plan import memo
 
-from ._convert import BUILDERS, Kind, as_sparse, in_format, kind_of, spell, values_of
+from ._convert import Kind, SciPyMatrix, as_sparse, in_format, kind_of, values_of
 
 LABEL = numpy.int64
 
 
-def _labelled(coords: Any, shape: tuple[int, ...], kind: Kind, start: int = 1) -> Any:
+def _labelled(coords: Coords, shape: Shape, kind: Kind, start: int = 1) -> SciPyMatrix:
     labels = numpy.arange(start, start + len(coords[0]), dtype=LABEL)
-    return in_format(scipy.sparse.coo_array((labels, tuple(coords)), shape, copy=True), kind)
+    coo = scipy.sparse.coo_array((labels, tuple(coords)), shape, copy=True)
+    return in_format(coo, kind.fitting(shape))
 
 
-def twin(x: SparseArray, kind: Kind) -> Any:
+def twin(pattern: Pattern, kind: Kind) -> SciPyMatrix:
     """SciPy's matrix of the labels of a pattern. It is kept, so nothing may write to it."""
-    record = memo.visits(pattern := x._pattern, kind)
+    record = memo.visits(pattern, kind)
     if record.plan is None:
         record.plan = _labelled(pattern.coords, pattern.shape, kind)
     return record.plan
 
 
-def values_at(x: SparseArray, labels: Any) -> jax.Array:
+def values_at(x: SparseArray, labels: ArrayLike) -> jax.Array:
     """The values that the labels of its twin stand for, after any batch axes."""
     (pattern, leaf), labels = x._upright(), numpy.asarray(labels)
     with staying_concrete(x), host.running(tiers.placement([leaf])):
@@ -55,50 +61,59 @@ class Labeller:
     """Labels any number of operands, and puts their values into what SciPy makes of them."""
 
     def __init__(self, who: str) -> None:
-        self._who, self._next = who, 1
-        self._pieces: list[Any] = []
+        self._who, self._starts = who, [1]
+        self.pieces: list[Values] = []
 
     @property
-    def dtype(self) -> Any:
-        return jnp.result_type(*self._pieces) if self._pieces else jnp.result_type(float)
+    def dtype(self) -> jnp.dtype:
+        return jnp.result_type(*self.pieces or [float])
 
-    def _take(self, values: Any) -> int:
-        self._pieces.append(values.ravel())
-        self._next += values.size
-        return int(self._next - values.size)
+    def _take(self, values: Values) -> int:
+        # The caller may use a NumPy array again, for other values.
+        self.pieces.append(values.copy() if isinstance(values, numpy.ndarray) else values)
+        self._starts.append(self._starts[-1] + values.size)
+        return self._starts[-2]
 
-    def dense(self, x: Any, drops_zeros: bool = False) -> Any:
+    def dense(self, x: object) -> Indices:
         values = values_of(x, self._who)
         labels = numpy.arange(values.size, dtype=LABEL).reshape(values.shape) + self._take(values)
-        return (
-            labels * (numpy.asarray(values) != 0)
-            if drops_zeros and not is_traced(values)
-            else labels
-        )
+        return labels if is_traced(values) else labels * (numpy.asarray(values) != 0)
 
-    def nested(self, x: Any) -> Any:
+    def sparse(self, x: object, kind: Kind) -> SciPyMatrix:
+        array = as_sparse(x)
+        with staying_concrete(array):
+            values, coords, shape = to_coo(array)
+        return _labelled(coords, shape, kind, self._take(values))
+
+    def nested(self, x: object) -> object:
         """Of sequences of matrices, of numbers and of None."""
         if x is None:
             return None
         if is_any_sparse(x):
-            array = as_sparse(x)
-            values, coords, shape = to_coo(array)
-            kind = kind_of(x).to("csr") if kind_of(x).format in BUILDERS else kind_of(x)
-            return _labelled(coords, shape, kind_of(spell(array, kind)), self._take(values))
+            return self.sparse(x, kind_of(x))
         is_sequence = isinstance(x, list | tuple | Iterator) or getattr(x, "dtype", 0) == object
-        if is_sequence and not all(map(numpy.isscalar, x := list(x))):
+        if is_sequence and not all(map(numpy.isscalar, x := list(x))):  # type: ignore[call-overload]
             return list(map(self.nested, x))
-        return self.dense(x, drops_zeros=True)
+        return self.dense(x)
 
-    def filled(self, result: Any, dtype: Any = None) -> SparseArray:
+    def value(self, label: int, dtype: DTypeLike) -> jax.Array:
+        number = bisect.bisect(self._starts, label) - 1
+        piece = self.pieces[number] if label else numpy.zeros(())
+        with staying_concrete(piece):
+            found = piece.ravel()[label - self._starts[number]] if piece.ndim else piece
+            return jnp.asarray(found).astype(dtype)
+
+    def filled(
+        self, result: SciPyMatrix, dtype: DTypeLike | None = None, keeps_zeros: bool = False
+    ) -> SparseArray:
         """A sparse array for SciPy's sparse result. Labels at one position are added up."""
         dtype = self.dtype if dtype is None else jax.dtypes.canonicalize_dtype(dtype)
         found = result.tocoo()
-        kept = found.data != 0
-        with staying_concrete(self._pieces):
-            with host.running(placement(self._pieces)):
-                pieces = [moves.cast(host.read(x), dtype) for x in self._pieces]
+        kept = slice(None) if keeps_zeros else found.data != 0
+        with staying_concrete(self.pieces):
+            with host.running(placement(self.pieces)):
+                pieces = [moves.cast(host.read(x), dtype).ravel() for x in self.pieces]
                 whole = host.xp().concatenate(pieces or [numpy.zeros(0, dtype)])
-                values = moves.take(whole, found.data[kept].astype(LABEL) - 1)
+                values = moves.take_or(whole, found.data[kept].astype(LABEL) - 1)
                 values = values if host.committed_device() is None else host.as_result(values)
             return from_coo(values, [c[kept] for c in found.coords], result.shape)

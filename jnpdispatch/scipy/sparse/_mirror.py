@@ -1,14 +1,17 @@
-"""Taking SciPy's signatures and docstrings, forwarding to its functions, and refusing the rest."""
+"""Taking SciPy's names, signatures and docstrings, and falling through to its functions."""
 
+import abc
 import inspect
 import re
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from ._convert import from_scipy, to_scipy
+from ._base import from_scipy, involves_jax, to_scipy
 
 T = TypeVar("T")
+Function = Callable[..., object]
+Maker = Callable[[types.ModuleType, str], object]
 
 TRACEABLE = "The values may be traced; indices and shapes must be concrete."
 FORWARDED = "It runs in SciPy, so its arguments must be concrete, and it has no derivative."
@@ -19,6 +22,13 @@ _IMPORTS = {
     r"import scipy as sp$": "import scipy as sp; from jnpdispatch.scipy import sparse",
     r"\bsp\.sparse\.": "sparse.",
 }
+
+
+class Namesake(abc.ABCMeta):
+    """Of a class that stands for SciPy's, whose instances other libraries go on making."""
+
+    def __instancecheck__(cls, x: object) -> bool:
+        return cls in type(x).__mro__ or isinstance(x, vars(cls).get("_scipy", ()))
 
 
 def change_imports(text: str) -> str:
@@ -51,7 +61,9 @@ def mirrors(source: types.ModuleType, note: str, name: str = "") -> Callable[[T]
     return decorate
 
 
-def arguments(source: types.ModuleType, name: str, args: Any, kwargs: Any) -> dict[str, Any]:
+def arguments(
+    source: types.ModuleType, name: str, args: tuple[object, ...], kwargs: Mapping[str, object]
+) -> dict[str, Any]:
     """Those that were passed, by the installed SciPy's names."""
     try:
         return dict(inspect.signature(getattr(source, name)).bind(*args, **kwargs).arguments)
@@ -59,31 +71,54 @@ def arguments(source: types.ModuleType, name: str, args: Any, kwargs: Any) -> di
         raise TypeError(f"{label(source, name)}: {error}") from None
 
 
-def forward(f: Callable[..., Any], who: str, *args: Any, **kwargs: Any) -> Any:
-    options = {key: to_scipy(x, who) for key, x in kwargs.items()}
-    return from_scipy(f(*to_scipy(args, who), **options))
+def falls_through(
+    source: types.ModuleType,
+    note: str,
+    name: str = "",
+    is_ours: Callable[[tuple[object, ...]], bool] = involves_jax,
+) -> Callable[[Function], Callable[..., Any]]:
+    """Make a function answer only where a JAX value takes part. SciPy's answers the rest."""
+
+    def decorate(on_jax: Function) -> Function:
+        original = getattr(source, own := name or on_jax.__name__)
+
+        @mirrors(source, note, own)
+        def call(*args: object, **kwargs: object) -> object:
+            if is_ours((*args, *kwargs.values())):
+                return on_jax(*args, **kwargs)
+            return from_scipy(original(*args, **kwargs))
+
+        return call
+
+    return decorate
 
 
-def forwarded(source: types.ModuleType, name: str) -> Callable[..., Any]:
-    @mirrors(source, FORWARDED, name)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return forward(getattr(source, name), label(source, name), *args, **kwargs)
+def forwarded(source: types.ModuleType, name: str) -> Function:
+    original, who = getattr(source, name), label(source, name)
 
-    return call
+    @falls_through(source, FORWARDED, name)
+    def on_host(*args: object, **kwargs: object) -> object:
+        options = {key: to_scipy(x, who) for key, x in kwargs.items()}
+        return from_scipy(original(*to_scipy(args, who), **options))
+
+    return on_host
 
 
-def finish(source: types.ModuleType, namespace: dict[str, Any], made: dict[str, Any]) -> None:
-    """Fill a module. ``made`` has a maker for each string of names that this SciPy may have."""
-    for names, make in made.items():
-        namespace.update({n: make(source, n) for n in names.split() if n in source.__all__})
-    namespace["__all__"] = sorted(n for n in source.__all__ if n in namespace)
+def finish(
+    source: types.ModuleType, namespace: dict[str, object], made: Mapping[str, Maker]
+) -> None:
+    """Fill a module. ``made`` has a maker for each string of names that are more than forwarded."""
+    makers = {name: make for names, make in made.items() for name in names.split()}
+    offered = [name for name in source.__all__ if name not in namespace]
+    for name in offered:
+        if not inspect.ismodule(found := vars(source).get(name, source)):
+            default = getattr if inspect.isclass(found) else forwarded
+            namespace[name] = makers.get(name, default)(source, name)
+    namespace["__all__"] = sorted(name for name in source.__all__ if name in namespace)
 
-    def __getattr__(name: str) -> Any:
-        message = f"module {namespace['__name__']!r} has no attribute {name!r}"
-        if isinstance(vars(source).get(name), types.ModuleType) and name in source.__all__:
-            message += f": SciPy has deprecated it. Import its names from {namespace['__name__']}."
-        elif name in source.__all__:
-            message += f". Use {source.__name__}.{name}, and pass it A.to_scipy()."
-        raise AttributeError(message)
+    def __getattr__(name: str) -> object:
+        if name in source.__all__:  # a submodule that SciPy has deprecated
+            return getattr(source, name)
+        raise AttributeError(f"module {namespace['__name__']!r} has no attribute {name!r}")
 
     namespace["__getattr__"] = __getattr__

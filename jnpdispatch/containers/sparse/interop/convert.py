@@ -5,7 +5,7 @@ from typing import Any
 
 from jax.typing import DTypeLike
 
-from ..array import SparseArray, from_coo, towards_sparse
+from ..array import Holder, SparseArray, from_coo, towards_sparse
 from ..assembly import nonzeros
 from . import bcoo
 
@@ -28,7 +28,7 @@ def is_foreign(x: object) -> bool:
 
 def foreign_entries(x: Any, dtype: DTypeLike | None = None) -> Any:
     """The values, coordinates and shape of another library's sparse matrix, or else None."""
-    if is_scipy(x):
+    if is_scipy(x) and not isinstance(x, Holder):
         x = x.tocoo()
         return x.data if dtype is None else x.data.astype(dtype), x.coords, x.shape
     return bcoo.entries(x) if is_bcoo_or_bcsr(x) else None
@@ -42,5 +42,5 @@ def asarray(x: Any, dtype: DTypeLike | None = None) -> SparseArray:
     if (entries := foreign_entries(x, dtype)) is not None:
         x = from_coo(*entries)
     x = towards_sparse(x)
-    converted = x._plain() if isinstance(x, SparseArray) else from_coo(*nonzeros(x, dtype))
+    converted = x if isinstance(x, SparseArray) else from_coo(*nonzeros(x, dtype))
     return converted if dtype is None or converted.dtype == dtype else converted.astype(dtype)

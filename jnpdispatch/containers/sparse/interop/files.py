@@ -6,7 +6,7 @@ import io
 import os
 import zlib
 from collections.abc import Callable
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import jax
 import numpy
@@ -69,11 +69,19 @@ def load(file: File, *, max_bytes: int | None = None) -> SparseArray:
       max_bytes: the most that a compressed file may expand to. By default, 50 times its size, or
         256 MiB if that is more.
     """
-    return load_with_original(file, max_bytes)[0]
+    found = read(file, max_bytes)
+    return _narrowed(found.entries, found.name)
 
 
-def load_with_original(file: File, max_bytes: int | None) -> tuple[SparseArray, Any]:
-    """The array, and SciPy's in the class that the file names."""
+class Contents(NamedTuple):
+    """A checked file, as SciPy's matrices."""
+
+    name: object
+    entries: Any  # as COO, which may have duplicates
+    as_saved: Any  # in the class that the file names
+
+
+def read(file: File, max_bytes: int | None) -> Contents:
     if isinstance(file, str | bytes | os.PathLike):
         with open(name := os.fspath(file), "rb") as stream:
             data = stream.read()
@@ -87,7 +95,7 @@ def load_with_original(file: File, max_bytes: int | None) -> tuple[SparseArray, 
         raise extend.FileFormatError(
             f"np.sparse.load cannot read {name} as SciPy's .npz or as Matrix Market: {error}"
         ) from error
-    return _narrowed(matrix, name), original
+    return Contents(name, matrix, original)
 
 
 def save(file: File, matrix: Any) -> None:

@@ -15,14 +15,12 @@ from . import (
     _iterative,
     _least_squares,
     _operator,
-    _singular,
 )
 
 _OURS = {
     "LinearOperator aslinearoperator": _operator,
     "SuperLU factorized inv spilu splu spsolve spsolve_triangular": _direct,
-    "eigs eigsh": _eigen,
-    "svds": _singular,
+    "eigs eigsh svds": _eigen,
     "expm expm_multiply": _exponential,
     "matrix_power norm": _functions,
 }
@@ -34,8 +32,5 @@ _mirror.finish(
         **{names: lambda _, name, home=home: getattr(home, name) for names, home in _OURS.items()},
         "bicg bicgstab cg cgs gcrotmk gmres lgmres minres qmr tfqmr": _iterative.solver,
         "lsmr lsqr": _least_squares.solver,
-        """funm_multiply_krylov is_sptriangular lobpcg onenormest spbandwidth
-        use_solver""": _mirror.forwarded,
-        "ArpackError ArpackNoConvergence LaplacianNd MatrixRankWarning": getattr,
     },
 )

@@ -7,19 +7,23 @@ import jax
 import jax.numpy as jnp
 import numpy
 import scipy.sparse.linalg
+from jax.typing import ArrayLike
 
-from jnpdispatch._solvers import exponential, host
+from jnpdispatch._solvers import exponential
 from jnpdispatch.containers.linear.map import LinearMap, compiled
-from jnpdispatch.containers.linear.spaces import has_blocks
+from jnpdispatch.containers.linear.spaces import Vector, has_blocks
 from jnpdispatch.containers.sparse import construct
 from jnpdispatch.containers.sparse.array import is_traced
+from jnpdispatch.containers.sparse.assembly import Values
 from jnpdispatch.containers.sparse.dynamic.array import is_any_sparse
 
-from .._convert import Kind, kind_of, spell
-from .._mirror import forward, mirrors
-from . import _operands
+from .._base import spell, to_scipy
+from .._convert import Kind, as_sparse, kind_of
+from .._mirror import falls_through, mirrors
+from . import _judged, _operands
 from ._direct import sparse_operand, sparse_result
 from ._hooks import dense
+from ._judged import Arguments
 from ._operands import Operand
 
 _SOURCE, _WHO = scipy.sparse.linalg, "sparse.linalg.expm_multiply"
@@ -27,12 +31,12 @@ _NOTE = """It runs under ``jit`` and ``vmap``, and has derivatives in ``A``, ``B
 ``stop``. There, the norm of ``A`` times the time between results may be up to about 50,000."""
 
 
-def _moments(interval: dict[str, Any], dtype: jnp.dtype) -> jax.Array:
+def _moments(interval: Arguments, dtype: jnp.dtype) -> jax.Array:
     real = jnp.finfo(dtype).dtype
     return jnp.linspace(**interval, dtype=real) if interval else jnp.ones(1, real)
 
 
-def _multiply(a: Operand, b: Any, interval: dict[str, Any], trace: Any) -> jax.Array:
+def _multiply(a: Operand, b: Values, interval: Arguments, trace: complex | None) -> jax.Array:
     dtype = _operands.working_dtype(a, b)
     if isinstance(a.given, LinearMap):
         arguments = a.as_map(dtype), jnp.asarray(b, dtype), _moments(interval, dtype)
@@ -41,12 +45,9 @@ def _multiply(a: Operand, b: Any, interval: dict[str, Any], trace: Any) -> jax.A
             return found if interval else found[0]
     if a.is_concrete and not is_traced(b, interval):
         with jax.core.eval_context():
-            matrix = a.on_host(dtype)
-            # The trace only speeds it up, and SciPy's estimate of an operator's is random.
-            trace = 0 if trace is None and isinstance(matrix, _SOURCE.LinearOperator) else trace
             times = {key: numpy.asarray(x).item() for key, x in interval.items()}
-            found = host.exponential(matrix, numpy.asarray(b, matrix.dtype), times, trace)
-        return _operands.as_result(found, dtype)
+            found = _judged.exponential(a.on_host(dtype), numpy.asarray(b), times, trace)
+        return _operands.as_results(found, dtype)  # type: ignore[no-any-return]
     traced = a.as_map(dtype)
     results = exponential.evolved(traced, jnp.asarray(b, traced.dtype), _moments(interval, dtype))
     return results if interval else results[0]
@@ -54,18 +55,20 @@ def _multiply(a: Operand, b: Any, interval: dict[str, Any], trace: Any) -> jax.A
 
 @mirrors(_SOURCE, _NOTE)
 def expm_multiply(
-    A: Any,
-    B: Any,
-    start: Any = None,
-    stop: Any = None,
+    A: object,
+    B: Vector,
+    start: ArrayLike | None = None,
+    stop: ArrayLike | None = None,
     num: int | None = None,
     endpoint: bool | None = None,
-    traceA: Any = None,
+    traceA: complex | None = None,
 ) -> Any:
     given = {"start": start, "stop": stop, "num": num, "endpoint": endpoint}
     interval = {name: x for name, x in given.items() if x is not None}
     if interval and (start is None or stop is None):
         raise TypeError(f"{_WHO}: an interval of times needs both start and stop.")
+    if _operands.are_numpys([A, B, start, stop, traceA]):
+        return _judged.exponential(A, B, interval, traceA)
     a, is_sparse = Operand(A, _WHO), is_any_sparse(B) and B.ndim == 2 and not interval
     inputs, trace = a.spaces()[1], None if is_traced(traceA) else traceA
     apply = functools.partial(_multiply, a, interval=interval, trace=trace)
@@ -80,18 +83,20 @@ def expm_multiply(
     return apply(dense(b))
 
 
-def _kind(x: Any) -> Kind:
+def _kind(x: object) -> Kind:
     return kind_of(x) if kind_of(x).format == "csc" else kind_of(x).to("csr")
 
 
-@mirrors(
+@falls_through(
     _SOURCE, "It has derivatives. Of traced values, it stores each connected component's block."
 )
-def expm(A: Any) -> Any:
+def expm(A: object) -> object:
     who = "sparse.linalg.expm"
     if not is_traced(A):
-        found = forward(_SOURCE.expm, who, A if is_any_sparse(A) else dense(A))
-        return jnp.asarray(found) if isinstance(found, numpy.ndarray) else found
+        found = _SOURCE.expm(to_scipy(A, who))
+        return (
+            spell(as_sparse(found), kind_of(found)) if is_any_sparse(found) else jnp.asarray(found)
+        )
     if not is_any_sparse(A):
         return jax.scipy.linalg.expm(dense(A))
     matrix = sparse_operand(A, who)

@@ -8,21 +8,28 @@ import scipy.sparse.linalg
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from jnpdispatch.containers.linear import LinearMap
+from jnpdispatch.containers.sparse.array import SparseArray
 from jnpdispatch.containers.sparse.dynamic.array import is_any_sparse
 from jnpdispatch.extend import namespace as np
 
 from .. import _arithmetic
+from .._base import involves_jax
 from .._convert import is_matrix_of_blocks, plain
-from .._mirror import mirrors
+from .._mirror import falls_through
 from . import _operands
 from ._direct import sparse_operand
-from ._operator import is_operator
-from ._singular import svds
+from ._eigen import svds
+from ._operator import LinearOperator
 
 _SOURCE, _WHO = scipy.sparse.linalg, "sparse.linalg.norm"
 
 
-def _vector_norms(x: Any, ord: Any, axis: Any) -> Any:
+def _is_ours(values: tuple[object, ...]) -> bool:
+    """SciPy's take only its sparse matrices."""
+    return involves_jax(values) or not any(map(is_any_sparse, values))
+
+
+def _vector_norms(x: SparseArray, ord: float | str, axis: int | tuple[int, ...]) -> Any:
     if ord == 0:
         return np.count_nonzero(x, axis)
     if ord in (numpy.inf, -numpy.inf):
@@ -34,16 +41,18 @@ def _vector_norms(x: Any, ord: Any, axis: Any) -> Any:
     return np.to_dense(x.map(lambda v: abs(v) ** ord).sum(axis)) ** (1 / ord)
 
 
-def _spectral_norm(x: Any) -> Any:
+def _spectral_norm(x: SparseArray | LinearOperator | LinearMap) -> object:
     if min(x.shape) > 2:
         return svds(x, k=1, return_singular_vectors=False)[0]
     thin = x if x.shape[1] <= 2 else x.T  # too small for ARPACK
     return jnp.linalg.norm(thin @ jnp.eye(thin.shape[1]), 2)
 
 
-@mirrors(_SOURCE, "It has derivatives. With ``ord=2``, it takes a ``LinearOperator`` too.")
-def norm(x: Any, ord: Any = None, axis: Any = None) -> Any:
-    if (is_operator(x) or isinstance(x, LinearMap)) and ord == 2 and axis is None:
+@falls_through(_SOURCE, "With ``ord=2``, it takes a ``LinearOperator`` too.", is_ours=_is_ours)
+def norm(
+    x: Any, ord: float | str | None = None, axis: int | tuple[int, ...] | None = None
+) -> object:
+    if (isinstance(x, LinearOperator | LinearMap)) and ord == 2 and axis is None:
         return _spectral_norm(x)
     if is_any_sparse(x):
         x = plain(x).astype(_operands.working_dtype(x))
@@ -66,9 +75,9 @@ def norm(x: Any, ord: Any = None, axis: Any = None) -> Any:
     return sums.max() if ord > 0 else sums.min()
 
 
-@mirrors(_SOURCE, "It has derivatives, and takes a ``LinearOperator`` too.")
-def matrix_power(A: Any, power: int) -> Any:
-    if is_operator(A):
+@falls_through(_SOURCE, "It takes a ``LinearOperator`` too.", is_ours=_is_ours)
+def matrix_power(A: object, power: int) -> object:
+    if isinstance(A, LinearOperator):
         return A**power
     matrix = np.block(A) if is_matrix_of_blocks(A) else A if is_any_sparse(A) else plain(A)
     if is_any_sparse(matrix):

@@ -9,14 +9,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy
+from jax.typing import DTypeLike
 
 from jnpdispatch import extend
 from jnpdispatch.containers.linear import foreign
 from jnpdispatch.containers.linear.function import NO_ADJOINT
 from jnpdispatch.containers.linear.map import inexact
 from jnpdispatch.containers.sparse.array import is_traced
+from jnpdispatch.containers.sparse.assembly import Values
+from jnpdispatch.containers.sparse.dynamic.array import is_any_sparse
 from jnpdispatch.extend import namespace as np
 
+from .._base import involves_jax
 from .._convert import plain
 
 Hook = Callable[[Any], Any]
@@ -24,13 +28,15 @@ Hook = Callable[[Any], Any]
 _NEEDS_NUMPY = TypeError, ValueError, AttributeError
 
 
-def dense(x: Any) -> Any:
+def dense(x: object) -> Values:
     """A NumPy array as it is, and anything else as JAX's."""
+    if is_any_sparse(x) and not involves_jax([x]):
+        return x.toarray()
     x = numpy.asarray(x) if numpy.isscalar(x) or isinstance(x, numpy.ndarray) else plain(x)
     return x if isinstance(x, numpy.ndarray | jax.Array) else np.to_dense(x)
 
 
-def call(hook: Hook, adjoint: Hook, x: Any, rows: int) -> Any:
+def call(hook: Hook, adjoint: Hook, x: Values, rows: int) -> object:
     """``hook(x)``. It gets the kind of array that ``x`` is, or the other if it fails on that."""
     if isinstance(x, numpy.ndarray):
         try:
@@ -63,7 +69,7 @@ def _through_the_host(hook: Hook, adjoint: Hook, x: jax.Array, rows: int) -> jax
     return on_host._times(x.ravel()).reshape(rows, *x.shape[1:])
 
 
-def derived_adjoint(hook: Hook, y: Any, length: int, dtype: Any) -> Any:
+def derived_adjoint(hook: Hook, y: Values, length: int, dtype: DTypeLike) -> jax.Array:
     """The adjoint of a product that JAX can trace."""
     dtype = inexact(dtype, y.dtype)
     try:

@@ -2,19 +2,20 @@
 
 import inspect
 import types
-from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 import numpy
+from jax.typing import ArrayLike
 
-from jnpdispatch._solvers import host, square
+from jnpdispatch._solvers import square
 from jnpdispatch.containers.linear import aslinear
 from jnpdispatch.containers.sparse.array import is_traced
+from jnpdispatch.containers.sparse.assembly import Values
 from jnpdispatch.containers.view.constants import eye
 
-from .._mirror import arguments, label, mirrors
-from . import _operands
+from .._mirror import Function, label, mirrors
+from . import _judged, _operands
+from ._judged import PRECONDITIONERS, Arguments
 from ._operands import Operand
 from ._operator import LinearOperator
 
@@ -31,14 +32,13 @@ LOOPS = {
     "lgmres": "gmres",
     "gcrotmk": "gmres",
 }
-_PRECONDITIONERS = "M", "M1", "M2"
 _FOR_NUMPY = "callback", "show", "check", "CU", "outer_v"  # they print, or are changed in place
 _NOTE = """On JAX values it is a loop in the program, and under a transform ``info`` is an array.
 ``info`` is zero only if the true residual is small. Derivatives in ``A`` and ``b`` are those of the
 exact solution, by a second solve, and are NaN if that fails."""
 
 
-def _method(name: str, given: dict[str, Any]) -> square.Method:
+def _method(name: str, given: Arguments) -> square.Method:
     shown = given.get("callback_type", "legacy")
     if shown not in ("x", "pr_norm", "legacy"):
         raise ValueError(f"gmres: callback_type must be 'x', 'pr_norm' or 'legacy', not {shown!r}.")
@@ -52,7 +52,9 @@ def _method(name: str, given: dict[str, Any]) -> square.Method:
     )
 
 
-def _system(a: Operand, others: dict[str, Operand], shift: Any, dtype: jnp.dtype) -> square.System:
+def _system(
+    a: Operand, others: dict[str, Operand], shift: ArrayLike | None, dtype: jnp.dtype
+) -> square.System:
     matrix, m = a.as_flat_map(dtype), None
     if shift is not None:
         matrix -= shift * aslinear(eye(a.shape[0], dtype=dtype))
@@ -61,7 +63,7 @@ def _system(a: Operand, others: dict[str, Operand], shift: Any, dtype: jnp.dtype
     return square.System(matrix, m)
 
 
-def _check_tolerances(who: str, rtol: Any, atol: Any, b: Any, dtype: jnp.dtype) -> None:
+def _check_tolerances(who: str, rtol: float, atol: float, b: Values, dtype: jnp.dtype) -> None:
     if is_traced(rtol, atol):
         return
     if atol < 0:
@@ -72,23 +74,25 @@ def _check_tolerances(who: str, rtol: Any, atol: Any, b: Any, dtype: jnp.dtype) 
         _operands.check_tolerance(who, max(rtol, atol / size), dtype)
 
 
-def solver(source: types.ModuleType, name: str) -> Callable[..., Any]:
+def solver(source: types.ModuleType, name: str) -> Function:
     who, parameters = label(source, name), inspect.signature(getattr(source, name)).parameters
     defaults = {n: parameters[n].default for n in ("rtol", "atol") if n in parameters}
 
     @mirrors(source, _NOTE, name)
-    def solve(*args: Any, **kwargs: Any) -> Any:
-        given = arguments(source, name, args, kwargs)
-        given = defaults | {key: x for key, x in given.items() if x is not None}
-        matrix, sides, start = given.pop("A"), given.pop("b"), given.pop("x0", None)
-        a = Operand(matrix, who)
-        if "M" in parameters and "M" not in given and hasattr(matrix, "psolve"):
-            given["M"] = LinearOperator(a.shape, matrix.psolve, getattr(matrix, "rpsolve", None))
-        others, (outputs, inputs) = _operands.helpers(given, _PRECONDITIONERS, a), a.spaces()
+    def solve(*args: object, **kwargs: object) -> tuple[object, object]:
+        given = defaults | _operands.given(name, args, kwargs)
+        if "M" in parameters and "M" not in given and hasattr(matrix := given["A"], "psolve"):
+            given["M"] = LinearOperator(
+                matrix.shape, matrix.psolve, getattr(matrix, "rpsolve", None)
+            )
+        if isinstance(start := given.get("x0"), str) and start != "Mb":
+            raise ValueError(f"{who}: x0 must be a vector or 'Mb', not {start!r}.")
+        if _operands.are_numpys(given.values()):
+            return _judged.solve(name, given)
+        a, sides, start = Operand(given.pop("A"), who), given.pop("b"), given.pop("x0", None)
+        others, (outputs, inputs) = _operands.helpers(given, PRECONDITIONERS, a), a.spaces()
         b = _operands.flat_vector(sides, outputs, who, "b")
         dtype = _operands.working_dtype(a, b)
-        if isinstance(start, str) and start != "Mb":
-            raise ValueError(f"{who}: x0 must be a vector or 'Mb', not {start!r}.")
         is_given = not (start is None or isinstance(start, str))
         x0 = _operands.flat_vector(start, inputs, who, "x0") if is_given else start and b
         is_from_m = isinstance(start, str) and "M" in others
@@ -96,27 +100,17 @@ def solver(source: types.ModuleType, name: str) -> Callable[..., Any]:
         _check_tolerances(who, rtol, atol, b, dtype)
         numbers = [x for key, x in given.items() if key not in _FOR_NUMPY]
         is_for_numpy = any(given.get(key, False) is not False for key in _FOR_NUMPY)
-        scipy_can = not (name == "minres" and dtype.kind == "c")
-        if scipy_can and _operands.runs_in_scipy(a, others, (b, x0, numbers), dtype, is_for_numpy):
-            operands = {key: x.on_host(dtype) for key, x in {"A": a, **others}.items()}
-            b, x0 = (y if y is None else numpy.asarray(y, operands["A"].dtype) for y in (b, x0))
-            found, info = host.solve(
-                name, operands, b, operands["M"] @ b if is_from_m else x0, given
-            )
-            return _operands.shaped_solution(_operands.as_result(found, dtype), a, sides), info
+        if _operands.runs_in_scipy(a, others, (b, x0, numbers), dtype, is_for_numpy):
+            given |= {"A": a, "b": b, "x0": start if is_from_m else x0} | others
+            found, info = _judged.solve(name, _operands.on_host(given, dtype))
+            return _operands.shaped_solution(_operands.as_results(found, dtype), a, sides), info
         system, method = _system(a, others, given.get("shift"), dtype), _method(name, given)
         dtype = jnp.result_type(*(x.dtype for x in system if x is not None))
         b, x0 = jnp.asarray(b, dtype), None if x0 is None else jnp.asarray(x0, dtype)
         maxiter = given.get("maxiter")
-        if (
-            method.callback
-            and maxiter
-            and method.shows_residual
-            and given.get("callback_type") != "pr_norm"
-        ):
-            maxiter = -(
-                -maxiter // method.restart
-            )  # the legacy callback makes it count inner steps
+        counts_inner_steps = method.shows_residual and given.get("callback_type") != "pr_norm"
+        if method.callback and maxiter and counts_inner_steps:
+            maxiter = -(-maxiter // method.restart)
         x0 = system.m @ b if is_from_m and system.m is not None else x0
         x, code = square.solve(method, system, b, x0, square.Limits(rtol, atol, maxiter))
         return _operands.shaped_solution(x, a, sides), code if is_traced(code) else int(code)

@@ -2,18 +2,18 @@
 
 import inspect
 import types
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy
 
-from jnpdispatch._solvers import host, least_squares
+from jnpdispatch._solvers import least_squares
 from jnpdispatch.containers.sparse.array import is_traced
+from jnpdispatch.containers.sparse.assembly import Values
 
-from .._mirror import arguments, label, mirrors
-from . import _operands
+from .._mirror import Function, label, mirrors
+from . import _judged, _operands
+from ._judged import Arguments
 from ._operands import Operand
 
 _NOTE = """On JAX values it is a loop in the program. ``istop`` is 1 only if the true residual is
@@ -22,7 +22,7 @@ stays the same. The other results have none."""
 
 
 def _in_loop(
-    name: str, a: Operand, b: Any, x0: Any, given: dict[str, Any], dtype: jnp.dtype
+    name: str, a: Operand, b: Values, x0: Values | None, given: Arguments, dtype: jnp.dtype
 ) -> tuple[jax.Array, ...]:
     matrix, damp, is_lsmr = a.as_map(dtype), given["damp"], name == "lsmr"
     dtype, real = matrix.dtype, jnp.finfo(matrix.dtype).dtype
@@ -42,27 +42,19 @@ def _in_loop(
     )
     if is_lsmr:
         return x, istop, steps, residual, slope, found.frobenius, found.condition, size
-    return (
-        x,
-        istop,
-        steps,
-        undamped,
-        residual,
-        found.frobenius,
-        found.condition,
-        slope,
-        size,
-        found.variances,
-    )
+    estimates = found.frobenius, found.condition
+    return x, istop, steps, undamped, residual, *estimates, slope, size, found.variances
 
 
-def solver(source: types.ModuleType, name: str) -> Callable[..., Any]:
+def solver(source: types.ModuleType, name: str) -> Function:
     who, parameters = label(source, name), inspect.signature(getattr(source, name)).parameters
     defaults = {n: parameters[n].default for n in ("damp", "atol", "btol", "conlim", "x0")}
 
     @mirrors(source, _NOTE, name)
-    def solve(*args: Any, **kwargs: Any) -> Any:
-        given = defaults | arguments(source, name, args, kwargs)
+    def solve(*args: object, **kwargs: object) -> tuple[object, ...]:
+        given = defaults | _operands.given(name, args, kwargs)
+        if _operands.are_numpys(given.values()):
+            return _judged.least_squares(name, given)
         a, sides, start = Operand(given.pop("A"), who, False), given.pop("b"), given.pop("x0")
         outputs, inputs = a.spaces()
         b = _operands.flat_vector(sides, outputs, who, "b")
@@ -71,11 +63,8 @@ def solver(source: types.ModuleType, name: str) -> Callable[..., Any]:
         if not is_traced(given):
             _operands.check_tolerance(who, max(given["atol"], given["btol"]), dtype)
         if _operands.runs_in_scipy(a, {}, (b, x0, given), dtype, bool(given.get("show"))):
-            matrix = a.on_host(dtype)
-            b, x0 = (y if y is None else numpy.asarray(y, matrix.dtype) for y in (b, x0))
-            x, *others = host.least_squares(name, matrix, b, x0, given)
-            x, real = _operands.as_result(x, dtype), jnp.finfo(dtype).dtype
-            others = [_operands.as_result(y, real) if numpy.ndim(y) else y for y in others]
+            given = _operands.on_host(given | {"A": a, "b": b, "x0": x0}, dtype)
+            x, *others = _operands.as_results(_judged.least_squares(name, given), dtype)
         else:
             x, *others = _in_loop(name, a, b, x0, given, dtype)
         others = [y if numpy.ndim(y) or is_traced(x) else numpy.asarray(y).item() for y in others]

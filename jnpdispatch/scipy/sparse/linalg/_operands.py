@@ -1,15 +1,13 @@
 """Reading a solver's arguments: as maps for our loops, or as SciPy's operands for its routines."""
 
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 import jax.extend.core
 import jax.numpy as jnp
 import numpy
-import scipy.sparse
 import scipy.sparse.linalg
-from jax.typing import DTypeLike
 from numpy.typing import NDArray
 
 from jnpdispatch import extend
@@ -19,19 +17,41 @@ from jnpdispatch.containers.linear import LinearMap, conversion, function
 from jnpdispatch.containers.linear.map import inexact
 from jnpdispatch.containers.linear.spaces import Space, Vector, has_blocks, result_space
 from jnpdispatch.containers.sparse.array import is_traced
+from jnpdispatch.containers.sparse.assembly import Values
 from jnpdispatch.containers.sparse.dynamic.array import is_any_sparse
 from jnpdispatch.extend import namespace as np
 
-from .._convert import CLASSES, is_matrix_of_blocks, plain
+from .._base import involves_jax, to_scipy
+from .._convert import is_matrix_of_blocks, plain
 from .._dense import array_of
+from .._mirror import arguments
 from ._hooks import dense
-from ._operator import LinearOperator, MatrixLinearOperator, aslinearoperator, is_operator
+from ._judged import Arguments
+from ._operator import LinearOperator, MatrixLinearOperator, aslinearoperator
 
 with jax.core.eval_context():
     _UNTRACED = jax.extend.core.get_opaque_trace_state()
 
 
-def working_dtype(*operands: Any) -> jnp.dtype:
+def _is_untraced() -> bool:
+    return bool(jax.extend.core.get_opaque_trace_state() == _UNTRACED)
+
+
+def given(name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> Arguments:
+    found = arguments(scipy.sparse.linalg, name, args, kwargs)
+    return {key: x for key, x in found.items() if x is not None or key in ("A", "b", "atol")}
+
+
+def are_numpys(values: Iterable[object]) -> bool:
+    """Whether no JAX value takes part. In a transform, an operator may close over traced ones."""
+    values = [x.A if isinstance(x, MatrixLinearOperator) else x for x in values]
+    return not involves_jax(values) and all(
+        _is_untraced() if isinstance(x, LinearOperator) else not conversion.is_operator(x)
+        for x in values
+    )
+
+
+def working_dtype(*operands: object) -> jnp.dtype:
     """The dtype of results: that of the operands, as a float of at least single precision."""
     dtypes = [getattr(x, "dtype", x) for x in operands if getattr(x, "dtype", x) is not None]
     return jnp.dtype(extend.accumulator(inexact(*dtypes)))
@@ -40,9 +60,9 @@ def working_dtype(*operands: Any) -> jnp.dtype:
 class Operand:
     """A matrix or an operator, as a user gave it."""
 
-    def __init__(self, x: Any, who: str, is_square: bool = True) -> None:
-        x = array_of(x.A if isinstance(x, MatrixLinearOperator) else x)
-        if is_operator(x) or not (
+    def __init__(self, matrix: object, who: str, is_square: bool = True) -> None:
+        x: Any = array_of(matrix.A if isinstance(matrix, MatrixLinearOperator) else matrix)
+        if isinstance(x, LinearOperator) or not (
             hasattr(x, "ndim") or extend.is_container(x) or conversion.is_operator(x)
         ):
             x = aslinearoperator(x)
@@ -80,57 +100,36 @@ class Operand:
     @property
     def is_concrete(self) -> bool:
         """Inside a transform, any function may close over traced values."""
-        if not isinstance(self.given, LinearOperator):
-            return not is_traced(self.given)
-        return bool(jax.extend.core.get_opaque_trace_state() == _UNTRACED)
-
-    @property
-    def has_numpy_values(self) -> bool:
-        """Whether it is what a program written for SciPy would pass."""
-        kinds = numpy.ndarray, LinearOperator, *CLASSES.values()
-        return isinstance(self.given, kinds) or scipy.sparse.issparse(self.given)
+        return (
+            _is_untraced() if isinstance(self.given, LinearOperator) else not is_traced(self.given)
+        )
 
     def needs_numpy(self, dtype: jnp.dtype) -> bool:
         return isinstance(self.given, LinearOperator) and function.calls_host(self.as_map(dtype))
 
     def on_host(self, dtype: jnp.dtype) -> host.Operand:
-        """In double precision, which costs little there and suits SciPy's tolerances."""
-        x, wide = self.given, numpy.promote_types(dtype, float)
-        if isinstance(x, numpy.ndarray):
-            return numpy.asarray(x, wide)
-        if scipy.sparse.issparse(x):
-            return scipy.sparse.csr_array(x, dtype=wide)
+        x = self.given
+        if not involves_jax([x]):
+            return x
         if is_any_sparse(x) or isinstance(x, jax.Array):
             build, arrays = host.parcel(plain(x))
-            return build(*map(numpy.asarray, arrays)).astype(wide, copy=False)
-        x = x if isinstance(x, LinearOperator) else aslinearoperator(self.as_map(dtype))
-        # Without x64, functions that are written for NumPy still have double precision.
-        own = dtype if jax.config.read("jax_enable_x64") else wide
-        own = own if numpy.dtype(self.dtype).kind == "c" else numpy.finfo(own).dtype
-        products = (_widened(f, own, wide) for f in (x.matvec, x.rmatvec))
-        return scipy.sparse.linalg.LinearOperator(self.shape, *products, dtype=wide)
+            return build(*map(numpy.asarray, arrays))
+        products = aslinearoperator(self.as_map(dtype))
+        return LinearOperator(self.shape, products.matvec, products.rmatvec, dtype=products.dtype)
 
 
-def in_parts(product: Callable[[NDArray], Any], x: NDArray, dtype: DTypeLike) -> NDArray:
-    """A real operator's product, for a vector that may be complex."""
-    if numpy.iscomplexobj(x) and numpy.dtype(dtype).kind != "c":
-        return numpy.asarray(
-            in_parts(product, x.real, dtype) + 1j * in_parts(product, x.imag, dtype)
-        )
-    return numpy.asarray(product(x.astype(dtype)))
+def on_host(given: Arguments, dtype: jnp.dtype) -> Arguments:
+    """Concrete arguments as SciPy's routine takes them."""
+
+    def moved(x: object) -> object:
+        if isinstance(x, Operand):
+            return x.on_host(dtype)
+        return to_scipy(x, "")[()] if isinstance(x, jax.Array) else x
+
+    return {key: moved(x) for key, x in given.items()}
 
 
-def _widened(
-    product: Callable[[NDArray], Any], own: DTypeLike, wide: DTypeLike
-) -> Callable[[NDArray], NDArray]:
-    def times(x: NDArray) -> NDArray:
-        y = in_parts(product, numpy.asarray(x).ravel(), own)
-        return y.astype(numpy.result_type(wide, y))
-
-    return times
-
-
-def helpers(given: dict[str, Any], names: tuple[str, ...], a: Operand) -> dict[str, Operand]:
+def helpers(given: Arguments, names: tuple[str, ...], a: Operand) -> dict[str, Operand]:
     """Take further square operands, such as preconditioners, out of the arguments."""
     found = {n: Operand(given.pop(n), f"{a.who}'s {n}") for n in names if n in given}
     for name, x in found.items():
@@ -146,16 +145,14 @@ def runs_in_scipy(
     dtype: jnp.dtype,
     has_numpy_option: bool = False,
 ) -> bool:
-    """Whether all is concrete, and the problem or one of the user's functions is NumPy's."""
+    """Whether a problem with JAX values is concrete, and an option or a function needs NumPy."""
     operands = a, *others.values()
     if is_traced(values) or not all(x.is_concrete for x in operands):
         return False
-    has_jax_values = any(isinstance(x, jax.Array) and x.ndim for x in jax.tree.leaves(values))
-    is_numpy = a.has_numpy_values and not has_jax_values
-    return is_numpy or has_numpy_option or any(x.needs_numpy(dtype) for x in operands)
+    return has_numpy_option or any(x.needs_numpy(dtype) for x in operands)
 
 
-def flat_vector(x: Vector, space: Space, who: str, name: str) -> Any:
+def flat_vector(x: Vector, space: Space, who: str, name: str) -> Values:
     """NumPy's stays so."""
     x = x if has_blocks(x) or (not space.is_array and space.holds(x, who)) else dense(x)
     if isinstance(x, numpy.ndarray | jax.Array):
@@ -181,12 +178,18 @@ def shaped_solution(x: jax.Array, a: Operand, b: Vector, x0: Vector = None) -> V
     return space.shaped(x, b) if space else x
 
 
-def as_result(x: NDArray, dtype: DTypeLike) -> jax.Array:
+def as_results(found: object, dtype: jnp.dtype) -> Any:
+    """The arrays among SciPy's results as JAX's, in the precision of ``dtype``."""
+
+    def moved(x: NDArray) -> object:
+        wanted = jnp.result_type(dtype, 1j) if numpy.iscomplexobj(x) else jnp.finfo(dtype).dtype
+        return jax.device_put(x.astype(wanted)) if numpy.ndim(x) else x
+
     with jax.core.eval_context():
-        return jax.device_put(numpy.asarray(x, dtype))  # type: ignore[no-any-return]
+        return jax.tree.map(moved, found)
 
 
-def check_tolerance(who: str, tolerance: Any, dtype: jnp.dtype) -> None:
+def check_tolerance(who: str, tolerance: float, dtype: jnp.dtype) -> None:
     precision = jnp.finfo(dtype)
     if precision.bits < 64 and not is_traced(tolerance) and 0 < tolerance < precision.eps:
         warn_at_caller(

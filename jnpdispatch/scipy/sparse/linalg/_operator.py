@@ -4,49 +4,63 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy
 import scipy.sparse.linalg
+from jax.typing import DTypeLike
 
 from jnpdispatch import extend
 from jnpdispatch.containers.block.array import BlockArray
 from jnpdispatch.containers.linear import LinearMap, conversion, foreign, parts
 from jnpdispatch.containers.linear.map import inexact, of_function
 from jnpdispatch.containers.linear.parts import STATIC, Part
-from jnpdispatch.containers.linear.spaces import Space, result_space
+from jnpdispatch.containers.linear.spaces import Space, Vector, result_space
 from jnpdispatch.containers.sparse.array import is_traced
+from jnpdispatch.containers.sparse.assembly import Values
 from jnpdispatch.containers.sparse.dynamic.array import is_any_sparse
 from jnpdispatch.extend import namespace as np
 
 from .._arithmetic import is_scalar
-from .._convert import plain
-from .._dense import array_of
-from .._mirror import mirrors
+from .._base import from_scipy, involves_jax
+from .._convert import SciPyMatrix, plain
+from .._mirror import Namesake, mirrors
 from . import _hooks
-from ._hooks import dense
+from ._hooks import Hook, dense
 
 _NOTE = """Its functions may be written for JAX, and may close over traced values; a missing
 ``rmatvec`` is then derived. Functions that need NumPy run on the host. It has exactly two axes."""
 
 
-def _stack(columns: Sequence[Any]) -> Any:
+def _stack(columns: Sequence[Values]) -> Values:
     return (numpy if isinstance(columns[0], numpy.ndarray) else jnp).stack(columns, 1)
 
 
-@mirrors(scipy.sparse.linalg, _NOTE)
-class LinearOperator:
+class _Ours(scipy.sparse.linalg.LinearOperator):  # type: ignore[misc]
+    """SciPy's own functions know it for an operator. ``LinearOperator`` stands for theirs too."""
+
     ndim = 2
-    __array_ufunc__ = None
+    _xp = getattr(
+        scipy.sparse.linalg.aslinearoperator(numpy.eye(1)), "_xp", None
+    )  # from SciPy 1.18
+    __getstate__ = object.__getstate__
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        self.__dict__.update(state)
+
+
+@mirrors(scipy.sparse.linalg, _NOTE)
+class LinearOperator(_Ours, metaclass=Namesake):
+    _scipy = scipy.sparse.linalg.LinearOperator
     _has_users_functions: ClassVar[bool] = True
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> LinearOperator:
-        return super().__new__(_CustomLinearOperator if cls is LinearOperator else cls)
+    def __new__(cls, *args: object, **kwargs: object) -> LinearOperator:
+        return object.__new__(_CustomLinearOperator if cls is LinearOperator else cls)
 
-    def _describe(self, dtype: Any, shape: Any) -> None:
+    def _describe(self, dtype: DTypeLike | None, shape: Sequence[int], xp: object = None) -> None:
         self.dtype: Any = None if dtype is None else jnp.dtype(dtype)
         self.shape: Any = tuple(map(operator.index, shape))
         if len(self.shape) != 2 or min(self.shape) < 0:
@@ -56,12 +70,12 @@ class LinearOperator:
 
     if TYPE_CHECKING:  # called itself, the class takes the arguments of _CustomLinearOperator
 
-        def __init__(self, *args: Any, **kwargs: Any) -> None: ...
+        def __init__(self, *args: object, **kwargs: object) -> None: ...
 
     else:
         __init__ = _describe
 
-    def __class_getitem__(cls, _: Any) -> type:
+    def __class_getitem__(cls, _: object) -> type:
         return cls
 
     def _init_dtype(self) -> None:
@@ -74,30 +88,30 @@ class LinearOperator:
     def _defines(self, name: str) -> bool:
         return getattr(type(self), name) is not getattr(LinearOperator, name)
 
-    def _matvec(self, x: Any) -> Any:
+    def _matvec(self, x: Values) -> Values:
         if not self._defines("_matmat"):
             raise NotImplementedError(f"{type(self).__name__} must define _matvec or _matmat.")
         return self._matmat(x[:, None])
 
-    def _rmatvec(self, x: Any) -> Any:
+    def _rmatvec(self, x: Values) -> Values:
         if self._defines("_adjoint"):
             return self.H.matvec(x)
         if self._defines("_rmatmat"):
             return self._rmatmat(x[:, None])
         return _hooks.derived_adjoint(self._matvec, x, self.shape[1], self.dtype or float)
 
-    def _by_columns(self, product: Callable[[Any], Any], x: Any) -> Any:
+    def _by_columns(self, product: Hook, x: Values) -> Values:
         if isinstance(x, numpy.ndarray) and x.size:
             return _stack([product(column) for column in x.T])
         return jax.vmap(product, 1, 1)(x)
 
-    def _matmat(self, x: Any) -> Any:
+    def _matmat(self, x: Values) -> Values:
         return self._by_columns(self.matvec, x)
 
-    def _rmatmat(self, x: Any) -> Any:
+    def _rmatmat(self, x: Values) -> Values:
         return self.H.matmat(x) if self._defines("_adjoint") else self._by_columns(self.rmatvec, x)
 
-    def _product(self, name: str, given: Any) -> Any:
+    def _product(self, name: str, given: Vector) -> Vector:
         is_adjoint = name.startswith("r")
         rows, columns = self.shape[:: -1 if is_adjoint else 1]
         if isinstance(given, BlockArray):
@@ -134,38 +148,39 @@ class LinearOperator:
     def _as_part(self) -> Part:
         return _Untraced(self.shape, self)
 
-    def matvec(self, x: Any) -> Any:
+    def matvec(self, x: Vector) -> Vector:
         """``A @ x`` for a vector or one column. NumPy in gives NumPy out."""
         return self._product("matvec", x)
 
-    def rmatvec(self, x: Any) -> Any:
+    def rmatvec(self, x: Vector) -> Vector:
         """The same with the conjugate transpose."""
         return self._product("rmatvec", x)
 
-    def matmat(self, X: Any) -> Any:
+    def matmat(self, X: Vector) -> Vector:
         """``A @ X`` for a matrix. The result is dense."""
         return self._product("matmat", X)
 
-    def rmatmat(self, X: Any) -> Any:
+    def rmatmat(self, X: Vector) -> Vector:
         """The same with the conjugate transpose."""
         return self._product("rmatmat", X)
 
-    def dot(self, x: Any) -> Any:
+    def dot(self, x: Vector) -> Vector:
         """The product with an operator, a scalar, a vector or a matrix."""
-        if is_operator(x):
+        if isinstance(x, LinearOperator):
             return _joined(parts.Product, self, aslinearoperator(x))
         if is_scalar(x):
             part = parts.Scaled(self.shape, self._as_part(), x)
-            return _Expression(part, jnp.result_type(self.dtype or bool, x))
+            promote = jnp.result_type if involves_jax([x]) else numpy.result_type
+            return _Expression(part, promote(self.dtype or bool, x))
         if _is_factor(x):
             return np.matmul(conversion.as_map(self, "LinearOperator.dot"), x)
         x = x if isinstance(x, BlockArray) else dense(x)
         is_vector = isinstance(x, BlockArray) or x.shape[1:] in ((), (1,))
         return self.matvec(x) if is_vector else self.matmat(x)
 
-    def rdot(self, x: Any) -> Any:
+    def rdot(self, x: Vector) -> Vector:
         """The same with ``x`` on the left."""
-        if is_operator(x):
+        if isinstance(x, LinearOperator):
             return aslinearoperator(x).dot(self)
         if is_scalar(x):
             return self.dot(x)
@@ -173,39 +188,33 @@ class LinearOperator:
             return np.matmul(plain(x), conversion.as_map(self, "LinearOperator.rdot"))
         return self.T.matvec(x) if isinstance(x, BlockArray) else self.T.dot(dense(x).T).T
 
-    def __call__(self, x: Any) -> Any:
-        return self @ x
-
-    def __mul__(self, x: Any) -> Any:
-        return self.dot(x)
-
-    def __rmul__(self, x: Any) -> Any:
+    def __rmul__(self, x: Vector) -> Vector:
         return self.rdot(x)
 
-    def __matmul__(self, x: Any) -> Any:
+    def __matmul__(self, x: Vector) -> Vector:
         return self.dot(_no_scalar(x))
 
-    def __rmatmul__(self, x: Any) -> Any:
+    def __rmatmul__(self, x: Vector) -> Vector:
         return self.rdot(_no_scalar(x))
 
-    def __truediv__(self, x: Any) -> Any:
+    def __truediv__(self, x: complex | jax.Array) -> Vector:
         if not is_scalar(x):
             raise ValueError(
                 f"A LinearOperator can be divided by a scalar, not a {type(x).__name__}."
             )
         return self.dot(1.0 / x)
 
-    def __pow__(self, n: Any) -> Any:
+    def __pow__(self, n: int) -> LinearOperator:
         if self.shape[0] != self.shape[1] or not (is_scalar(n) and n == int(n) >= 0):
             raise ValueError(
                 f"** takes a square operator and an integer >= 0, not {self!r} and {n!r}."
             )
         return _Expression(parts.Product(self.shape, (self._as_part(),) * int(n)), self.dtype)
 
-    def __add__(self, x: Any) -> Any:
+    def __add__(self, x: Vector) -> Vector:
         if isinstance(x, LinearMap):
             return conversion.as_map(self, "LinearOperator.__add__") + x
-        if not is_operator(x):
+        if not isinstance(x, LinearOperator):
             raise TypeError(
                 f"A LinearOperator cannot be added to a {type(x).__name__}. Write "
                 "aslinearoperator(x)."
@@ -214,50 +223,28 @@ class LinearOperator:
 
     __radd__ = __add__
 
-    def __neg__(self) -> Any:
+    def __neg__(self) -> LinearOperator:
         return self.dot(-1)
 
-    def __sub__(self, x: Any) -> Any:
-        return self + -x
-
-    def __rsub__(self, x: Any) -> Any:
+    def __rsub__(self, x: Vector) -> Vector:
         return -self + x
 
-    def _adjoint(self) -> Any:
+    def _adjoint(self) -> LinearOperator:
         return _Expression(
             parts.Conjugated(self.shape[::-1], self._as_part().transposed()), self.dtype
         )
 
-    def _transpose(self) -> Any:
+    def _transpose(self) -> LinearOperator:
         return _Expression(self._as_part().transposed(), self.dtype)
 
-    def adjoint(self) -> Any:
-        """The conjugate transpose, which is also ``.H``."""
-        return self._adjoint()
 
-    def transpose(self) -> Any:
-        """The transpose, which is also ``.T``."""
-        return self._transpose()
-
-    H = property(lambda self: self.adjoint())
-    T = property(lambda self: self.transpose())
-
-    def __repr__(self) -> str:
-        dtype = "unspecified dtype" if self.dtype is None else f"dtype={self.dtype}"
-        return f"<{self.shape[0]}x{self.shape[1]} {type(self).__name__} with {dtype}>"
-
-
-def _no_scalar(x: Any) -> Any:
+def _no_scalar(x: object) -> object:
     if is_scalar(x):
         raise ValueError("@ does not take a scalar. Use * to scale a LinearOperator.")
     return x
 
 
-def is_operator(x: object) -> bool:
-    return isinstance(x, LinearOperator | scipy.sparse.linalg.LinearOperator)
-
-
-def _is_factor(x: Any) -> bool:
+def _is_factor(x: object) -> bool:
     """Whether a product with it is a map, since evaluating that would make it dense."""
     return extend.is_container(x) and not hasattr(x, "__jax_array__") and np.ndim(x) == 2
 
@@ -268,7 +255,7 @@ class _Untraced(Part):
     operator: LinearOperator
     is_transposed: bool = dataclasses.field(default=False, metadata=STATIC)
 
-    def times(self, x: Any) -> Any:
+    def times(self, x: jax.Array) -> jax.Array:
         if not self.is_transposed:
             return self.operator.matvec(x) if x.ndim == 1 else self.operator.matmat(x)
         adjoint = self.operator.rmatvec if x.ndim == 1 else self.operator.rmatmat
@@ -283,20 +270,20 @@ class _Composite(LinearOperator):
 
     _has_users_functions = False
 
-    def __init__(self, dtype: Any, shape: Any, *args: Any) -> None:
+    def __init__(self, dtype: DTypeLike | None, shape: Sequence[int], *args: object) -> None:
         super().__init__(dtype, shape)
         self.args = args
 
     def _restore(self, static: Any, args: Sequence[Any]) -> None:
         self.args, (self.dtype, self.shape) = tuple(args), static
 
-    def _flatten(self) -> Any:
+    def _flatten(self) -> tuple[Sequence[object], Hashable]:
         return self.args, (self.dtype, self.shape)
 
-    def _matvec(self, x: Any) -> Any:
+    def _matvec(self, x: Values) -> Values:
         return self._matmat(x)
 
-    def _rmatvec(self, x: Any) -> Any:
+    def _rmatvec(self, x: Values) -> Values:
         return self._rmatmat(x)
 
 
@@ -308,12 +295,13 @@ class _CustomLinearOperator(_Composite):
 
     def __init__(
         self,
-        shape: Any,
-        matvec: Any,
-        rmatvec: Any = None,
-        matmat: Any = None,
-        dtype: Any = None,
-        rmatmat: Any = None,
+        shape: Sequence[int],
+        matvec: Hook | None,
+        rmatvec: Hook | None = None,
+        matmat: Hook | None = None,
+        dtype: DTypeLike | None = None,
+        rmatmat: Hook | None = None,
+        xp: object = None,  # each operand says what it is
     ) -> None:
         # The arguments of a Partial stay leaves, and other functions are static.
         functions = [
@@ -323,22 +311,22 @@ class _CustomLinearOperator(_Composite):
         super().__init__(dtype, shape, *functions)
         self._init_dtype()
 
-    def matvec(self, x: Any) -> Any:
+    def matvec(self, x: Vector) -> Vector:
         is_column = self.args[2] and getattr(x, "shape", None) == (self.shape[1], 1)
         return self.matmat(x) if is_column else super().matvec(x)
 
-    def _matvec(self, x: Any) -> Any:
+    def _matvec(self, x: Values) -> Values:
         return self.args[0](x) if self.args[0] else self.args[2](x[:, None])
 
-    def _rmatvec(self, x: Any) -> Any:
+    def _rmatvec(self, x: Values) -> Values:
         if self.args[1] or self.args[3]:
             return self.args[1](x) if self.args[1] else self.args[3](x[:, None])
         return _hooks.derived_adjoint(self._matvec, x, self.shape[1], self.dtype)
 
-    def _matmat(self, x: Any) -> Any:
+    def _matmat(self, x: Values) -> Values:
         return self.args[2](x) if self.args[2] else self._by_columns(self.matvec, x)
 
-    def _rmatmat(self, x: Any) -> Any:
+    def _rmatmat(self, x: Values) -> Values:
         return self.args[3](x) if self.args[3] else self._by_columns(self.rmatvec, x)
 
 
@@ -346,7 +334,8 @@ class MatrixLinearOperator(_Composite):
     """Of a matrix of any type, or of a map."""
 
     def __init__(self, matrix: Any) -> None:
-        super().__init__(np.result_type(matrix), np.shape(matrix), matrix)
+        dtype = np.result_type(matrix) if involves_jax([matrix]) else matrix.dtype
+        super().__init__(dtype, np.shape(matrix), matrix)
 
     A = property(lambda self: self.args[0])
 
@@ -355,12 +344,13 @@ class MatrixLinearOperator(_Composite):
             return conversion.as_map(self.A, "aslinearoperator")._outline[:2]
         return super()._spaces()
 
-    def _matmat(self, x: Any) -> Any:
+    def _matmat(self, x: Values) -> Values:
         # A map may give blocks, or an image.
-        y = dense(np.matmul(self.A, x)) if extend.is_container(self.A) else self.A @ x
+        is_ours = extend.is_container(self.A) and not isinstance(self.A, SciPyMatrix)
+        y = dense(np.matmul(self.A, x) if is_ours else self.A @ x)
         return y.reshape(self.shape[0], *x.shape[1:])
 
-    def _rmatmat(self, x: Any) -> Any:
+    def _rmatmat(self, x: Values) -> Values:
         if is_any_sparse(self.A) or not extend.is_container(self.A):
             return (self.A.T @ x.conj()).conj()
         return np.to_dense(conversion.as_map(self.A, "aslinearoperator").H @ x)
@@ -369,16 +359,16 @@ class MatrixLinearOperator(_Composite):
 class _Expression(_Composite):
     """Operators that the parts of a map join."""
 
-    def __init__(self, part: Part, dtype: Any) -> None:
+    def __init__(self, part: Part, dtype: DTypeLike | None) -> None:
         super().__init__(dtype, part.shape, part)
 
     def _as_part(self) -> Part:
         return self.args[0]  # type: ignore[no-any-return]
 
-    def _matmat(self, x: Any) -> Any:
+    def _matmat(self, x: Values) -> Values:
         return self.args[0].times(x.copy())
 
-    def _rmatmat(self, x: Any) -> Any:
+    def _rmatmat(self, x: Values) -> Values:
         return self.args[0].transposed().times(x.conj().copy()).conj()
 
 
@@ -398,14 +388,14 @@ def _gives_adjoint(x: LinearOperator) -> bool:
     return any(map(x._defines, ("_rmatvec", "_rmatmat", "_adjoint")))
 
 
-@conversion.converts(LinearOperator)
+@conversion.converts(_Ours)
 def _as_map(x: LinearOperator, dtype: jax.typing.DTypeLike) -> LinearMap:
     if isinstance(x, MatrixLinearOperator):
         return conversion.as_map(x.A, "aslinearoperator", dtype)
     x._init_dtype()
     if isinstance(x, _Expression):
 
-        def traced(part: Any) -> Any:
+        def traced(part: jax.Array | _Untraced) -> object:
             if not isinstance(part, _Untraced):  # a factor
                 return jnp.asarray(part, jnp.result_type(inexact(dtype), part))
             found = _as_map(part.operator, dtype)._part
@@ -420,14 +410,12 @@ def _as_map(x: LinearOperator, dtype: jax.typing.DTypeLike) -> LinearMap:
 
 @mirrors(scipy.sparse.linalg, "It takes whatever ``np.lazy.aslinear`` takes.")
 def aslinearoperator(A: Any) -> LinearOperator:
-    if isinstance(A, LinearOperator):
+    if isinstance(A, _Ours):
         return A
     if isinstance(A, numpy.ndarray | jax.Array | list) or extend.is_container(A):
-        matrix = plain(A) if is_any_sparse(A) else array_of(A)
-        return MatrixLinearOperator(
-            np.reshape(matrix, (1, -1)) if np.ndim(matrix) in (0, 1) else matrix
-        )
-    if conversion.is_operator(A) and not is_operator(A):
+        matrix = from_scipy(A) if isinstance(A, SciPyMatrix) else plain(A)
+        return MatrixLinearOperator(matrix.reshape(1, -1) if np.ndim(matrix) in (0, 1) else matrix)
+    if conversion.is_operator(A) and not isinstance(A, LinearOperator):
         return MatrixLinearOperator(conversion.as_map(A, "aslinearoperator"))
     if not (hasattr(A, "shape") and hasattr(A, "matvec")):
         raise TypeError(
