@@ -111,6 +111,11 @@ def test_newtons_method_converges(run):
     assert last < 1e-10 * first
 
 
+def test_the_conductivity_is_found_again(run):
+    before, after = run("finite_elements.py", "--size", "16", figures=r"([\d.]+)%")
+    assert after < before / 3
+
+
 def test_the_growth_rate_is_found_again(run):
     true, fitted = run("reaction_diffusion.py", "--size", "24", figures=r"\d\.\d+")
     assert fitted == pytest.approx(true, rel=0.02)

@@ -17,6 +17,7 @@ import pytest
 import jnpdispatch as np
 from tests import released
 from tests.helpers import assert_identical, assert_same
+from tests.scipy_sparse.older_exports import matrices
 
 FIXTURES = [zipfile.Path(p) for p in sorted(Path(__file__).parent.glob("data/release-*.zip"))]
 LEAVES = json.loads((FIXTURES[0] / "leaves.json").read_text())
@@ -49,6 +50,17 @@ def test_pickles_and_exports(path):
     doubled, values = exported.call(x)
     assert_identical(doubled, 2 * x)
     assert_same(values, np.to_dense(x).ravel()[::-1], 0)
+
+
+@pytest.mark.parametrize("name", ["unsorted", "blocks"])
+def test_scipys_spelling_in_any_order_or_block_size(name):
+    root, x = zipfile.Path(Path(__file__).parent / "data/spellings-0.4.0.zip"), matrices()[name]
+    doubled = jax.export.deserialize(bytearray((root / f"{name}.export").read_bytes())).call(x)
+    loaded, dense = pickle.loads((root / f"{name}.pickle").read_bytes())
+    for found in doubled / 2, loaded:
+        assert (type(found), found.data.shape) == (type(x), x.data.shape)
+        assert_same(found, dense, 0)
+    assert_same(x, dense, 0)
 
 
 def test_a_pickled_sharded_matrix(release):

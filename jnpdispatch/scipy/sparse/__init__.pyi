@@ -18,14 +18,22 @@ from jnpdispatch.scipy.sparse._formats import csr_array as csr_array
 from jnpdispatch.scipy.sparse._formats import csr_matrix as csr_matrix
 from jnpdispatch.scipy.sparse._formats import dia_array as dia_array
 from jnpdispatch.scipy.sparse._formats import dia_matrix as dia_matrix
-from jnpdispatch.scipy.sparse._formats import sparray as sparray
-from jnpdispatch.scipy.sparse._formats import spmatrix as spmatrix
+from jnpdispatch.scipy.sparse._formats import dok_array as dok_array
+from jnpdispatch.scipy.sparse._formats import dok_matrix as dok_matrix
+from jnpdispatch.scipy.sparse._formats import lil_array as lil_array
+from jnpdispatch.scipy.sparse._formats import lil_matrix as lil_matrix
 from scipy.sparse import SparseEfficiencyWarning as SparseEfficiencyWarning  # type: ignore
 from scipy.sparse import SparseWarning as SparseWarning  # type: ignore
-from scipy.sparse import dok_array as dok_array  # type: ignore
-from scipy.sparse import dok_matrix as dok_matrix  # type: ignore
-from scipy.sparse import lil_array as lil_array  # type: ignore
-from scipy.sparse import lil_matrix as lil_matrix  # type: ignore
+from scipy.sparse import isspmatrix as isspmatrix  # type: ignore
+from scipy.sparse import isspmatrix_bsr as isspmatrix_bsr  # type: ignore
+from scipy.sparse import isspmatrix_coo as isspmatrix_coo  # type: ignore
+from scipy.sparse import isspmatrix_csc as isspmatrix_csc  # type: ignore
+from scipy.sparse import isspmatrix_csr as isspmatrix_csr  # type: ignore
+from scipy.sparse import isspmatrix_dia as isspmatrix_dia  # type: ignore
+from scipy.sparse import isspmatrix_dok as isspmatrix_dok  # type: ignore
+from scipy.sparse import isspmatrix_lil as isspmatrix_lil  # type: ignore
+from scipy.sparse import sparray as sparray  # type: ignore
+from scipy.sparse import spmatrix as spmatrix  # type: ignore
 block_array: _t.Routine
 block_diag: _t.Routine
 bmat: _t.Routine
@@ -37,14 +45,6 @@ eye_array: _t.Routine
 get_index_dtype: _t.Routine
 hstack: _t.Routine
 identity: _t.Routine
-isspmatrix: _t.Routine
-isspmatrix_bsr: _t.Routine
-isspmatrix_coo: _t.Routine
-isspmatrix_csc: _t.Routine
-isspmatrix_csr: _t.Routine
-isspmatrix_dia: _t.Routine
-isspmatrix_dok: _t.Routine
-isspmatrix_lil: _t.Routine
 matrix_transpose: _t.Routine
 permute_dims: _t.Routine
 rand: _t.Routine

@@ -118,7 +118,7 @@ def selective(f: Binary) -> Binary:
 
     def select(a: object, b: object) -> object:
         kind, are_sparse = compressed(_leading(a, b)), is_any_sparse(a) and is_any_sparse(b)
-        if are_sparse and f in (operator.eq, operator.ne) and a.shape != b.shape:
+        if are_sparse and f in (operator.eq, operator.ne) and np.shape(a) != np.shape(b):
             return f is operator.ne
         with staying_concrete(a, b):
             result = f(plain(a), plain(b))

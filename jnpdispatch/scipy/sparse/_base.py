@@ -100,7 +100,7 @@ class Spelled(Holder):
     """The state of a matrix of any format."""
 
     _kind: ClassVar[Kind]
-    _scipy: ClassVar[type[SciPyMatrix]]
+    _scipy: ClassVar[Any]  # SciPy's class
     _held: Held | Draft | None = None
     maxprint = 50
 
@@ -112,7 +112,7 @@ class Spelled(Holder):
     def shape(self) -> Shape:
         """The batch axes, if any, and then the matrix's."""
         if (shape := self.__dict__.get("_shape")) is not None:
-            return shape  # type: ignore[no-any-return]
+            return shape
         held = self._held
         return held.labels.shape if isinstance(held, Draft) else self._last_seen().array.shape
 
@@ -153,6 +153,9 @@ class Spelled(Holder):
         """A matrix of NumPy values in SciPy's own class. The two share their attributes."""
         if "_shape" not in self.__dict__:
             self._list_indices()
+        return self._shared()
+
+    def _shared(self) -> SciPyMatrix:
         view = self._scipy.__new__(self._scipy)
         view.__dict__ = self.__dict__
         return view

@@ -67,7 +67,7 @@ def _factor(x: object) -> SparseArray:
 def _kron(a: SparseArray, b: SparseArray) -> SparseArray:
     """JAX's takes no booleans."""
     dtype = jnp.result_type(a.dtype, b.dtype)
-    return np.kron(a.astype("int8"), b).astype(bool) if dtype == bool else np.kron(a, b)  # type: ignore[no-any-return]
+    return np.kron(a.astype("int8"), b).astype(bool) if dtype == bool else np.kron(a, b)
 
 
 @falls_through(scipy.sparse, f"{TRACEABLE} Of JAX's values, the default format is never BSR.")

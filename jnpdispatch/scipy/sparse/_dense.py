@@ -9,7 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy
-from numpy.typing import ArrayLike, DTypeLike
+from jax.typing import ArrayLike
+from numpy.typing import DTypeLike
 
 from jnpdispatch import extend
 from jnpdispatch.containers.sparse.spellings import array_like, refuse_out
@@ -53,7 +54,7 @@ class DenseMatrix:
         refuse_out(self, name, out)
         return _in_kind(getattr(self.A, name)(axis, **options | {"keepdims": axis is not None}))
 
-    def __getitem__(self, key: object) -> object:
+    def __getitem__(self, key: Any) -> object:
         is_pair = type(key) is tuple
         found = self.A[tuple(array_of(k) for k in key) if is_pair else array_of(key)]
         is_column = is_pair and len(key) == 2 and isinstance(key[1], int | numpy.integer)

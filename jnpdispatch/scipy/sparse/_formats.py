@@ -53,7 +53,7 @@ def _from_parts(kind: Kind, parts: tuple[Any, ...], shape: Any, dtype: DTypeLike
         values = values.astype(jax.dtypes.canonicalize_dtype(dtype or values.dtype))
         values = values[: len(made.data)] if values.size > made.data.size else values
         made.data = jax.device_put(values.reshape(made.data.shape))
-    return made  # type: ignore[no-any-return]
+    return made
 
 
 class _Format(Spelled):
@@ -63,9 +63,7 @@ class _Format(Spelled):
         if involves_jax([arg1]):
             self._from_jax(arg1, *args, **kwargs)  # type: ignore[arg-type]
         else:
-            view = self._scipy.__new__(self._scipy)
-            view.__dict__ = self.__dict__
-            view.__init__(arg1, *args, **kwargs)
+            self._shared().__init__(arg1, *args, **kwargs)
 
     def _from_jax(
         self,
@@ -96,7 +94,7 @@ class _Format(Spelled):
         made = spell(array, kind.to("csr") if kind.format == "bsr" else kind)
         if kind.format == "bsr":
             made = made.tobsr(blocksize or getattr(given, "blocksize", None))
-            _pytree.open_older_exports(CLASSES[kind.name], made.blocksize)
+            _pytree.open_older_exports(kind_of(made))
         self._held = (in_order_of(given, made) if isinstance(given, Spelled) else made)._held
 
     @property
@@ -104,7 +102,7 @@ class _Format(Spelled):
         """The dtype of the values."""
         fields, held = self.__dict__, self._held
         if "dtype" in fields or "data" in fields:
-            return fields["dtype"] if "dtype" in fields else fields["data"].dtype  # type: ignore[no-any-return]
+            return fields["dtype"] if "dtype" in fields else fields["data"].dtype
         return held.array.dtype if isinstance(held, Held) else held.dtype  # type: ignore[union-attr]
 
     @dtype.setter
@@ -119,11 +117,11 @@ class _Format(Spelled):
         """Free unused space, as SciPy does, and return a copy without the stored zeros."""
         if self._has_jax_values():
             with staying_concrete(self):
-                return spell(self._plain().prune(), kind_of(self))  # type: ignore[no-any-return]
+                return spell(self._plain().prune(), kind_of(self))
         getattr(self._view(), "prune", tuple)()
         kept = self.tocoo(copy=True)
         kept.eliminate_zeros()
-        return kept.tobsr(self.blocksize) if self.format == "bsr" else kept.asformat(self.format)  # type: ignore[no-any-return]
+        return kept.tobsr(self.blocksize) if self.format == "bsr" else kept.asformat(self.format)
 
     @property
     def at(self) -> object:
@@ -136,7 +134,7 @@ class _Format(Spelled):
 
     def with_values(self, values: jax.typing.ArrayLike) -> Self:
         """As :meth:`jnpdispatch.SparseArray.with_values`. Their order is row-major."""
-        return in_order_of(self, spell(self._plain().with_values(values), kind_of(self)))  # type: ignore[return-value]
+        return in_order_of(self, spell(self._plain().with_values(values), kind_of(self)))
 
     def to_scipy(self) -> SciPyMatrix:
         """A copy as SciPy's own ``csr_array``, or its ``coo_array`` if this is not a matrix."""
@@ -145,7 +143,7 @@ class _Format(Spelled):
 
     def to_bcoo(self) -> "BCOO":
         """A ``jax.experimental.sparse.BCOO``."""
-        return self._plain().to_bcoo()  # type: ignore[no-any-return]
+        return self._plain().to_bcoo()
 
     def block_until_ready(self) -> Self:
         """Wait until the values are computed, and return the matrix."""
@@ -167,7 +165,7 @@ def _falling_through(original: Method, on_jax: Method) -> Method:
     return method
 
 
-def _scipys(name: str, found: Method) -> Method:
+def _scipys(name: str, found: Callable[..., Any]) -> Method:
     """SciPy's method, as its plain matrix would have it called."""
     if name == "__iter__":
         return functools.wraps(found)(lambda x: map(from_scipy, found(x)))
@@ -183,9 +181,9 @@ def _scipys(name: str, found: Method) -> Method:
     return reflected
 
 
-def _blocksize(x: Spelled) -> tuple[int, int]:
+def _blocksize(x: Spelled) -> tuple[int, ...]:
     if "data" in vars(x):
-        return x.data.shape[-2:]  # type: ignore[no-any-return]
+        return x.data.shape[-2:]
     return x._held.blocksize if isinstance(x._held, Held) else x._last_seen().blocksize
 
 
@@ -197,18 +195,15 @@ def _members(cls: type[SciPyMatrix], kind: Kind) -> dict[str, object]:
         if not is_public or name in f"{_AS_THEY_ARE} {_FLAGS}".split() or name in vars(_Format):
             continue
         on_jax = _blocksize if name == "blocksize" else METHODS.get(name) or on_host(name)
-        if isinstance(member, property):
+        if isinstance(member, property) and member.fget:
             found[name] = property(_falling_through(member.fget, on_jax))
         elif inspect.isfunction(member):
             found[name] = _falling_through(_scipys(name, member), on_jax)
     if kind.is_matrix:
-        found["shape"] = property(Spelled.shape.fget, found["set_shape"])  # type: ignore[arg-type]
-    if format in ("coo", "dia", "bsr") and not hasattr(
-        scipy.sparse.coo_array if format == "coo" and not kind.is_matrix else object, "__getitem__"
-    ):
-        found["__getitem__"] = _falling_through(
-            lambda x, key: x.tocsr()[key], METHODS["__getitem__"]
-        )
+        found["shape"] = property(vars(Spelled)["shape"].fget, found["set_shape"])  # type: ignore[arg-type]
+    if format == "bsr" or "__getitem__" not in found:
+        by_rows = _falling_through(lambda x, key: x.tocsr()[key], METHODS["__getitem__"])
+        found["__getitem__"] = by_rows
     if format != "dok":
         found["values"] = property(lambda x: x._plain().values, doc=SparseArray.values.__doc__)
     if format != "coo":

@@ -7,6 +7,7 @@ label 0 stands for a known zero.
 
 import bisect
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -66,7 +67,7 @@ class Labeller:
 
     @property
     def dtype(self) -> jnp.dtype:
-        return jnp.result_type(*self.pieces or [float])
+        return jnp.result_type(*self.pieces) if self.pieces else jnp.result_type(float)
 
     def _take(self, values: Values) -> int:
         # The caller may use a NumPy array again, for other values.
@@ -85,14 +86,14 @@ class Labeller:
             values, coords, shape = to_coo(array)
         return _labelled(coords, shape, kind, self._take(values))
 
-    def nested(self, x: object) -> object:
+    def nested(self, x: Any) -> object:
         """Of sequences of matrices, of numbers and of None."""
         if x is None:
             return None
         if is_any_sparse(x):
             return self.sparse(x, kind_of(x))
         is_sequence = isinstance(x, list | tuple | Iterator) or getattr(x, "dtype", 0) == object
-        if is_sequence and not all(map(numpy.isscalar, x := list(x))):  # type: ignore[call-overload]
+        if is_sequence and not all(map(numpy.isscalar, x := list(x))):
             return list(map(self.nested, x))
         return self.dense(x)
 

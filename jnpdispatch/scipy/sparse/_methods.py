@@ -29,7 +29,7 @@ _UNARY = """arcsin arcsinh arctan arctanh ceil deg2rad expm1 floor log1p rad2deg
 
 def _apply(x: Spelled, f: Callable[[SparseArray], object], kind: Kind | None = None) -> Spelled:
     with staying_concrete(x):
-        return spell(f(x._plain()), kind or kind_of(x))  # type: ignore[no-any-return]
+        return spell(f(x._plain()), kind or kind_of(x))
 
 
 def _unary(f: Callable[[SparseArray], object]) -> Method:
@@ -81,7 +81,7 @@ def _can_move(x: Spelled) -> bool:
 def _copy(x: Spelled) -> Spelled:
     """Libraries copy a matrix to write to it, so a concrete one gives them NumPy's values."""
     if _can_move(x):
-        return from_scipy(to_scipy(x, "copy").copy())  # type: ignore[no-any-return]
+        return from_scipy(to_scipy(x, "copy").copy())
     new = type(x).__new__(type(x))
     new._held = x._current()._replace(data=None)
     return new
@@ -92,12 +92,12 @@ def _converted(x: Spelled, format: str | None, copy: bool = False) -> Spelled:
         return x
     if format == "bsr" != x.format:
         return _tobsr(x)
-    return spell(x._plain(), kind_of(x).to(format))  # type: ignore[no-any-return]
+    return spell(x._plain(), kind_of(x).to(format))
 
 
 def _asformat(x: Spelled, format: str | None, copy: bool = False) -> Spelled:
     """SciPy's own constructors call this, and then need NumPy's values."""
-    return _copy(x).asformat(format) if _can_move(x) else _converted(x, format, copy)  # type: ignore[no-any-return]
+    return _copy(x).asformat(format) if _can_move(x) else _converted(x, format, copy)
 
 
 def _tobsr(x: Spelled, blocksize: tuple[int, int] | None = None, copy: bool = False) -> Spelled:
@@ -105,12 +105,12 @@ def _tobsr(x: Spelled, blocksize: tuple[int, int] | None = None, copy: bool = Fa
         return _converted(x, None, copy)
     array = x._plain()
     blocksize = twin(array._pattern, Kind()).tobsr(blocksize).blocksize
-    return spell(array, Kind("bsr", x._kind.is_matrix, blocksize))  # type: ignore[no-any-return]
+    return spell(array, Kind("bsr", x._kind.is_matrix, blocksize))
 
 
 def _toarray(x: Spelled, order: str | None = None, out: None = None) -> jax.Array:
     refuse_out(x, "toarray", out)
-    return np.to_dense(x._plain())  # type: ignore[no-any-return]
+    return np.to_dense(x._plain())
 
 
 def _astype(x: Spelled, dtype: DTypeLike, casting: str = "unsafe", copy: bool = True) -> object:
@@ -161,7 +161,7 @@ def _labels(x: Spelled) -> SciPyMatrix:
 
 
 def _diagonal(x: Spelled, k: int = 0) -> jax.Array:
-    return np.to_dense(np.diagonal(x._plain(), k))  # type: ignore[no-any-return]
+    return np.to_dense(np.diagonal(x._plain(), k))
 
 
 def _reduction(name: str) -> Method:

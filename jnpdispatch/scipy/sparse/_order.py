@@ -35,7 +35,7 @@ INDEX_FIELDS = {
 
 
 def _indices(format: str, fields: Fields) -> list[Indices]:
-    return list(fields["coords"] if format == "coo" else map(fields.get, INDEX_FIELDS[format]))
+    return list(fields["coords"]) if format == "coo" else [fields[x] for x in INDEX_FIELDS[format]]
 
 
 def checked(kind: Kind, labels: Indices, indices: list[Any], shape: Shape | None) -> SciPyMatrix:

@@ -7,7 +7,7 @@ import functools
 import io
 import zipfile
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
@@ -17,7 +17,7 @@ from jnpdispatch.containers.sparse.array import SparseArray, State, staying_conc
 from jnpdispatch.containers.sparse.interop.foreign import BCOO, BCSR, SCIPY
 from jnpdispatch.containers.sparse.pattern import Pattern
 
-from ._base import Held, Spelled, in_order_of, spell
+from ._base import CLASSES, Held, Spelled, in_order_of, spell
 from ._convert import Kind, kind_of
 from ._order import Order
 
@@ -86,18 +86,19 @@ def register(cls: type[Spelled]) -> None:
 
 
 @functools.cache
-def open_older_exports(cls: type[Spelled], blocksize: tuple[int, int]) -> None:
+def open_older_exports(kind: Kind) -> None:
     """A program that version 0.4 exported names a class for each block size."""
+    cls = CLASSES[kind.name]
 
-    def restored(static: Static, leaves: Sequence[object]) -> Spelled:
-        _restore(blank := cls.__new__(cls), static, leaves)
+    def restored(aux_data: Any, children: Sequence[object]) -> Spelled:
+        _restore(blank := cls.__new__(cls), aux_data, children)
         return blank
 
     jax.export.register_pytree_node_serialization(
         type(cls.__name__, (), {}),
-        serialized_name=f"{cls.__module__}.{cls.__name__}{list(blocksize)}",
+        serialized_name=f"{cls.__module__}.{cls.__name__}{list(kind.blocksize)}",
         serialize_auxdata=_to_bytes,
-        deserialize_auxdata=functools.partial(_from_bytes, Kind(blocksize=blocksize)),
+        deserialize_auxdata=functools.partial(_from_bytes, kind),
         from_children=restored,
     )
 

@@ -286,3 +286,42 @@ def test_patterns_are_not_kept(rng):
     del a, b, results
     gc.collect()
     assert not any(reference() for reference in alive)
+
+
+_SOME = numpy.random.default_rng(0).integers(-60, 60, 45)
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        _SOME,
+        (slice(None), _SOME),
+        numpy.arange(90) % 3 > 0,
+        numpy.ix_(_SOME, _SOME[:7]),
+        (_SOME[:, None], numpy.sort(_SOME)),
+        (_SOME, _SOME[:7, None]),
+        (_SOME, _SOME),
+        (_SOME[:, None], 3),
+        (slice(20, 70), _SOME),
+        (_SOME, slice(None, None, -2)),
+        (slice(80, 10, -3), slice(5, 50)),
+        slice(30, None),
+        slice(None),
+        (None, 4),
+        (_SOME, None, 4),
+        numpy.array([3, 200, -200]),
+    ],
+    ids=lambda _: "",
+)
+def test_rows_and_columns_of_a_large_matrix(index, rng):
+    dense = rng.normal(size=(90, 70)).astype("float32") * (rng.random((90, 70)) < 0.5)
+    a, wanted = np.sparse.asarray(dense), jax.numpy.asarray(dense)[index]
+    for found in a[index], jax.jit(lambda a: a[index])(a):
+        numpy.testing.assert_array_equal(np.to_dense(found), wanted, strict=True)
+        assert found._pattern.equals(np.sparse.asarray(wanted)._pattern)
+
+
+def test_sums_of_long_columns_on_a_new_pattern():
+    rows = numpy.arange(300_000)
+    a = np.sparse.from_coo(numpy.full(len(rows), 0.1, "float32"), (rows, rows % 2), (len(rows), 3))
+    numpy.testing.assert_allclose(a.sum(0, keepdims=True), [[15_000, 15_000, 0]], rtol=1e-6)

@@ -99,8 +99,9 @@ def take_or(x: Any, indices: Indices, fill: Any = 0, axis: int = 0) -> Any:
         return take(x, indices, axis)
     axis %= x.ndim
     if host.is_running():
-        last = numpy.full((*x.shape[:axis], 1, *x.shape[axis + 1 :]), fill, x.dtype)
-        return numpy.concatenate([x, last], axis).take(indices, axis)
+        # NumPy branches on the sign of each index, which is slow where the signs are mixed.
+        first = numpy.full((*x.shape[:axis], 1, *x.shape[axis + 1 :]), fill, x.dtype)
+        return numpy.concatenate([first, x], axis).take(numpy.add(indices, 1, dtype=int), axis)
     padded = lax.pad(x, jnp.asarray(fill, x.dtype), [(0, int(i == axis), 0) for i in range(x.ndim)])
     return take(padded, numpy.where(indices < 0, x.shape[axis], indices), axis)
 

@@ -39,6 +39,40 @@ def transposition(pattern: Pattern) -> Arrangement:
     )
 
 
+def _rows_between(pattern: Pattern, start: int, stop: int) -> Arrangement:
+    first, last = pattern.pointers[[start, stop]]
+    pointers, columns = pattern.pointers[start : stop + 1] - first, pattern.trailing[0][first:last]
+    shape = stop - start, pattern.shape[1]
+    return Arrangement(Pattern.of_rows(pointers, columns.copy(), shape), numpy.arange(first, last))
+
+
+def submatrix(pattern: Pattern, rows: Indices | range, columns: Indices | range) -> Arrangement:
+    """The entries in these rows and columns, which must be in range."""
+    height, width = pattern.shape
+    if isinstance(rows, range) and rows.step == 1 and len(rows) < height:
+        part, source, _ = _rows_between(pattern, rows.start, rows.start + len(rows))
+    else:
+        part, source = pattern, numpy.arange(pattern.nnz, dtype=index_dtype(pattern.nnz))
+    if part is not pattern and _is_all(columns, width):
+        return Arrangement(part, source)
+    found = as_scipy(part, source)
+    found = found if part is not pattern or _is_all(rows, height) else found[_as_index(rows)]
+    if not _is_all(columns, width):
+        found = found[:, _as_index(columns)]
+        found.sort_indices()
+    return Arrangement(Pattern.of_rows(found.indptr, found.indices, found.shape), found.data)
+
+
+def _is_all(steps: Indices | range, length: int) -> bool:
+    return isinstance(steps, range) and steps == range(length)
+
+
+def _as_index(steps: Indices | range) -> Indices | slice:
+    if not isinstance(steps, range):
+        return steps
+    return slice(steps.start, steps.stop if steps.stop >= 0 else None, steps.step)
+
+
 def merge(a: Pattern, b: Pattern) -> tuple[Pattern, list[Indices]]:
     """The union of two patterns that suit SciPy, and each one's entry, or -1, at its positions."""
     # Each entry's number rides in its own half of an integer, so the sum holds both.

@@ -7,7 +7,10 @@ import numpy
 
 from ..coordinates import Coords, Indices, Shape, every_position, join, linearize
 from ..pattern import Pattern
-from .entries import Entries
+from .entries import Arrangement, Entries
+from .matrices import submatrix, suits_scipy
+
+_MOST_SKIPPED = 64  # rows for each that is chosen, beyond which a pass over all entries costs more
 
 
 class Selection:
@@ -53,6 +56,25 @@ class Selection:
             raise IndexError("Cannot index into an axis of length zero.")
         array = numpy.where(array < 0, array + length, array)
         return array.clip(0, length - 1) if clamp else array
+
+    def as_submatrix(self, pattern: Pattern) -> Arrangement | None:
+        """The result, if it is rows and columns of a matrix, and so many that SciPy is quicker."""
+        if not (suits_scipy(pattern) and len(self.source_shape) == len(self.shape) == 2):
+            return None
+        chosen: list[Indices | range] = []
+        for axis, length in enumerate(self.shape):
+            if axis in self.slices:
+                to, steps = self.slices[axis]
+                is_own_axis = to == axis
+            else:
+                array = self.arrays[axis]
+                is_along = array.ndim and array.size == length and axis in self.block_axes
+                is_own_axis = bool(is_along) and array.shape[axis - self.block_axes.start] == length
+            if not (is_own_axis and length):
+                return None
+            chosen.append(steps if axis in self.slices else array.ravel())
+        is_few = self.shape[0] * _MOST_SKIPPED < pattern.shape[0]
+        return None if is_few else submatrix(pattern, *chosen)
 
     def candidates(self, pattern: Pattern, batch: Shape) -> Entries:
         """Entries among which are all that the index reaches."""

@@ -43,7 +43,17 @@ def _samples(call: Call, plan: Support) -> list[Any]:
     return list(map(sample, call.operands))
 
 
+def _is_plain_sum(call: Call) -> bool:
+    """Whether it adds or subtracts sparse arrays of one dtype, which NumPy does as JAX would."""
+    if call.name not in ("add", "subtract") or not all(map(is_sparse, call.operands)):
+        return False
+    a, b = (x.dtype for x in call.operands)
+    return a == b and a.char in "fdFD"
+
+
 def _apply(call: Call, operands: Sequence[Any]) -> Any:
+    if host.is_running() and _is_plain_sum(call):
+        return getattr(numpy, call.name)(*operands)
     weak = [i for i, x in enumerate(call.operands) if getattr(x, "weak_type", False)]
     return host.each(lambda *given: call.apply(given), *operands, weak=weak)
 

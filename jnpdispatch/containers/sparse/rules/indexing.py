@@ -55,6 +55,8 @@ def _plan(call: Call) -> Arrangement | Entries | None:
     if any(isinstance(item, jax.core.Tracer) for item in items) or _is_batch_only(x, items):
         return None
     selection = Selection(items, x.shape, clamp=True)
+    if part := selection.as_submatrix(x._pattern):
+        return part
     found = selection.read(selection.candidates(x._pattern, x._batch))
     return found.arrange() if found.shape else found
 

@@ -13,10 +13,12 @@ from jnpdispatch.extend import namespace as np
 
 from .. import reducers
 from ..array import SparseArray, is_sparse
+from ..coordinates import Indices
 from ..kernels import host, segments
 from ..kernels.moves import take
 from ..pattern import Pattern
 from ..plan.groups import Groups
+from ..plan.matrices import as_scipy, suits_scipy
 from .operands import from_values, gather, sample, values
 from .planned import composite, planned, rule
 
@@ -52,13 +54,27 @@ def _plan(call: Call) -> Any:
         call.check_dense(result.shape, result.dtype)
     elif not reducers.zero_for_empty_groups(call, math.prod(x.shape[axis] for axis in axes)):
         return NotImplemented
+    is_plain = host.is_running() and call.name == "sum" and call.uses_only("axis", "keepdims")
+    is_matrix = not x._batch and suits_scipy(x._pattern) and result.dtype.char in "fdFD"
+    if is_plain and is_matrix and axes == (0,):
+        return None  # sums of columns need no sorting
     return Groups(x._pattern, x._batch, axes, result.shape)
 
 
-def reduce(call: Call, groups: Groups) -> Any:
-    result, x = call.abstract(), Sorted(call.operands[0], groups, call.options.where)
-    per_group = reducers.per_group(call, x, result.dtype)
-    if groups.pattern is not None:
+def _column_sums(x: SparseArray) -> Indices:
+    pattern, dtype = x._pattern, x.dtype
+    wide = numpy.promote_types(dtype, float) if pattern.has_long_columns else dtype
+    columns = as_scipy(pattern, values(x).astype(wide, copy=False), transposed=True)
+    return (columns @ numpy.ones(len(x), wide)).astype(dtype, copy=False)  # type: ignore[no-any-return]
+
+
+def reduce(call: Call, groups: Groups | None) -> Any:
+    result, x = call.abstract(), call.operands[0]
+    if groups is None:
+        per_group = _column_sums(x)
+    else:
+        per_group = reducers.per_group(call, Sorted(x, groups, call.options.where), result.dtype)
+    if groups and groups.pattern is not None:
         return from_values(groups.pattern, per_group)
     if (disguised := _disguised.get()) is None or not result.shape:
         return per_group.reshape(result.shape)

@@ -9,13 +9,13 @@ from jnpdispatch.scipy.sparse.linalg._direct import spsolve as spsolve
 from jnpdispatch.scipy.sparse.linalg._direct import spsolve_triangular as spsolve_triangular
 from jnpdispatch.scipy.sparse.linalg._eigen import eigs as eigs
 from jnpdispatch.scipy.sparse.linalg._eigen import eigsh as eigsh
+from jnpdispatch.scipy.sparse.linalg._eigen import svds as svds
 from jnpdispatch.scipy.sparse.linalg._exponential import expm as expm
 from jnpdispatch.scipy.sparse.linalg._exponential import expm_multiply as expm_multiply
 from jnpdispatch.scipy.sparse.linalg._functions import matrix_power as matrix_power
 from jnpdispatch.scipy.sparse.linalg._functions import norm as norm
 from jnpdispatch.scipy.sparse.linalg._operator import LinearOperator as LinearOperator
 from jnpdispatch.scipy.sparse.linalg._operator import aslinearoperator as aslinearoperator
-from jnpdispatch.scipy.sparse.linalg._singular import svds as svds
 from scipy.sparse.linalg import ArpackError as ArpackError  # type: ignore
 from scipy.sparse.linalg import ArpackNoConvergence as ArpackNoConvergence  # type: ignore
 from scipy.sparse.linalg import LaplacianNd as LaplacianNd  # type: ignore

@@ -208,6 +208,7 @@ class _IncompleteLU:
 @mirrors(_SOURCE, "It is a pytree. The factors and permutations need concrete values.")
 class SuperLU(metaclass=Namesake):
     _scipy = _SOURCE.SuperLU, _IncompleteLU
+    _options: Options
     _on_host: SciPyMatrix | None = None  # a copy of the matrix, if its values are NumPy's
 
     def __init__(self, solver: Solver, options: Options = ()) -> None:

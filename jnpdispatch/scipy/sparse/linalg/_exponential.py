@@ -46,8 +46,8 @@ def _multiply(a: Operand, b: Values, interval: Arguments, trace: complex | None)
     if a.is_concrete and not is_traced(b, interval):
         with jax.core.eval_context():
             times = {key: numpy.asarray(x).item() for key, x in interval.items()}
-            found = _judged.exponential(a.on_host(dtype), numpy.asarray(b), times, trace)
-        return _operands.as_results(found, dtype)  # type: ignore[no-any-return]
+            result = _judged.exponential(a.on_host(dtype), numpy.asarray(b), times, trace)
+        return _operands.as_results(result, dtype)
     traced = a.as_map(dtype)
     results = exponential.evolved(traced, jnp.asarray(b, traced.dtype), _moments(interval, dtype))
     return results if interval else results[0]

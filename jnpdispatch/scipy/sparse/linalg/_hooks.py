@@ -17,11 +17,10 @@ from jnpdispatch.containers.linear.function import NO_ADJOINT
 from jnpdispatch.containers.linear.map import inexact
 from jnpdispatch.containers.sparse.array import is_traced
 from jnpdispatch.containers.sparse.assembly import Values
-from jnpdispatch.containers.sparse.dynamic.array import is_any_sparse
 from jnpdispatch.extend import namespace as np
 
 from .._base import involves_jax
-from .._convert import plain
+from .._convert import SciPyMatrix, plain
 
 Hook = Callable[[Any], Any]
 # What NumPy code raises for a JAX array: it converts a tracer, assigns to it, or asks for .flags.
@@ -30,7 +29,7 @@ _NEEDS_NUMPY = TypeError, ValueError, AttributeError
 
 def dense(x: object) -> Values:
     """A NumPy array as it is, and anything else as JAX's."""
-    if is_any_sparse(x) and not involves_jax([x]):
+    if isinstance(x, SciPyMatrix) and not involves_jax([x]):
         return x.toarray()
     x = numpy.asarray(x) if numpy.isscalar(x) or isinstance(x, numpy.ndarray) else plain(x)
     return x if isinstance(x, numpy.ndarray | jax.Array) else np.to_dense(x)

@@ -141,7 +141,7 @@ def request_of(who: str, given: Arguments) -> Request:
 def eigenpairs(name: str, request: Request, given: Arguments) -> NDArray | tuple[NDArray, NDArray]:
     if request.k >= _matrix(given["A"]).shape[0] - (name == "eigs"):  # a dense routine answers
         options = {key: to_scipy(x, name) for key, x in given.items() if key != "rng"}
-        return getattr(scipy.sparse.linalg, name)(**options)  # type: ignore[no-any-return]
+        return getattr(scipy.sparse.linalg, name)(**options)
     dtype = _dtype(*(_matrix(given[key]) for key in ("A", "M") if key in given))
     operands = _operands(given, PENCIL, dtype)
     size = operands["A"].shape[0]
@@ -158,7 +158,9 @@ def triplets(request: Request, given: Arguments) -> tuple[NDArray, NDArray, NDAr
     dtype = _dtype(_matrix(given["A"]))
     if given.get("return_singular_vectors", True) in (True, False, "u", "vh"):
         given.pop("return_singular_vectors", None)  # the judge needs both
-    u, s, v = host.triplets(request, _widened(given.pop("A"), dtype), given, numpy.finfo(dtype).eps)
+    u, s, v = host.triplets(
+        request, _widened(given.pop("A"), dtype), given, float(numpy.finfo(dtype).eps)
+    )
     return u.astype(dtype), s.astype(numpy.finfo(dtype).dtype), v.astype(dtype)
 
 
@@ -168,4 +170,4 @@ def exponential(a: object, b: object, interval: Arguments, trace: complex | None
         a, trace = _widened(a, _dtype(a, b)), trace or 0
     a, b = (to_scipy(x.A if isinstance(x, MatrixLinearOperator) else x, "") for x in (a, b))
     a, b = (numpy.asarray(x) if isinstance(x, list | tuple) else x for x in (a, b))
-    return from_scipy(host.exponential(a, b, interval, trace))  # type: ignore[no-any-return]
+    return from_scipy(host.exponential(a, b, interval, trace))

@@ -51,7 +51,7 @@ def are_numpys(values: Iterable[object]) -> bool:
     )
 
 
-def working_dtype(*operands: object) -> jnp.dtype:
+def working_dtype(*operands: Any) -> jnp.dtype:
     """The dtype of results: that of the operands, as a float of at least single precision."""
     dtypes = [getattr(x, "dtype", x) for x in operands if getattr(x, "dtype", x) is not None]
     return jnp.dtype(extend.accumulator(inexact(*dtypes)))
@@ -189,7 +189,7 @@ def as_results(found: object, dtype: jnp.dtype) -> Any:
         return jax.tree.map(moved, found)
 
 
-def check_tolerance(who: str, tolerance: float, dtype: jnp.dtype) -> None:
+def check_tolerance(who: str, tolerance: Any, dtype: jnp.dtype) -> None:
     precision = jnp.finfo(dtype)
     if precision.bits < 64 and not is_traced(tolerance) and 0 < tolerance < precision.eps:
         warn_at_caller(

@@ -39,7 +39,7 @@ def _stack(columns: Sequence[Values]) -> Values:
     return (numpy if isinstance(columns[0], numpy.ndarray) else jnp).stack(columns, 1)
 
 
-class _Ours(scipy.sparse.linalg.LinearOperator):  # type: ignore[misc]
+class _Ours(scipy.sparse.linalg.LinearOperator):
     """SciPy's own functions know it for an operator. ``LinearOperator`` stands for theirs too."""
 
     ndim = 2
@@ -272,7 +272,7 @@ class _Composite(LinearOperator):
 
     def __init__(self, dtype: DTypeLike | None, shape: Sequence[int], *args: object) -> None:
         super().__init__(dtype, shape)
-        self.args = args
+        self.args: tuple[Any, ...] = args
 
     def _restore(self, static: Any, args: Sequence[Any]) -> None:
         self.args, (self.dtype, self.shape) = tuple(args), static
@@ -363,7 +363,7 @@ class _Expression(_Composite):
         super().__init__(dtype, part.shape, part)
 
     def _as_part(self) -> Part:
-        return self.args[0]  # type: ignore[no-any-return]
+        return self.args[0]
 
     def _matmat(self, x: Values) -> Values:
         return self.args[0].times(x.copy())
