@@ -204,6 +204,17 @@ def test_data_keeps_its_order_through_transforms(format, xp):
     assert_close([data(a), data(canonical)], [a.data, canonical.data])
 
 
+@pytest.mark.parametrize("format", ["coo", "csr"])
+def test_data_lines_up_with_that_of_multiples_and_of_coordinates(format):
+    def listed(values):
+        a = UNSORTED[format](values)
+        columns = a.tocsc()
+        return (2 * a).data, a.tocoo().col, columns.tocoo().row, columns.tocoo().data
+
+    values = numpy.array([1.0, 2, 3, 4])
+    assert_close([jax.jit(listed)(values), listed(jnp.asarray(values))], [listed(values)] * 2)
+
+
 def test_a_step_on_data_with_duplicates_is_a_step_on_the_matrix():
     a = sparse.coo_array(([1.0, 2, 3], ([1, 0, 1], [0, 1, 0])))
     before = a.toarray()

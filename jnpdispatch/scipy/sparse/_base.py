@@ -58,26 +58,30 @@ class Held(NamedTuple):
     order: Order | None = None  # if it is canonical
     data: object = None  # a record of the attribute
 
-    def ordered_as(self, source: Held) -> Held:
-        """On the pattern of its source it keeps its order, and so its pytree structure."""
-        order = source.order
-        if self.order or not order or order.is_canonical or self.blocksize != source.blocksize:
+    def ordered_as(self, order: Order | None) -> Held:
+        """On the pattern of its source it keeps that order, and so its pytree structure."""
+        if self.order or not order or order.is_canonical:
             return self
-        return self._replace(order=order) if order.pattern.equals(self.array._pattern) else self
+        fits = kind_of(order.labels).blocksize == self.blocksize
+        return (
+            self._replace(order=order)
+            if fits and order.pattern.equals(self.array._pattern)
+            else self
+        )
 
 
 class Draft:
     """A matrix that is being changed. A run of changes moves labels, and gathers values once."""
 
     def __init__(self, before: Held, kind: Kind) -> None:
-        self.before, self.kind, self.labeller = before, kind, Labeller(kind.name)
+        self.order, self.kind, self.labeller = before.order, kind, Labeller(kind.name)
         can_change = kind.format not in ("coo", "dia", "bsr")
         self.labels = self.labeller.sparse(before.array, kind if can_change else kind.to("csr"))
         self.dtype, self.trace = before.array.dtype, jax.extend.core.get_opaque_trace_state()
 
     def finished(self) -> Held:
         array = self.labeller.filled(self.labels, self.dtype, keeps_zeros=True)
-        return Held(array, self.kind.fitting(array.shape).blocksize).ordered_as(self.before)
+        return Held(array, self.kind.fitting(array.shape).blocksize).ordered_as(self.order)
 
 
 def _record(data: Values) -> object:
@@ -102,6 +106,7 @@ class Spelled(Holder):
     _kind: ClassVar[Kind]
     _scipy: ClassVar[Any]  # SciPy's class
     _held: Held | Draft | None = None
+    _traced_order: Order | None = None  # kept where the array cannot be
     maxprint = 50
 
     if TYPE_CHECKING:
@@ -161,7 +166,7 @@ class Spelled(Holder):
         return view
 
     def _become(self, held: Held | Draft) -> None:
-        for name in (*_STRUCTURE, *_FLAGS, "data", "dtype"):
+        for name in (*_STRUCTURE, *_FLAGS, "data", "dtype", "_traced_order"):
             self.__dict__.pop(name, None)
         self._held = held
 
@@ -236,9 +241,13 @@ class Spelled(Holder):
         record = _record(data := self.data)
         if held is not None and held.data == record and not held.array._is_donated():
             return held
+        if self._traced_order and self._traced_order.describes(fields):
+            order = self._traced_order
         found = self._assembled(data, order)._replace(data=record)
-        if not is_traced(data):
-            self._held = found
+        if is_traced(data):
+            self._traced_order = found.order
+        else:
+            self._held, self._traced_order = found, None
         return found
 
     def _assembled(self, data: Values, order: Order | None) -> Held:
@@ -255,14 +264,15 @@ class Spelled(Holder):
         return self._current().array
 
     def __reduce__(self) -> tuple[object, ...]:
-        fields = {name: x for name, x in self.__dict__.items() if name != "_held"}
+        data = {}
         if self._has_jax_values():
             held = self._current()
             if held.order is None:
                 return _unpickle, (held.array, *kind_of(self))
             self._list_indices()
-            fields = self.__dict__ | {"data": self.data, "_held": None}
-        return _blank, (type(self),), fields
+            data = {"data": self.data}
+        kept = {name: x for name, x in vars(self).items() if name not in ("_held", "_traced_order")}
+        return _blank, (type(self),), kept | data
 
 
 def _blank(cls: type[Spelled]) -> Spelled:
@@ -288,8 +298,8 @@ def spell(x: object, kind: Kind) -> Any:
 def in_order_of(source: Spelled, result: T) -> T:
     if isinstance(result, Spelled) and result.format == source.format and result is not source:
         own, new = source._held, result._held
-        if isinstance(own, Held) and isinstance(new, Held):
-            result._held = new.ordered_as(own)
+        if isinstance(new, Held):
+            result._held = new.ordered_as(source._traced_order or getattr(own, "order", None))
     return result
 
 

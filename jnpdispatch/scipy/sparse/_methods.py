@@ -1,6 +1,5 @@
 """What answers each of SciPy's methods when a JAX value takes part."""
 
-import copy
 import operator
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
@@ -19,6 +18,7 @@ from ._arithmetic import Binary, additive, dense_result, is_scalar, selective
 from ._base import Held, Spelled, from_scipy, in_order_of, spell, to_scipy
 from ._convert import Kind, SciPyMatrix, as_sparse, kind_of, plain
 from ._labels import twin
+from ._order import Order
 
 Method: TypeAlias = Callable[..., object]
 Axis: TypeAlias = int | tuple[int, ...] | None
@@ -92,7 +92,12 @@ def _converted(x: Spelled, format: str | None, copy: bool = False) -> Spelled:
         return x
     if format == "bsr" != x.format:
         return _tobsr(x)
-    return spell(x._plain(), kind_of(x).to(format))
+    held = x._current()
+    result = spell(held.array, kind_of(x).to(format))
+    if format == "coo" and (x.format == "csc" or (x.format == "csr" and held.order)):
+        # As in SciPy, its coordinates line up with the data of the source.
+        result._held = Held(held.array, order=Order(held.array._pattern, x._labels(held).tocoo()))
+    return result
 
 
 def _asformat(x: Spelled, format: str | None, copy: bool = False) -> Spelled:
@@ -148,9 +153,7 @@ def _sum_duplicates(x: Spelled) -> None:
 
 
 def _sorted_indices(x: Spelled) -> Spelled:
-    new = copy.copy(x)
-    _sum_duplicates(new)
-    return new
+    return spell(x._plain(), kind_of(x))
 
 
 def _labels(x: Spelled) -> SciPyMatrix:
