@@ -59,6 +59,10 @@ def _from_parts(kind: Kind, parts: tuple[Any, ...], shape: Any, dtype: DTypeLike
 class _Format(Spelled):
     """What all formats add to SciPy's."""
 
+    nnz: int
+    size: int
+    format: str
+
     def __init__(self, arg1: object, *args: object, **kwargs: object) -> None:
         if involves_jax([arg1]):
             self._from_jax(arg1, *args, **kwargs)  # type: ignore[arg-type]
