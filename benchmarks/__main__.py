@@ -1,6 +1,7 @@
 """Race jnpdispatch against its peers. A ratio is our time over theirs, so lower is better."""
 
 import argparse
+import os
 
 import jax
 
@@ -10,6 +11,7 @@ from . import (
     blocks,
     dispatch,
     eager,
+    gpu,
     graphs,
     growth,
     jacobians,
@@ -29,6 +31,7 @@ SUITES = {
     "blocks": blocks.run,
     "eager": eager.run,
     "sparse": sparse.run,
+    "gpu": gpu.run,
     "growth": growth.run,
     "graphs": graphs.run,
     "solves": solves.run,
@@ -79,6 +82,7 @@ parser.add_argument(
 parser.add_argument("--plot", metavar="PNG", help="also draw the summary ratios")
 parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="by default cpu")
 args = parser.parse_args()
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the peers need memory too
 jax.config.update("jax_platforms", "cpu" if args.device == "cpu" else f"{args.device},cpu")
 if unknown := set(args.suites) - set(SUITES):
     parser.error(f"there is no suite {unknown.pop()}")

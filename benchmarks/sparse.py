@@ -24,7 +24,7 @@ from .race import race, report, seconds, summarize
 
 _MB = 2**20
 _THREADS = concurrent.futures.ThreadPoolExecutor(os.cpu_count())
-JAX, CUSPARSE = "the better of BCOO, BCSR", "BCSR on cuSPARSE"
+JAX = "the better of BCOO, BCSR"
 
 
 def resident(field):
@@ -124,10 +124,6 @@ def measure(matrix, ratios, everything):
             contenders["SciPy"] = lambda: host @ operand
             if on_cpu and (product := mkl()):
                 contenders["MKL"] = lambda: product(host, operand)
-            if not on_cpu:
-                # BCSR has no transposed product, so it gets a transpose of its own.
-                own = BCSR.from_scipy_sparse(host.tocsr())
-                contenders[CUSPARSE] = jitted(lambda a, v: a @ v, own, on_device)
         times = race(contenders, rounds, wait=True)
         if "BCSR" in times:
             times[JAX] = min(times.pop("BCOO"), times.pop("BCSR"))
@@ -185,7 +181,7 @@ def run():
     targets = {"A @ x": 0.55, "A.T @ y": 0.6, "A @ X": 0.25, "A.T @ Y": 0.45}
     for name, target in targets.items():
         summarize(name, ratios[name], "SciPy", target)
-        for peer in "MKL", CUSPARSE, "streaming":
+        for peer in "MKL", "streaming":
             summarize(name, ratios[name], peer)
     summarize("A @ x", ratios["A @ x"], JAX, 1 / 4)
     for name in "A @ x, XLA kernels", "A @ X, XLA kernels":

@@ -8,16 +8,21 @@ from typing import Any, Literal
 import jax
 
 Policy = Literal["warn", "allow", "raise"]
+Kernels = Literal["auto", "cpu", "gpu"]
 
 _CONTEXTS = {
     "densify": jax.make_user_context("warn"),
     "densify_limit": jax.make_user_context(2**28),
     "native": jax.make_user_context(True),
+    "kernels": jax.make_user_context("auto"),
 }
 
 
 def _validated(
-    densify: Policy | None, densify_limit: float | None, native: bool | None
+    densify: Policy | None,
+    densify_limit: float | None,
+    native: bool | None,
+    kernels: Kernels | None,
 ) -> dict[str, Any]:
     if densify not in (None, "warn", "allow", "raise"):
         raise ValueError(f"densify must be 'warn', 'allow' or 'raise', not {densify!r}.")
@@ -27,7 +32,14 @@ def _validated(
         raise ValueError(f"densify_limit must be a number of bytes, not {densify_limit!r}.")
     if not isinstance(native, bool | None):
         raise ValueError(f"native must be True or False, not {native!r}.")
-    given = {"densify": densify, "densify_limit": densify_limit, "native": native}
+    if kernels not in (None, "auto", "cpu", "gpu"):
+        raise ValueError(f"kernels must be 'auto', 'cpu' or 'gpu', not {kernels!r}.")
+    given = {
+        "densify": densify,
+        "densify_limit": densify_limit,
+        "native": native,
+        "kernels": kernels,
+    }
     return {name: value for name, value in given.items() if value is not None}
 
 
@@ -37,7 +49,11 @@ def get_options() -> dict[str, Any]:
 
 
 def set_options(
-    *, densify: Policy | None = None, densify_limit: float | None = None, native: bool | None = None
+    *,
+    densify: Policy | None = None,
+    densify_limit: float | None = None,
+    native: bool | None = None,
+    kernels: Kernels | None = None,
 ) -> None:
     """Set options for every thread.
 
@@ -47,17 +63,23 @@ def set_options(
       densify_limit: the most bytes that a call may densify, unless it already holds a buffer
         that large. It starts at ``2**28``.
       native: whether sparse products on the CPU use the C++ kernels, where those are installed.
+      kernels: ``"cpu"`` or ``"gpu"`` gives compiled sparse products that platform's spelling on any
+        device. With ``"auto"``, each platform gets its own.
     """
-    for name, value in _validated(densify, densify_limit, native).items():
+    for name, value in _validated(densify, densify_limit, native, kernels).items():
         _CONTEXTS[name].set_global(value)
 
 
 @contextlib.contextmanager
 def options(
-    *, densify: Policy | None = None, densify_limit: float | None = None, native: bool | None = None
+    *,
+    densify: Policy | None = None,
+    densify_limit: float | None = None,
+    native: bool | None = None,
+    kernels: Kernels | None = None,
 ) -> Iterator[None]:
     """Set the options of :func:`set_options` for this thread, inside a ``with`` block."""
     with contextlib.ExitStack() as stack:
-        for name, value in _validated(densify, densify_limit, native).items():
+        for name, value in _validated(densify, densify_limit, native, kernels).items():
             stack.enter_context(_CONTEXTS[name](value))
         yield

@@ -10,6 +10,7 @@ import pytest
 
 import jnpdispatch as np
 from jnpdispatch import extend
+from tests import needs
 
 # The tests are bound by compile time, so most run without XLA's slower passes.
 _QUICK_COMPILES = [
@@ -20,12 +21,32 @@ _QUICK_COMPILES = [
 _MOST_MAPPINGS = 30_000
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=["cpu", "cuda"], default="cpu", help="by default cpu")
+    parser.addoption("--cpu-devices", type=int, default=4, help="how many the CPU stands for")
+
+
 def pytest_configure(config):
     """XLA reads its flags once, when JAX is first used, so a process has one setting."""
-    flags = ["--xla_force_host_platform_device_count=4", "--xla_cpu_parallel_codegen_split_count=1"]
-    flags += [] if config.option.markexpr == "optimised" else _QUICK_COMPILES
-    os.environ.update(XLA_FLAGS=" ".join(flags), JAX_PLATFORMS="cpu")
-    jax.config.update("jax_platforms", "cpu")
+    for name, meaning in needs.MARKERS.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
+    device, count = config.getoption("device"), config.getoption("cpu_devices")
+    flags = [f"--xla_force_host_platform_device_count={count}"]
+    flags += ["--xla_cpu_parallel_codegen_split_count=1"]
+    flags += _QUICK_COMPILES if device == "cpu" and config.option.markexpr != "optimised" else []
+    platforms = "cpu" if device == "cpu" else f"{device},cpu"
+    os.environ.update(XLA_FLAGS=" ".join(flags), JAX_PLATFORMS=platforms)
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the workers share a GPU
+    jax.config.update("jax_platforms", platforms)
+    jax.config.update("jax_traceback_in_locations_limit", 0)  # it saves a twentieth of the time
+    jax.config.update("jax_include_full_tracebacks_in_locations", False)
+
+
+@pytest.fixture(autouse=True)
+def _exact_dense_products(request):
+    """They are the oracle, and on a GPU they would keep only ten bits."""
+    if request.config.getoption("device") != "cpu":
+        jax.config.update("jax_default_matmul_precision", "highest")
 
 
 @pytest.fixture
@@ -40,6 +61,7 @@ def scico():
 
 
 def pytest_runtest_setup(item):
+    needs.skip_if_lacking(item)
     if item.get_closest_marker("optimised") and _QUICK_COMPILES[0] in os.environ["XLA_FLAGS"]:
         pytest.fail("This test needs XLA's optimiser. Select it with -m optimised alone.")
 

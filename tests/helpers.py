@@ -7,12 +7,21 @@ import os
 import jax
 import jax.numpy as jnp
 import numpy
+import pytest
 
 import jnpdispatch as np
 from jnpdispatch import extend
 from jnpdispatch.containers.sparse.kernels import library
 
-HAS_NATIVE = os.environ.get("JNPDISPATCH_EXPECT_NATIVE", str(int(bool(library.library())))) == "1"
+_IS_BUILT = os.environ.get("JNPDISPATCH_EXPECT_NATIVE", str(int(bool(library.library())))) == "1"
+HAS_NATIVE = _IS_BUILT and jax.default_backend() == "cpu"
+# The options that choose each family of kernels.
+KERNELS = {"native": {}, "xla": {"native": False, "kernels": "cpu"}, "xla_gpu": {"kernels": "gpu"}}
+
+
+def slow(*values):
+    """A case that only ``-m exhaustive`` runs."""
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
 def dense(tree):
@@ -39,7 +48,10 @@ def assert_identical(actual, expected):
 
 def check(f, *args, kind=None, tolerance=1e-5):
     """Check that ``f`` on containers is ``f`` on their dense forms, where ``np`` is ``jnp``."""
-    expected = jax.jit(f)(*dense(args))
+    given = dense(args)
+    if jax.default_backend() != "cpu":  # on a GPU, JAX has got a product of int8 wrong
+        given = jax.device_put(given, jax.devices("cpu")[0])
+    expected = jax.jit(f)(*given)
     for run in f, jax.jit(f):
         result = run(*args)
         assert_same(result, expected, tolerance)

@@ -58,6 +58,7 @@ def test_a_faulty_rule_runs_once_and_raises(Box, error):
     assert len(runs) == 1
 
 
+@pytest.mark.devices(2)
 def test_what_cannot_be_compiled_runs_once_directly(Box):
     traced = []
 
@@ -125,6 +126,7 @@ def test_results_may_mix_arrays_and_constants(Box):
     assert len(runs) == 1
 
 
+@pytest.mark.devices(4)
 def test_blocks_on_different_devices_under_eager_transforms():
     x = np.ones(((2, 1), (2, 3)), device=tuple(jax.devices()[1:3]))
     for y in jax.vmap(np.square)(2 * x), jax.jvp(np.square, (2 * x,), (x,))[1]:

@@ -14,7 +14,7 @@ from jax.sharding import AxisType, NamedSharding
 
 import jnpdispatch as np
 from tests.distributed_cg import solve
-from tests.helpers import assert_same, holey
+from tests.helpers import assert_same, holey, slow
 
 P = jax.P
 
@@ -26,6 +26,7 @@ def mesh(request):
         yield mesh
 
 
+@pytest.mark.devices(4)
 def test_a_sharding_per_block(mesh, rng):
     plain = np.blockarray([holey(rng, (8, 3), 1), holey(rng, (2, 12), 1), holey(rng, 5, 1)])
     shardings = [NamedSharding(mesh, spec) for spec in (P("x"), P(None, "x"), P())]
@@ -41,6 +42,7 @@ def test_a_sharding_per_block(mesh, rng):
         assert "all-reduce" in program and "all-gather" not in program
 
 
+@pytest.mark.devices(4)
 def test_shard_map(mesh):
     x = jax.device_put(
         np.blockarray([np.arange(8.0), np.ones((4, 2))]), NamedSharding(mesh, P("x"))
@@ -60,6 +62,7 @@ def test_shard_map(mesh):
     assert [y.tolist() for y in products(batch)] == [[0, 3, 6, 9], [0, 2, 4, 6]]
 
 
+@pytest.mark.devices(4)
 def test_replicated_containers(mesh):
     for x in (
         np.sparse.eye(4),
@@ -73,6 +76,7 @@ def test_replicated_containers(mesh):
         )
 
 
+@pytest.mark.devices(4)
 def test_blocks_on_different_devices():
     devices = tuple(jax.devices()[1:3])
     x = np.full(((2,), (3,)), 2.0, device=devices).at[0].add(1)
@@ -90,7 +94,9 @@ def test_blocks_on_different_devices():
         assert_same(f(x), f(flat))
 
 
+@pytest.mark.devices(4)
 @pytest.mark.parametrize("shape", [(400, 400), (203, 50)])
+@pytest.mark.quick
 def test_row_sharded_matrix(mesh, rng, shape):
     matrix = scipy.sparse.csr_array(holey(rng, shape, 0.1))
     A = np.sparse.shard(matrix, mesh)
@@ -123,7 +129,8 @@ def test_conjugate_gradients_across_two_processes(tmp_path):
     assert_same(numpy.load(tmp_path / "x.npy"), solve(), 1e-4)
 
 
-@pytest.mark.parametrize("name", ["cg", "minres", "bicgstab", "gmres", "lsmr"])
+@pytest.mark.devices(4)
+@pytest.mark.parametrize("name", ["cg", slow("minres"), slow("bicgstab"), "gmres", "lsmr"])
 def test_our_loops_on_an_explicit_mesh(name):
     matrix = np.sparse.diags([-1.0, 3, -1], [-1, 0, 1], (16, 16), "float32")
     wanted = np.linalg.solve(matrix, np.ones(16, "float32"))

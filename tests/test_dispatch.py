@@ -185,7 +185,12 @@ class TestDensifyPolicy:
     def test_bad_options_change_nothing(self):
         with pytest.raises(ValueError, match="densify_limit"):
             np.set_options(densify="allow", densify_limit=-1)
-        assert np.get_options() == {"densify": "warn", "densify_limit": 2**28, "native": True}
+        assert np.get_options() == {
+            "densify": "warn",
+            "densify_limit": 2**28,
+            "native": True,
+            "kernels": "auto",
+        }
 
     def test_queries_do_not_densify(self, never_densify):
         box = new_type(materialize=lambda b: np.diag(b.data))(np.ones(10**6))

@@ -16,6 +16,7 @@ from PIL import Image
 import jnpdispatch as np
 from jnpdispatch import extend
 from jnpdispatch.testing import check_container
+from tests import needs
 from tests.helpers import assert_same
 
 ROOT = Path(__file__).parent.parent
@@ -45,6 +46,9 @@ def run_doctest(text, name, **names):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_pages(page, request):
+    if page.name == "devices.md":
+        request.node.add_marker(pytest.mark.devices(4))
+        needs.skip_if_lacking(request.node)
     if page.name == "scico.md":
         request.getfixturevalue("scico")
     run_doctest(page.read_text().replace("```", ""), page.name)
@@ -99,6 +103,7 @@ def test_the_graph_network_learns_from_one_program(monkeypatch, capsys):
     assert Image.open("graph_network.png").width > 1000
 
 
+@pytest.mark.exhaustive
 def test_the_beam_stiffens_at_one_volume(run):
     assert len((EXAMPLES / "topology_optimisation.py").read_text().splitlines()) < 100
     first, last, volume = run("topology_optimisation.py", "--height", "20", figures=r"\d+\.\d+")
@@ -116,11 +121,13 @@ def test_the_conductivity_is_found_again(run):
     assert after < before / 3
 
 
+@pytest.mark.exhaustive
 def test_the_growth_rate_is_found_again(run):
     true, fitted = run("reaction_diffusion.py", "--size", "24", figures=r"\d\.\d+")
     assert fitted == pytest.approx(true, rel=0.02)
 
 
+@pytest.mark.exhaustive
 def test_the_width_of_the_blur_is_found_again(run):
     Image.fromarray(skimage.data.camera()[64:256, 160:352]).save("face.png")
     true, blurred, _, guessed, fitted, best = run("tv_deblur.py", "face.png", figures=r"\d+\.\d+")

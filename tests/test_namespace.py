@@ -177,6 +177,7 @@ def test_import_starts_no_backend_and_stays_light():
     assert output.splitlines() == ["set()", "Mirrors :obj:`jax.numpy.sin`."]
 
 
+@pytest.mark.devices(2)
 def test_array_api():
     for x in np.blockarray([[1.0]]), np.sparse.eye(2), np.lazy.eye(2), np.ArrayView(np.ones(2)):
         assert x.__array_namespace__() is np

@@ -77,7 +77,7 @@ def _read(item: Any) -> Any:
         if _is_mask(item):
             raise jax.errors.NonConcreteBooleanIndexError(item)
     else:
-        item = numpy.asarray(item)
+        item = numpy.asarray(jax.device_get(item) if isinstance(item, jax.Array) else item)
     if not (_is_mask(item) or jnp.issubdtype(item.dtype, jnp.integer)):
         raise TypeError(f"An index must be an integer or boolean, not of type {item.dtype}.")
     return item.item() if isinstance(item, numpy.ndarray) and not item.ndim else item

@@ -50,6 +50,7 @@ def test_containers_in_a_partial_or_a_methods_owner(never_densify):
         assert_same(np.lift(f)(X), A @ X)
 
 
+@pytest.mark.devices(2)
 def test_in_a_shard_map(never_densify):
     def f(batch, B, x):
         A = jnp.where(batch[0] > 0, batch[0], 0)
@@ -93,7 +94,8 @@ def test_the_program_is_that_of_our_own_functions():
 
     args = matrix(), jnp.ones((N, 3)), X
     costs = [
-        jax.jit(f).lower(*args).cost_analysis()["flops"] for f in (np.lift(layer(jnp)), layer(np))
+        jax.jit(f).lower(*args).compile().cost_analysis()["flops"]
+        for f in (np.lift(layer(jnp)), layer(np))
     ]
     assert costs[0] == costs[1] > 0
 

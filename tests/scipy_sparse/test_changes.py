@@ -86,6 +86,7 @@ def assembled(module, k, format):
     return module.linalg.spsolve(a.tocsr(), numpy.linspace(0, 1, n))[n // 2]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("format", ["lil_matrix", "dok_array", "csr_array"])
 def test_assembly_code_is_differentiable_as_it_stands(format):
     k, steps = numpy.linspace(1, 2, 6), 1e-6 * numpy.eye(6)

@@ -12,6 +12,7 @@ import scipy.sparse.linalg
 import jnpdispatch as np
 from jnpdispatch.scipy import sparse
 from jnpdispatch.scipy.sparse import linalg
+from tests.helpers import slow
 from tests.scipy_sparse.spellings import lines
 from tests.scipy_sparse.systems import (
     FORMS,
@@ -47,6 +48,7 @@ SOLVERS = {
     "splu": lambda a, b: linalg.splu(a).solve(b),
     "factorized": lambda a, b: linalg.factorized(a)(b),
 }
+SAME_LOOP = "cgs", "tfqmr", "qmr", "gcrotmk"  # as another name
 SINGULAR = numpy.array([[1.0, 2, 0], [2, 4, 0], [0, 0, 1]])
 
 
@@ -62,7 +64,7 @@ def matrix_for(name, dtype=float):
 @pytest.mark.parametrize(
     ("name", "form", "dtype"),
     [
-        *[(name, "csr", float) for name in SOLVERS],
+        *[(slow if name in SAME_LOOP else pytest.param)(name, "csr", float) for name in SOLVERS],
         *[(name, "csr", complex) for name in ("cg", "gmres", "lsmr", "spsolve")],
         *[(name, "function", complex) for name in ("cg", "bicgstab", "qmr", "lsqr")],
         *[(name, "dynamic", float) for name in ("cg", "minres", "spsolve")],
@@ -80,7 +82,7 @@ def test_values_and_gradients(name, form, dtype):
 
 @pytest.mark.parametrize(
     ("name", "form"),
-    [("cg", "csr"), ("bicgstab", "csr"), ("minres", "function"), ("spsolve", "csr")],
+    [("cg", "csr"), slow("bicgstab", "csr"), slow("minres", "function"), ("spsolve", "csr")],
 )
 def test_batches_and_second_derivatives(name, form):
     a, b = matrix_for(name), vector()

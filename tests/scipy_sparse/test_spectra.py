@@ -9,6 +9,7 @@ import scipy.sparse.linalg
 import jnpdispatch as np
 from jnpdispatch.scipy import sparse
 from jnpdispatch.scipy.sparse import linalg
+from tests.helpers import slow
 from tests.scipy_sparse.systems import (
     FORMS,
     LACKS,
@@ -109,8 +110,8 @@ def test_a_gradient_in_the_entries_is_symmetric():
     assert_close(found.toarray(), wanted * (hermitian() != 0))
 
 
-@pytest.mark.parametrize("is_x64", [True, False])
-@pytest.mark.parametrize("options", [{"sigma": 0}, {"which": "SA"}])
+@pytest.mark.parametrize("is_x64", [True, slow(False)])
+@pytest.mark.parametrize("options", [slow({"sigma": 0}), {"which": "SA"}])
 @pytest.mark.parametrize("k", [2, 3])
 def test_only_the_vectors_of_repeated_values_are_refused(k, options, is_x64):
     """The second and third values on a square are equal."""
@@ -156,6 +157,7 @@ def test_the_fiedler_vector_of_a_singular_laplacian():
         ("function", complex, {"k": 2}),
     ],
 )
+@pytest.mark.quick
 def test_eigs_and_its_gradient(form, dtype, options):
     a, m = (
         general(dtype=dtype) + numpy.eye(N, k=1) - numpy.eye(N, k=-1),

@@ -15,7 +15,7 @@ from jax import lax
 import jnpdispatch as np
 from jnpdispatch.scipy import sparse
 from jnpdispatch.scipy.sparse import linalg
-from tests.helpers import primitives
+from tests.helpers import primitives, slow
 from tests.solvers.problems import SQUARE, S, error, line, parabola
 
 pytestmark = pytest.mark.usefixtures("never_densify")
@@ -47,7 +47,7 @@ def test_a_gradient_does_not_depend_on_its_scale(name, scale, any_precision):
 
 
 @pytest.mark.parametrize(
-    ("name", "n"), [("minres", 200), ("gmres", 500), ("cg", 2000), ("lsqr", 200)]
+    ("name", "n"), [("minres", 200), slow("gmres", 500), ("cg", 2000), slow("lsqr", 200)]
 )
 def test_success_means_the_solution(name, n, any_precision):
     def solve(A, b):
@@ -128,6 +128,7 @@ def test_no_solver_calls_the_host(name):
     assert "callback" not in primitives(CALLS[name], A, jnp.ones(30))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", ["minres", "lsmr", "eigsh", "svds"])
 def test_exported_and_batched(name):
     A, b = S(line(30) + scipy.sparse.eye_array(30)), jnp.linspace(1, 2, 30)
@@ -139,6 +140,7 @@ def test_exported_and_batched(name):
     assert all(error(abs(x * t), abs(wanted)) < 1e-3 for x, t in zip(found, units, strict=True))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", ["cg", "minres", "qmr", "bicgstab", "gcrotmk"])
 def test_a_solver_is_a_preconditioner(name):
     A = S(line(300) + scipy.sparse.eye_array(300) / 99)
@@ -268,6 +270,7 @@ def test_complex_vectors_have_the_derivative_of_what_is_returned(x64):
     assert max(map(error, jax.jvp(f, [0.1], [1.0])[1], differences)) < 1e-6
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("interval", [(50, 51), (30, 0), (-3, 2)])
 def test_expm_multiply_over_any_interval(interval, x64):
     matrix, start = -1j * line(12), numpy.eye(12)[0]

@@ -15,11 +15,11 @@ import scipy.sparse.linalg
 import jnpdispatch as np
 from jnpdispatch import extend
 from jnpdispatch.scipy.sparse.linalg import eigsh, expm_multiply
+from tests.helpers import slow
 from tests.solvers.expressions import DENSE, LAZY, NAMES, Values, expression, gram, square_matrices
 
 pytestmark = pytest.mark.usefixtures("never_densify")
 L, solve, slogdet = np.lazy, np.linalg.solve, np.linalg.slogdet
-slow = functools.partial(pytest.param, marks=pytest.mark.exhaustive)
 
 
 @pytest.fixture
@@ -106,6 +106,7 @@ def test_an_inverse_is_a_map_that_can_be_kept(name, x64):
         close(slogdet(inverse), numpy.linalg.slogdet(expected))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     "name", [x if x in ("cosine transform", "eigenvectors, of a sum") else slow(x) for x in DIRECT]
 )

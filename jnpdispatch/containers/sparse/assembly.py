@@ -42,7 +42,7 @@ def _without_mask(x: object, who: str) -> None:
 def concrete(x: Any, who: str, what: str = "the values") -> Indices:
     _without_mask(x, who)
     try:
-        return numpy.asarray(x)
+        return host.fetched(x)
     except jax.errors.TracerArrayConversionError as error:
         raise extend.DispatchError(
             f"{who}: a SparseArray's pattern is fixed on the host, so {what} cannot be traced. "
@@ -73,7 +73,7 @@ def leaf_of(pattern: Pattern, values: Values) -> Any:
 
 
 def placement(values: Sequence[Any]) -> host.Placement | None:
-    """As ``host.placement``. But uncommitted values are assembled on the host for any device."""
+    """As ``host.placement``. But uncommitted values go to the host inside a transform too."""
     if any(isinstance(x, jax.core.Tracer) or getattr(x, "committed", False) for x in values):
         return host.placement(values)
     return host.Placement()

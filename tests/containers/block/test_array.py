@@ -220,6 +220,7 @@ def test_flat_functions_that_keep_shapes(x):
     assert np.unique(x // 2).tolist() == [0, 1, 2, 3]
 
 
+@pytest.mark.quick
 def test_products():
     v = np.blockarray([[1.0, 2.0], [3j]])
     assert v @ v == np.dot(v, v) == 5 - 9
@@ -309,6 +310,7 @@ def test_many_blocks():
         assert_same(f(x), f(flat))
 
 
+@pytest.mark.quick
 def test_transforms(x):
     def double(b):
         return 2 * b

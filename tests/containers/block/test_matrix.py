@@ -118,6 +118,7 @@ def test_products_return_the_kind_they_are_given(M):
     assert_same(M.at[1, 0].set(None) @ x, np.to_dense(M).at[3:].set(0) @ np.ravel(x))
 
 
+@pytest.mark.quick
 def test_solve_stays_sparse(M):
     b = np.blockarray([[1.0, 2.0, 3.0], [4.0, 5.0]])
     check(np.linalg.solve, M, b, kind=np.BlockArray)

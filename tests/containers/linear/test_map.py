@@ -16,7 +16,7 @@ import jnpdispatch as np
 from jnpdispatch.scipy.sparse import linalg
 from jnpdispatch.testing import check_container
 from jnpdispatch.testing._cases import CASES
-from tests.helpers import assert_same, holey
+from tests.helpers import assert_same, holey, slow
 
 pytestmark = pytest.mark.usefixtures("never_densify")
 S, aslinear = np.sparse.asarray, np.lazy.aslinear
@@ -96,7 +96,7 @@ def expression(rng, depth, leaves):
     )
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", [0, 1, 2, 3, *map(slow, range(4, 12))])
 def test_seeded_algebra(seed):
     lazy = np.lazy.eye(6, k=1, dtype="float32")
     stored = [

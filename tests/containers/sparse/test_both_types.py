@@ -50,6 +50,7 @@ def test_softmax(kind, values, axis):
     assert_same(np.sparse.softmax(0 * A.astype("int8"), axis).astype("float32"), even)
 
 
+@pytest.mark.quick
 def test_attention_with_heads(kind, values, rng):
     A, (q, k, v) = make(kind, values), (rng.random((3, n, 4), "float32") for n in (5, 6, 6))
 
@@ -124,6 +125,7 @@ def test_batch(kind, rng):
         np.sparse.batch(items)
 
 
+@pytest.mark.quick
 def test_a_new_static_pattern_compiles_nothing(rng, compiles):
     for n in 5, 6, 7:
         before = len(compiles)
@@ -133,6 +135,7 @@ def test_a_new_static_pattern_compiles_nothing(rng, compiles):
     assert len(compiles) == before
 
 
+@pytest.mark.quick
 def test_matmul(kind, rng):
     a, b = holey(rng, (2, 4, 5)), holey(rng, (5, 3))
     A, B = make(kind, a), make(kind, b)

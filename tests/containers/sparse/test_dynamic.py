@@ -286,6 +286,7 @@ def test_a_batch_may_be_shaped_like_a_leaf():
         jax.jacfwd(lambda v: A.with_values(v[0]))(A.values[None]).values  # noqa: B018
 
 
+@pytest.mark.devices(4)
 def test_explicitly_sharded_dense_operands(rng):
     values, x = holey(rng, (5, 6)), rng.random((8, 6), "float32")
     A = DynamicArray(values)
@@ -313,6 +314,7 @@ def test_export(rng):
         jax.export.export(jax.jit(lambda A: A.with_capacity(3)))(A > 0)
 
 
+@pytest.mark.devices(4)
 @pytest.mark.parametrize("kind", jax.sharding.AxisType.__members__.values(), ids=lambda x: x.name)
 def test_a_graph_on_each_device(kind, rng):
     def f(A, x):

@@ -126,6 +126,7 @@ def test_results_are_those_of_jit(kind, n, dtype, rng):
     assert_alike(CALLS[kind](*given), expected, tolerance)  # now from their leaves
 
 
+@pytest.mark.devices(2)
 @pytest.mark.parametrize("kind", CALLS)
 def test_results_stay_on_the_device_of_a_committed_operand(kind, rng):
     a, b, x = operands(rng, 7)
@@ -133,6 +134,7 @@ def test_results_stay_on_the_device_of_a_committed_operand(kind, rng):
     assert_alike(CALLS[kind](a, b, x), jax.jit(CALLS[kind])(a, b, x))
 
 
+@pytest.mark.devices(4)
 def test_placement(rng):
     (a, b, x), (first, second, *_) = operands(rng, 7), jax.devices()
     with jax.default_device(second):
@@ -148,6 +150,7 @@ def test_placement(rng):
     assert late.devices() == {first}
 
 
+@pytest.mark.devices(4)
 @pytest.mark.parametrize("outer", [lambda f: f, jax.jit])
 def test_a_leaf_that_is_first_needed_inside_a_transform_is_no_tracer(outer, rng):
     mesh, spec = jax.sharding.Mesh(jax.devices(), "x"), jax.P(None, "x")

@@ -21,7 +21,12 @@ pytestmark = pytest.mark.usefixtures("never_densify")
 S, D, factorize = np.sparse.asarray, np.sparse.DynamicArray, np.sparse.factorize
 either_type = pytest.mark.parametrize("kind", [S, D], ids=["static", "dynamic"])
 HAS_PARDISO = os.environ.get("JNPDISPATCH_EXPECT_PARDISO") == "1"
-METHODS = ["superlu", "cholmod", *["pardiso"] * HAS_PARDISO]
+NEEDS_CHOLMOD = pytest.mark.extra("cvxopt")
+METHODS = [
+    "superlu",
+    pytest.param("cholmod", marks=NEEDS_CHOLMOD),
+    *["pardiso"] * HAS_PARDISO,
+]
 SIZE = 81  # too large for a dense determinant
 
 
@@ -409,9 +414,11 @@ def test_an_exported_determinant_is_dense():
     ("absent", "name", "kind", "word"),
     [
         *[([], "unsymmetric values", "Pardiso", "Pardiso")] * HAS_PARDISO,
-        ([], "hermitian", "Cholmod", "CHOLMOD"),
-        (["pypardiso"], "definite", "Cholmod", "CHOLMOD"),
-        (["pypardiso"], "indefinite", "Symmetric", "else by SuperLU"),
+        pytest.param([], "hermitian", "Cholmod", "CHOLMOD", marks=NEEDS_CHOLMOD),
+        pytest.param(["pypardiso"], "definite", "Cholmod", "CHOLMOD", marks=NEEDS_CHOLMOD),
+        pytest.param(
+            ["pypardiso"], "indefinite", "Symmetric", "else by SuperLU", marks=NEEDS_CHOLMOD
+        ),
         (["pypardiso", "cvxopt"], "definite", "Symmetric", ": by SuperLU"),
     ],
 )

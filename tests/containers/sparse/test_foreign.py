@@ -129,6 +129,7 @@ def test_every_layout_of_a_bcoo(rng, name, n_batch, n_dense):
     assert_same(read(found), expected)
 
 
+@pytest.mark.devices(2)
 def test_unrelated_types_meet_in_the_one_that_both_outrank(rng):
     values = holey(rng, (4, 4))
     sharded = np.sparse.shard(values, jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,)))

@@ -441,6 +441,7 @@ def test_the_function_is_traced_once(rng):
     )
 
 
+@pytest.mark.devices(4)
 def test_sharded_arguments():
     explicit, automatic = (
         jax.device_put(X, jax.NamedSharding(jax.make_mesh((4,), ("i",), (kind,)), jax.P("i")))

@@ -25,18 +25,21 @@ import jnpdispatch as np
 from jnpdispatch import extend
 from jnpdispatch.containers.sparse.kernels import forms, library, native
 from jnpdispatch.containers.sparse.pattern import Pattern
-from tests.helpers import HAS_NATIVE, assert_same, check, holey, temporaries
+from tests.helpers import HAS_NATIVE, KERNELS, assert_same, check, holey, slow, temporaries
 
 pytestmark = pytest.mark.usefixtures("never_densify")
 S = np.sparse.asarray
-needs_native = pytest.mark.skipif(not HAS_NATIVE, reason="this install has no native kernels")
 DTYPES = ["float32", "float64", "complex64", "complex128"]
 
 
-@pytest.fixture(params=[True, False], ids=["native", "xla"])
+@pytest.fixture(params=KERNELS)
 def kernels(request):
-    with np.options(native=request.param):
+    with np.options(**KERNELS[request.param]):
         yield
+
+
+# A GPU has no spelling of its own for these.
+two_families = pytest.mark.parametrize("kernels", ["native", "xla"], indirect=True)
 
 
 def banded(n, count, shape=None):
@@ -70,12 +73,17 @@ def lowered(f, *args):
     return jax.jit(f).lower(*args).as_text()
 
 
+@pytest.mark.quick
 def test_the_option_and_the_report(capsys):
     product, given = jax.jit(lambda a, x: a @ x), (np.sparse.eye(3), np.ones(3))
     np.show_config()
     shown = capsys.readouterr().out
-    assert jax.__version__ in shown and ("kernels: loaded" in shown) == HAS_NATIVE
-    assert HAS_NATIVE or "C++17 compiler" in shown
+    assert jax.__version__ in shown
+    if jax.default_backend() == "cpu":
+        assert ("kernels: loaded" in shown) == ("kernels: native" in shown) == HAS_NATIVE
+        assert HAS_NATIVE or "C++17 compiler" in shown
+    else:
+        assert "kernels: plain JAX, spelt for a GPU" in shown
     assert (library.FORM_TARGET in product.lower(*given).as_text()) == HAS_NATIVE
     with np.options(native=False):
         assert "custom_call" not in product.lower(*given).as_text()
@@ -95,7 +103,7 @@ def test_the_kernels_may_load_before_jax_has_started():
     ("change", "reason"),
     [({"jaxlib": "99.0.0"}, "jaxlib 99.0.0 or later"), ({"sources": ""}, "have changed")],
 )
-@needs_native
+@pytest.mark.cpu_kernels
 def test_a_library_that_does_not_fit_is_not_loaded(change, reason, tmp_path, monkeypatch):
     record = json.loads((library._HERE / "build.json").read_text())
     shutil.copytree(library._HERE / "csrc", tmp_path / "csrc")
@@ -104,6 +112,7 @@ def test_a_library_that_does_not_fit_is_not_loaded(change, reason, tmp_path, mon
     assert reason in library._problem()
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("columns", [1, 31])
 def test_every_role_of_a_matrix(kernels, rng, dtype, columns):
@@ -133,6 +142,7 @@ def test_shapes_at_the_edges(kernels, seed):
 
 
 @pytest.mark.parametrize("dtype", [*DTYPES, "int32"])
+@two_families
 def test_every_role_of_a_sparse_product(kernels, rng, dtype):
     with jax.enable_x64(True):
         a = mixed(rng, 400, dtype)
@@ -150,6 +160,7 @@ def test_every_role_of_a_sparse_product(kernels, rng, dtype):
             assert numpy.count_nonzero(jax.tree.leaves(in_b)[0]) == np.count_nonzero(in_b)
 
 
+@two_families
 def test_sparse_products_of_any_shape(kernels, rng):
     a, b = S(holey(rng, (3, 4, 5))), S(holey(rng, (3, 5, 2, 4)))
     for spec in "bij,bjkl->blik", "bij,cjki->kcb", "aij,ajkl->ik":
@@ -161,6 +172,7 @@ def test_sparse_products_of_any_shape(kernels, rng):
     assert cancelling.values.tolist() == [0, 3, 2]
 
 
+@pytest.mark.quick
 def test_derivatives_of_any_order(kernels, rng):
     with jax.enable_x64(True):
         A, B = (S(holey(rng, shape, 0.6, "float64")) for shape in ((4, 3), (3, 4)))
@@ -177,6 +189,7 @@ def test_derivatives_of_any_order(kernels, rng):
 
 @pytest.mark.parametrize("outer", [(0, None), (None, 0), (0, 0)])
 @pytest.mark.parametrize("inner", [(0, None), (None, 0), (0, 0)])
+@pytest.mark.parametrize("kernels", ["native", "xla", slow("xla_gpu")], indirect=True)
 def test_batches(kernels, rng, outer, inner):
     A = S(holey(rng, (4, 5), 0.6))
     batches = [(9,) * (o == 0) + (2,) * (i == 0) for o, i in zip(outer, inner, strict=True)]
@@ -208,12 +221,14 @@ def test_programs_do_not_grow(rng):
         assert large <= small + 10
 
 
+@two_families
 def test_a_sparse_product_needs_no_memory_for_each_scalar_product(kernels):
     A = S(numpy.ones((200, 200), "float32"))
     assert temporaries(np.matmul, A, A) + len(lowered(np.matmul, A, A)) < 200**3
     assert_same(jax.jit(np.matmul)(A, A), numpy.full((200, 200), 200, "float32"))
 
 
+@pytest.mark.cpu_kernels  # a GPU's transposed products scatter
 def test_results_repeat_whatever_else_is_running(rng):
     A = S(scattered(rng, (3000, 3000), 60).astype("float32"))
     y = jnp.asarray(rng.standard_normal((3000, 3), "float32"))
@@ -222,6 +237,15 @@ def test_results_repeat_whatever_else_is_running(rng):
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         for again in pool.map(lambda _: jax.block_until_ready(run(A, y)), range(24)):
             assert_same(again, first, 0)
+
+
+@pytest.mark.quick
+def test_a_forward_product_repeats_bit_for_bit(kernels, rng):
+    A, run = S(mixed(rng, 3000)) * 0.1, jax.jit(lambda a, x: (a @ x, a @ x[:, 0]))
+    x = jnp.asarray(rng.standard_normal((3007, 3), "float32"))
+    first = run(A, x)
+    for _ in range(8):
+        assert_same(run(A, x), first, 0)
 
 
 def test_a_program_outlives_its_matrix_and_frees_it(rng):
@@ -254,7 +278,7 @@ def test_export_and_eager_transposition(rng):
         assert_same(jax.grad(lambda x: (A @ x).sum())(x), matrix.sum(0))
 
 
-@needs_native
+@pytest.mark.cpu_kernels
 def test_serialising_an_executable_names_the_remedy():
     def serialised():
         product = jax.jit(lambda x: np.sparse.eye(3) @ x)
@@ -277,6 +301,7 @@ def test_export_with_a_symbolic_number_of_columns(rng):
     assert_same(batch.call(numpy.stack([matrix.data] * 2)), numpy.stack([2 * matrix @ x[0]] * 2))
 
 
+@pytest.mark.devices(4)
 @pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 def test_meshes(kernels, rng, axis_type):
     mesh, matrix = jax.make_mesh((4,), ("x",), (axis_type,)), mixed(rng, 300)
@@ -294,14 +319,16 @@ def test_meshes(kernels, rng, axis_type):
     assert_same((A @ whole, A @ whole[:, 0]), (matrix @ x_on_host, matrix @ x_on_host[:, 0]))
 
 
+@pytest.mark.devices(4)
 @pytest.mark.parametrize("dtype", ["float32", "complex64"])
 @pytest.mark.parametrize("columns", [1, 19])
+@two_families
 def test_a_sharded_matrix_with_any_indices(kernels, rng, dtype, columns):
     """Its indices are leaves, so ``tree.map`` can put anything there."""
     matrix = filled(rng, scattered(rng, (40, 30), 5), dtype)
     A = np.sparse.shard(matrix, jax.sharding.Mesh(jax.devices()[:4], "x"))
     x, y = holey(rng, (30, columns), 1, dtype), holey(rng, (40, columns), 1, dtype)
-    is_native = HAS_NATIVE and np.get_options()["native"]
+    is_native = HAS_NATIVE and native.is_wanted()
     assert ("jnpdispatch_shard" in lowered(np.matmul, A, x)) == is_native
     (values, at, rows), structure = jax.tree.flatten(A)
     at, rows = numpy.array(at), numpy.array(rows)
@@ -322,7 +349,7 @@ def test_a_sharded_matrix_with_any_indices(kernels, rng, dtype, columns):
     assert_same((result, *pull_back(jnp.asarray(y))), (kept @ x, sampled, kept.T @ y))
 
 
-@needs_native
+@pytest.mark.cpu_kernels
 @pytest.mark.parametrize(
     "coords", [([0, 1], [0, 3]), ([0, 1], [-1, 0]), ([0, 3], [0, 0]), ([2, 0], [0, 0])]
 )
@@ -341,7 +368,7 @@ def test_a_forged_pattern_is_refused(coords):
                 native.product_pattern(*pair)
 
 
-@needs_native
+@pytest.mark.cpu_kernels
 def test_buffers_of_the_wrong_shape_are_refused():
     handle, ones = (
         native.matrix(np.sparse.eye(3)._pattern),

@@ -36,6 +36,7 @@ def assert_equal(A, expected):
         numpy.testing.assert_array_equal(numpy.asarray(found)[:nnz], wanted)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("shape", "skew"),
     [((3000, 2000), 1), ((3000, 2000), 8), ((1, 5), 1), ((2**31 - 1, 2**31 - 1), 30)],
@@ -66,6 +67,7 @@ def every_role(A, x, y):
         ((2000, 3000), 2, 7, "complex64"),
     ],
 )
+@pytest.mark.quick
 def test_every_role(is_native, shape, skew, columns, dtype, rng):
     matrix = scipy.sparse.csr_array(triplets(rng, shape, 150_000, skew, dtype), shape)
     y, x = (whole(rng, (n, columns), dtype) for n in shape)
@@ -94,6 +96,7 @@ def test_bcoo_and_bcsr(is_native, order, rng):
         assert_same(products(A), (matrix @ x, Y @ matrix), 0)
 
 
+@pytest.mark.quick
 def test_a_product_of_two(is_native, rng):
     a, b = (scipy.sparse.csr_array(triplets(rng, s, 3000, 2), s) for s in ((200, 90), (90, 300)))
     A, B, c = DynamicArray(a), DynamicArray(b), a @ b
@@ -113,6 +116,7 @@ def test_a_product_of_two(is_native, rng):
         np.sparse.matmul(A, B, capacity=c.nnz - 1)
 
 
+@pytest.mark.quick
 def test_any_indices_stay_in_bounds(is_native, rng):
     """Under AddressSanitizer too. An entry outside the shape is no entry."""
     shape, capacity = (700, 900), 70_000

@@ -105,6 +105,7 @@ def test_duplicates():
             assert_accurate(run(values), [[N / 10]])
 
 
+@pytest.mark.devices(2)
 def test_a_sharded_matrix():
     mesh, matrix = jax.sharding.Mesh(jax.devices()[:2], "x"), hub()
     expected, ones = matrix.astype(float).sum(0), jnp.ones(N, "float32")
@@ -152,6 +153,7 @@ def test_second_derivatives_in_reverse_mode():
     assert_accurate(jax.jit(jax.grad(jax.grad(squared)))(jnp.float32(1), rows), 0.08)
 
 
+@pytest.mark.devices(2)
 def test_derivatives_on_an_explicit_mesh():
     A, n = np.sparse.DynamicArray(hub()[:6000]), 6000
     mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,))

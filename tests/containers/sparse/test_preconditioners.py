@@ -204,6 +204,7 @@ def test_jacobi_of_a_product_of_maps():
     assert_same(M(B[:9]), B[:9] / ((POISSON.T @ POISSON).diagonal()[:9] + 2))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("kind", "options"),
     [("jacobi", {}), ("amg", {}), ("amg", {"max_coarse": 10}), ("amg", {"max_coarse": 999})],

@@ -6,10 +6,16 @@ import pytest
 import scipy.sparse
 
 import jnpdispatch as np
-from tests.helpers import assert_same, holey, temporaries
+from tests.helpers import KERNELS, assert_same, holey, temporaries
 
 pytestmark = pytest.mark.usefixtures("never_densify")
 S = np.sparse.asarray
+
+
+@pytest.fixture(params=["native", "xla_gpu"])
+def spelling(request):
+    with np.options(**KERNELS[request.param]):
+        yield
 
 
 def stencil(rng):
@@ -49,6 +55,7 @@ def matrix(request, rng):
     return matrix
 
 
+@pytest.mark.usefixtures("spelling")
 def test_products(matrix, rng):
     A, (m, n) = S(matrix), matrix.shape
     x, y, X = holey(rng, n, 1), holey(rng, m, 1), holey(rng, (n, 37), 1)
@@ -94,6 +101,7 @@ def test_second_derivatives_and_other_dtypes(rng):
     assert_same(A.astype("int32") @ whole, matrix.astype("int32") @ whole)
 
 
+@pytest.mark.usefixtures("spelling")
 def test_padding_is_never_read(rng):
     matrix = scipy.sparse.csr_array(stencil(rng)).astype("float32")
     A = S(matrix)

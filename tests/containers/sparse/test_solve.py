@@ -48,6 +48,7 @@ def test_solve(system):
     assert_same(np.linalg.solve(twice, np.eye(2)), 0.5 * np.eye(2))
 
 
+@pytest.mark.quick
 def test_solve_derivatives(system):
     A, B = system
     gradient = jax.grad(lambda a, b: np.sum(np.abs(np.linalg.solve(a, b)) ** 2), (0, 1))

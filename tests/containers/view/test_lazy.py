@@ -4,7 +4,7 @@ import pytest
 
 import jnpdispatch as np
 from jnpdispatch import lazy
-from tests.helpers import assert_same, check, holey, temporaries
+from tests.helpers import assert_same, check, holey, slow, temporaries
 
 N = 10**6
 
@@ -47,7 +47,7 @@ def random_reindexing(rng, x):
     return lambda y: np.transpose(y[index], order)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, *map(slow, range(1, 4))])
 def test_random_products(seed):
     rng = numpy.random.default_rng(seed)
     sources = [
@@ -125,6 +125,7 @@ def test_narrow_integers_wrap_as_dense_ones_do():
     check(lambda x: (x * 100 * 1.5, -x * 1.0), lazy.arange(5, dtype="uint8"))
 
 
+@pytest.mark.quick
 def test_transforms():
     x = np.arange(3.0)
     assert jax.grad(lambda c: np.sum((c * lazy.tri(3)) @ x))(1.0) == 4

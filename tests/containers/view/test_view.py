@@ -4,7 +4,7 @@ import pytest
 
 import jnpdispatch as np
 from jnpdispatch.lib.stride_tricks import as_strided
-from tests.helpers import assert_same, check, primitives
+from tests.helpers import assert_same, check, primitives, slow
 
 
 @pytest.fixture
@@ -62,7 +62,7 @@ def random_chain(rng, ours, theirs, length=4):
     return ours, theirs
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", [0, *map(slow, range(1, 6))])
 def test_random_chains_agree_with_numpy(seed):
     rng = numpy.random.default_rng(seed)
     for _ in range(8):
@@ -186,6 +186,7 @@ def test_reading_does_not_gather(v):
         assert "gather" not in primitives(np.to_dense, view)
 
 
+@pytest.mark.quick
 def test_transforms(v):
     assert jax.vmap(lambda m: np.ArrayView(m).T)(np.ones((5, 3, 4))).shape == (5, 4, 3)
     batch = jax.vmap(lambda t: np.ArrayView(t * v.base).T)(np.arange(3.0))

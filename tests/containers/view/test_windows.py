@@ -99,6 +99,7 @@ def test_unread_elements_do_not_spoil_gradients():
     assert gradient.tolist() == [0, 1, 2, 3, 2, 1]
 
 
+@pytest.mark.quick
 def test_overlap_add():
     for dtype in "float32", "int32":
         assert sliding_window_view(np.zeros(5, dtype), 3).at[...].add(1).base.tolist() == [

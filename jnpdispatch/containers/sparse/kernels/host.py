@@ -1,4 +1,4 @@
-"""Eager work on concrete CPU values, which compiles nothing for a new pattern or size.
+"""Eager work on concrete values of any device, which compiles nothing for a new pattern or size.
 
 Inside ``running``, kernels take and return NumPy arrays. NumPy moves values and adds them up. Any
 other arithmetic is JAX's own, run on blocks of one fixed length, so that it compiles only once.
@@ -68,10 +68,7 @@ def placement(arrays: Iterable[Any]) -> Placement | None:
             return None
         if hasattr(x, "dtype") and x.dtype.type not in _TYPES:
             return None
-    device = next(iter(committed), None)
-    runs_on = device or config.jax_default_device or jax.default_backend()  # type: ignore[attr-defined]
-    is_cpu = getattr(runs_on, "platform", runs_on) == "cpu"
-    return Placement(device) if is_cpu and len(committed) <= 1 else None
+    return Placement(*committed) if len(committed) <= 1 else None
 
 
 @contextlib.contextmanager
@@ -89,20 +86,28 @@ def committed_device() -> Any:
     return (_placement.get() or Placement()).device
 
 
+def fetched(x: Any) -> Indices:
+    """``numpy.asarray``. The copy from a device is meant, so JAX's transfer guard allows it."""
+    if not isinstance(x, jax.Array):
+        return numpy.asarray(x)
+    with jax.transfer_guard_device_to_host("allow"):
+        return numpy.asarray(x)
+
+
 def read(x: Any) -> Any:
     """A dense operand as the kernels take it, in the dtype that JAX gives it."""
     if not is_running():
         return jnp.asarray(x)
     if isinstance(x, _SCALARS) and not hasattr(x, "dtype"):
         x = numpy.asarray(x, jnp.result_type(x))
-    x = numpy.asarray(x)
+    x = fetched(x)
     view = x.astype(jax.dtypes.canonicalize_dtype(x.dtype), copy=False).view()
     view.flags.writeable = False
     return view
 
 
 def owned(x: Any) -> Indices:
-    array = numpy.asarray(x)
+    array = fetched(x)
     return array if array.flags.writeable else array.copy()
 
 
@@ -142,7 +147,7 @@ def each(f: Callable[..., Any], *operands: Any, weak: Iterable[int] = ()) -> Any
         return f(*operands)
     shape = numpy.broadcast_shapes(*(getattr(x, "shape", ()) for x in operands))
     if not shape:
-        return jax.tree.map(numpy.asarray, f(*operands))
+        return jax.tree.map(fetched, f(*operands))
     flat = [
         (x if x.shape == shape else numpy.broadcast_to(x, shape)).reshape(-1)
         if numpy.ndim(x)
@@ -155,5 +160,5 @@ def each(f: Callable[..., Any], *operands: Any, weak: Iterable[int] = ()) -> Any
         results = results or [numpy.empty(shape, piece.dtype) for piece in pieces]
         for result, piece in zip(results, pieces, strict=True):
             target = result.reshape(-1)[number * _BLOCK :][:_BLOCK]
-            target[:] = numpy.asarray(piece)[: len(target)]
+            target[:] = fetched(piece)[: len(target)]
     return jax.tree.unflatten(structure, results)

@@ -20,7 +20,8 @@ _DTYPES = tuple(map(numpy.dtype, ("float32", "float64", "complex64", "complex128
 
 
 def is_wanted() -> bool:
-    return bool(extend.get_options()["native"])
+    options = extend.get_options()
+    return bool(options["native"] and options["kernels"] != "gpu")
 
 
 def covers(dtype: Any, *lengths: int) -> bool:

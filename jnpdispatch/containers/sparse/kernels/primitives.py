@@ -12,7 +12,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jnpdispatch import extend
 
-from . import binding, forms, native, xla, xla_listed, xla_pair
+from . import binding, forms, native, xla, xla_gpu, xla_listed, xla_pair
 from .forms import Form
 
 _product = jax.extend.core.Primitive("sparse_product")
@@ -24,6 +24,7 @@ def contract(form: Form, output: int, first: Any, second: Any, *indices: Any) ->
     Any indices have a batch axis too.
     """
     params: dict[str, Any] = {"form": form, "output": output, "is_native": native.is_wanted()}
+    params["kernels"] = extend.get_options()["kernels"]
     return _bind(first, second, *indices, **params, tether=_tether())
 
 
@@ -43,11 +44,13 @@ def _bind(*operands: Any, form: Form, output: int, **params: Any) -> Any:
     return _product.bind(*binding.varying_alike(operands), form=form, output=output, **params)
 
 
-def _item_in_jax(form: Form, output: int, first: Any, second: Any, *indices: Any) -> Any:
+def _item_in_jax(
+    form: Form, output: int, kernel: xla.Kernel, first: Any, second: Any, *indices: Any
+) -> Any:
     first, second = (x[:, 0] if x.shape[1] == 1 else x for x in (first, second))
     match form:
         case forms.Matrix():
-            return xla.matrix(form.pattern, output, first, second)
+            return xla.matrix(form.pattern, output, first, second, kernel)
         case forms.Shard():
             return xla.shard(form.lengths, output, first, second, *indices)
         case forms.Listed():
@@ -59,12 +62,12 @@ def _item_in_jax(form: Form, output: int, first: Any, second: Any, *indices: Any
     return xla_listed.pair(listings, form.shape, output, first, second)
 
 
-def _in_jax(*operands: Any, form: Form, output: int) -> Any:
+def _in_jax(*operands: Any, form: Form, output: int, kernel: xla.Kernel = xla.of_part) -> Any:
     first, second = operands[:2]
     shape = binding.batch_length(operands), *forms.result_core(form, output, second.shape)
     if 0 in (*first.shape, *second.shape, *shape):
         return jnp.zeros_like(first, shape=shape)
-    result = binding.by_item(functools.partial(_item_in_jax, form, output), operands)
+    result = binding.by_item(functools.partial(_item_in_jax, form, output, kernel), operands)
     return result[..., None] if shape[2] == 1 else result
 
 
@@ -124,13 +127,17 @@ def _batch(operands: Sequence[Any], axes: Sequence[int | None], **params: Any) -
     return binding.folded(functools.partial(_bind, **params), operands, axes), 0
 
 
-def _lower_in_jax(ctx: Any, *operands: Any, form: Form, output: int, **_: Any) -> Any:
-    kernel = functools.partial(_in_jax, form=form, output=output)
-    return mlir.lower_fun(kernel, multiple_results=False)(ctx, *operands)
+def _lower_in_jax(
+    platform: str, ctx: Any, *operands: Any, form: Form, output: int, kernels: str, **_: Any
+) -> Any:
+    is_for_gpu = (platform if kernels == "auto" else kernels) == "gpu"
+    kernel = xla_gpu.of_part if is_for_gpu else xla.of_part
+    spelt = functools.partial(_in_jax, form=form, output=output, kernel=kernel)
+    return mlir.lower_fun(spelt, multiple_results=False)(ctx, *operands)
 
 
 def _lower_for_cpu(
-    ctx: Any, *operands: Any, form: Form, output: int, is_native: bool, **_: Any
+    ctx: Any, *operands: Any, form: Form, output: int, is_native: bool, **params: Any
 ) -> Any:
     values, indices = ctx.avals_in[:2], ctx.avals_in[2:]
     is_wide = binding.batch_length(ctx.avals_in) != 1 or any(x.shape[2] != 1 for x in values)
@@ -142,7 +149,7 @@ def _lower_for_cpu(
         and (not isinstance(form, forms.ListedPair) or native.suits_pair(form.shape, form.lengths))
     ):
         return native.lower(ctx, *operands, form=form, output=output)
-    return _lower_in_jax(ctx, *operands, form=form, output=output)
+    return _lower_in_jax("cpu", ctx, *operands, form=form, output=output, **params)
 
 
 _product.def_impl(_evaluate)
@@ -150,5 +157,7 @@ _product.def_abstract_eval(_abstract)
 ad.primitive_jvps[_product] = _jvp
 ad.primitive_transposes[_product] = _transpose
 batching.primitive_batchers[_product] = _batch
-mlir.register_lowering(_product, _lower_in_jax)
+mlir.register_lowering(_product, functools.partial(_lower_in_jax, "other"))
+for _platform in "cuda", "rocm":
+    mlir.register_lowering(_product, functools.partial(_lower_in_jax, "gpu"), platform=_platform)
 mlir.register_lowering(_product, _lower_for_cpu, platform="cpu")

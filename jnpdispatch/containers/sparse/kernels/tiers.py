@@ -29,6 +29,11 @@ def calls_on_host(pattern: Pattern) -> int:
     return max(_ENTRIES_PER_COMPILATION // pattern.nnz, _FEWEST_CALLS)
 
 
+def products_on_host(pattern: Pattern) -> int:
+    """On a CPU they are as quick there as in a program. From a GPU, operands must be copied."""
+    return MOST_CALLS if jax.default_backend() == "cpu" else calls_on_host(pattern)
+
+
 def placement(leaves: Iterable[Any], dense: Iterable[Any] = ()) -> host.Placement | None:
     """Where results go, if the host can work on these leaves and dense operands."""
     arrays = [leaf.held if type(leaf) is Deferred else leaf for leaf in leaves]

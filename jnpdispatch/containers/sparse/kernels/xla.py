@@ -1,4 +1,4 @@
-"""A matrix times dense operands in plain JAX, for any device and dtype, and for export.
+"""A matrix times dense operands in plain JAX, for any dtype and for export. It is tuned for a CPU.
 
 A kernel takes one item of a batch. Its ``x`` and ``y`` are vectors, or have columns.
 """
@@ -20,6 +20,8 @@ from ..plan.matrices import transposition
 from . import binding, leaves, sums
 from .forms import VALUES, X, Y
 from .moves import add_at, as_index, constant, take, take_or
+
+Kernel = Callable[[Part, int, jax.Array, jax.Array], jax.Array]  # takes the role of its result
 
 _FEWEST_COLUMNS = 4
 _UNROLLED_BYTES = 2  # of the mask, each for eight diagonals
@@ -185,9 +187,9 @@ def _has_many_columns(x: jax.Array) -> bool:
     )
 
 
-def _in_tiles(part: Part, output: int, first: jax.Array, second: jax.Array) -> Any:
+def of_part(part: Part, output: int, first: jax.Array, second: jax.Array) -> jax.Array:
     """Run a kernel on a few columns at a time, so that temporaries stay near the operands' size."""
-    kernel = functools.partial(_KERNELS[type(part)][output], part)
+    kernel: Callable[..., jax.Array] = functools.partial(_KERNELS[type(part)][output], part)
     if isinstance(part, Diagonals) or not _has_many_columns(second):
         return kernel(first, second)
     per_column = 2 * len(part.rows) if isinstance(part, Chunks) and output == Y else part.size
@@ -205,22 +207,24 @@ def _in_tiles(part: Part, output: int, first: jax.Array, second: jax.Array) -> A
     if output == VALUES:
         start = jnp.zeros_like(second, shape=(part.size,))
         return lax.scan(lambda a, xy: (a + kernel(*xy), None), start, (cut(first), cut(second)))[0]
-    tiles = lax.map(functools.partial(kernel, first), cut(second))
+    tiles: jax.Array = lax.map(functools.partial(kernel, first), cut(second))
     return tiles.swapaxes(0, 1).reshape(-1, count * tile)[:, :columns]
 
 
-def matrix(pattern: Pattern, output: int, first: jax.Array, second: jax.Array) -> Any:
+def matrix(
+    pattern: Pattern, output: int, first: jax.Array, second: jax.Array, kernel: Kernel
+) -> Any:
     parts = pattern.layout.parts
     if output == VALUES:
-        return jnp.concatenate([_in_tiles(part, output, first, second) for part in parts])
+        return jnp.concatenate([kernel(part, output, first, second) for part in parts])
     if output == X and _has_many_columns(second) and isinstance(parts[-1], Chunks):
         # Moving the values into the transpose's order beats scattering rows.
         plan = transposition(pattern)
         moved = leaves.arrange(plan, functools.partial(leaves.gather, pattern, first[None]))
-        return matrix(plan.pattern, Y, moved[0], second)
+        return matrix(plan.pattern, Y, moved[0], second, kernel)
     pieces = lax.split(first, [part.size for part in parts])
     return _total(
-        _in_tiles(part, output, piece, second) for part, piece in zip(parts, pieces, strict=True)
+        kernel(part, output, piece, second) for part, piece in zip(parts, pieces, strict=True)
     )
 
 

@@ -243,7 +243,7 @@ def _as_einsum(call: Call) -> Any:
 
 
 # The host's products are nearly as quick as a program's, at any size.
-_einsum = composite(_as_einsum, lambda _: tiers.MOST_CALLS)
+_einsum = composite(_as_einsum, tiers.products_on_host)
 
 
 def _fits_beside(call: Call, x: Any, axis: int, length: int) -> bool:

@@ -183,4 +183,4 @@ def compare(call: Call) -> Any:
     ]
     if not (host.is_running() and math.prod(shape)):
         return call.apply(operands)
-    return numpy.bool_(all(host.by_blocks(lambda *given: call.apply(given), operands)))
+    return numpy.bool_(all(map(host.fetched, host.by_blocks(lambda *x: call.apply(x), operands))))

@@ -5,7 +5,6 @@ from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import jax
-import numpy
 
 from jnpdispatch import extend
 from jnpdispatch.extend import Call
@@ -118,4 +117,4 @@ def composite(steps: Rule, calls_on_host: Callable[[Pattern], int] = tiers.calls
 def _index_on_host(operand: Any, role: Any) -> Any:
     """A concrete index as NumPy data, so that it can shape a pattern."""
     is_concrete = isinstance(operand, jax.Array) and not isinstance(operand, jax.core.Tracer)
-    return numpy.asarray(operand) if role is extend.INDEX and is_concrete else operand
+    return host.fetched(operand) if role is extend.INDEX and is_concrete else operand
