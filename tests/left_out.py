@@ -14,11 +14,13 @@ IS_OLDEST = {
 
 
 def pinned(sweep, variant=None):
-    """A group may hold for some ``variants`` alone, or only for a library's ``oldest`` version."""
+    """A group may hold for some ``variants``, or a library's ``oldest`` or ``later`` versions."""
     return {
         name
         for group in GROUPS[sweep]
-        if variant in group.get("variants", [variant]) and IS_OLDEST.get(group.get("oldest"), True)
+        if variant in group.get("variants", [variant])
+        and IS_OLDEST.get(group.get("oldest"), True)
+        and not IS_OLDEST.get(group.get("later"), False)
         for name in group["names"]
     }
 

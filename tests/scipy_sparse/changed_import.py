@@ -6,11 +6,13 @@ outcome goes into the JSON file ``OUTCOMES``.
 
 import builtins
 import inspect
+import itertools
 import json
 import os
 import re
 from pathlib import Path
 
+import numpy
 import scipy._lib._array_api
 import scipy.sparse
 
@@ -26,7 +28,8 @@ OURS = {
     for name in ours.__all__
     if not inspect.ismodule(getattr(ours, name))
 }
-IMPORT, outcomes, uses = builtins.__import__, {}, set()
+IMPORT, GENERATOR = builtins.__import__, numpy.random.default_rng
+outcomes, uses = {}, set()
 
 
 class Changed:
@@ -53,9 +56,17 @@ def changed_import(name, globals=None, locals=None, fromlist=(), level=0):
 
 def pytest_configure():
     builtins.__import__ = changed_import
+    pytest_runtest_setup()
     # From SciPy 1.18, its tests look up each function in a table of what it supports.
     table = getattr(scipy._lib._array_api, "xp_capabilities_table", {})
     table.update({OURS[id(f)]: row for f, row in table.items() if id(f) in OURS})
+
+
+def pytest_runtest_setup():
+    """Some tests draw unseeded numbers. Each gets the same ones in every run."""
+    seeds = itertools.count()
+    numpy.random.seed(0)  # noqa: NPY002
+    numpy.random.default_rng = lambda seed=None: GENERATOR(next(seeds) if seed is None else seed)
 
 
 def pytest_runtest_logreport(report):

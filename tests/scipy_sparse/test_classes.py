@@ -187,6 +187,24 @@ def test_instances_of_either_library_pass_for_both(name):
     assert type(2 * Mine(DENSE_A)) is type(jax.jit(lambda a: a)(Mine(DENSE_A))) is Mine
 
 
+def test_dense_numpy_operands_keep_double_precision():
+    a, linalg = general(), sparse.linalg
+    with jax.enable_x64(False):
+        found = linalg.inv(a).toarray(), linalg.norm(a), linalg.matrix_power(a, 2)
+    assert_close(found, (numpy.linalg.inv(a), numpy.linalg.norm(a), a @ a), 1e-12)
+
+
+@pytest.mark.parametrize("run", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_blocks_may_come_from_a_generator(run):
+    stacked = run(lambda a: sparse.block_diag(k * a for k in (1, 2)))(sparse.csr_array(DENSE_A))
+    assert_close(stacked.toarray(), numpy.kron(numpy.diag([1, 2]), DENSE_A))
+
+
+def test_asarray_gives_a_matrix_jax_values():
+    a = np.asarray(sparse.csc_matrix(DENSE_A))
+    assert type(a) is sparse.csc_matrix and isinstance(a.data, jax.Array)
+
+
 def test_numpy_values_compile_nothing_and_keep_double_precision(compiles):
     with jax.enable_x64(False):
         n = 10_000

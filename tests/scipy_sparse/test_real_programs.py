@@ -35,25 +35,28 @@ def run(package, paths, changed, folder):
 
 
 def outcomes_of(package, paths, changed, folder):
-    """Those that pass, those that fail only with the import changed, and the names imported."""
+    """All outcomes, the passes, what fails only with the import changed, and the names used."""
     outcomes, uses = run(package, paths, changed, folder)
     passed, failed = ([x for x in outcomes if outcomes[x] == kind] for kind in ("passed", "failed"))
     unchanged = run(package, failed, "no module", folder)[0] if failed else {}
-    return passed, [name for name in failed if unchanged[name] == "passed"], uses
+    return outcomes, passed, [name for name in failed if unchanged[name] == "passed"], uses
 
 
 def test_pygsp(tmp_path):
     paths = [f"tests/test_{name}.py" for name in ("graphs", "learning", "utils")]
-    passed, broken, uses = outcomes_of("pygsp", paths, r"pygsp.*|test_\w+", tmp_path)
+    outcomes, passed, broken, uses = outcomes_of("pygsp", paths, r"pygsp.*|test_\w+", tmp_path)
     assert (broken, {"csr_matrix", "lil_matrix", "eigsh", "spsolve"} - uses) == ([], set())
-    assert len(passed) >= 58
+    failed = {name.partition("::")[2] for name in outcomes if outcomes[name] == "failed"}
+    assert len(passed) + len(failed) == 59
+    # The first needs pyunlocbox. On the newest libraries the second fails with SciPy itself.
+    assert failed <= {"test_classification_tikhonov", "test_eigendecompositions"}
 
 
 @pytest.mark.exhaustive
 def test_scipys_constructors_and_solvers(tmp_path):
     paths = [f"sparse/tests/test_{name}.py" for name in ("construct", "extract")]
     paths += [f"sparse/linalg/{name}/tests" for name in SOLVERS]
-    passed, broken, uses = outcomes_of("scipy", paths, r".*\.test_\w+", tmp_path)
+    _, passed, broken, uses = outcomes_of("scipy", paths, r".*\.test_\w+", tmp_path)
     assert {"block_array", "kron", "gmres", "lsmr", "splu", "eigs", "svds"} <= uses
     assert len(passed) > 1400 and len(broken) <= 0.03 * (len(passed) + len(broken))
     names = [{x.rpartition("/")[2].partition("[")[0] for x in xs} for xs in (broken, passed)]

@@ -63,6 +63,9 @@ class _Format(Spelled):
     size: int
     format: str
 
+    def __class_getitem__(cls, _: object) -> type:
+        return cls
+
     def __init__(self, arg1: object, *args: object, **kwargs: object) -> None:
         if involves_jax([arg1]):
             self._from_jax(arg1, *args, **kwargs)  # type: ignore[arg-type]

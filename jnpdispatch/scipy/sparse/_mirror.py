@@ -4,7 +4,7 @@ import abc
 import inspect
 import re
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from ._base import from_scipy, involves_jax, to_scipy
@@ -84,6 +84,7 @@ def falls_through(
 
         @mirrors(source, note, own)
         def call(*args: object, **kwargs: object) -> object:
+            args = tuple(list(x) if isinstance(x, Iterator) else x for x in args)
             if is_ours((*args, *kwargs.values())):
                 return on_jax(*args, **kwargs)
             return from_scipy(original(*args, **kwargs))

@@ -145,6 +145,8 @@ def spsolve(
     is_ours=lambda values: involves_jax(values) or not is_any_sparse(values[0]),
 )
 def inv(A: object) -> object:
+    if isinstance(A, numpy.ndarray):
+        return from_scipy(_SOURCE.inv(scipy.sparse.csc_array(A)))
     shape = Operand(A, who := "sparse.linalg.inv").shape
     with jax.core.eval_context():
         identity = construct.eye(shape[0], dtype=bool)

@@ -52,7 +52,9 @@ def _spectral_norm(x: SparseArray | LinearOperator | LinearMap) -> object:
 def norm(
     x: Any, ord: float | str | None = None, axis: int | tuple[int, ...] | None = None
 ) -> object:
-    if (isinstance(x, LinearOperator | LinearMap)) and ord == 2 and axis is None:
+    if isinstance(x, numpy.ndarray):
+        return _SOURCE.norm(scipy.sparse.csr_array(x), ord, axis)
+    if isinstance(x, LinearOperator | LinearMap) and ord == 2 and axis is None:
         return _spectral_norm(x)
     if is_any_sparse(x):
         x = plain(x).astype(_operands.working_dtype(x))
@@ -82,4 +84,4 @@ def matrix_power(A: object, power: int) -> object:
     matrix = np.block(A) if is_matrix_of_blocks(A) else A if is_any_sparse(A) else plain(A)
     if is_any_sparse(matrix):
         return _arithmetic.matrix_power(matrix, power)
-    return np.linalg.matrix_power(matrix, power)
+    return (numpy if isinstance(matrix, numpy.ndarray) else np).linalg.matrix_power(matrix, power)
