@@ -40,7 +40,10 @@ def changed(module, name, statement, t):
     ("name", "statements"),
     [
         ("csr_array", BY_INDEX + OF_ANY_FORMAT + OF_DATA),
-        ("lil_matrix", [*BY_INDEX, *OF_ANY_FORMAT, "A += B", "A.shape = 25, 1"]),
+        (
+            "lil_matrix",
+            [*BY_INDEX, *OF_ANY_FORMAT, "A += B", "A -= t * DENSE.T", "A.shape = 25, 1"],
+        ),
         ("csc_matrix", [*BY_INDEX[:5], *OF_DATA, "A.shape = 1, 25", "A.setdiag(t)"]),
         ("dok_array", BY_INDEX[:5] + OF_ANY_FORMAT),
         ("coo_array", [*OF_ANY_FORMAT, *OF_DATA, "A.row = A.row[::-1]", "A.col[:] = 0"]),
@@ -246,6 +249,15 @@ def test_a_refused_change_leaves_the_matrix_as_it_was(name, statement, error, wo
         return a.toarray()
 
     assert_close(jax.jit(attempt)(getattr(sparse, name)(DENSE), 2.0, 0), DENSE)
+
+
+def test_a_refused_tracer_does_not_stay_in_a_concrete_matrix():
+    a = sparse.csr_array(jnp.asarray(DENSE))
+    a[1, 1] = DENSE[1, 1]
+    with pytest.raises(ValueError, match=r"shape|broadcast"):
+        jax.jit(lambda row: a.__setitem__((0, slice(None)), row))(X[:3])
+    a[2, 2] = DENSE[2, 2]
+    assert_close(a.toarray(), DENSE)
 
 
 def test_damaged_indices_are_refused_by_our_engine():

@@ -63,7 +63,8 @@ def _change(x: Spelled, who: str, edit: Callable[[Draft], object]) -> None:
                 f"{who}: this {type(x).__name__} is a batch. Change its items under jax.vmap."
             )
         draft = Draft(held, kind_of(x))
-    edit(draft)
+    with draft.labeller.forgetting_on_failure():
+        edit(draft)
     draft.trace = jax.extend.core.get_opaque_trace_state()
     x._become(draft)
 

@@ -6,6 +6,7 @@ label 0 stands for a known zero.
 """
 
 import bisect
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -74,6 +75,16 @@ class Labeller:
         self.pieces.append(values.copy() if isinstance(values, numpy.ndarray) else values)
         self._starts.append(self._starts[-1] + values.size)
         return self._starts[-2]
+
+    @contextlib.contextmanager
+    def forgetting_on_failure(self) -> Iterator[None]:
+        """A refused value may be a tracer, which must not stay."""
+        count = len(self.pieces)
+        try:
+            yield
+            count = len(self.pieces)
+        finally:
+            del self.pieces[count:], self._starts[count + 1 :]
 
     def dense(self, x: object) -> Indices:
         values = values_of(x, self._who)

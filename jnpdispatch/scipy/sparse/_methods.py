@@ -48,7 +48,9 @@ def _binary(f: Binary, is_reflected: bool = False) -> Method:
 def _in_place(f: Binary, is_for: Callable[[Spelled, object], bool]) -> Method:
     """Where SciPy has no change in place, Python falls back on the plain operator."""
     return lambda x, y: (
-        _indexing.replace(x, spell(plain(f(x, y)), kind_of(x))) if is_for(x, y) else NotImplemented
+        _indexing.replace(x, spell(as_sparse(f(x, y)), kind_of(x)))
+        if is_for(x, y)
+        else NotImplemented
     )
 
 
@@ -57,7 +59,7 @@ def _of_scalar(x: Spelled, other: object) -> bool:
 
 
 def _of_lil(x: Spelled, other: object) -> bool:
-    return x.format == "lil" and (isinstance(other, SciPyMatrix | SparseArray))
+    return x.format == "lil" and _arithmetic.is_operand(other)
 
 
 def on_host(name: str) -> Method:
