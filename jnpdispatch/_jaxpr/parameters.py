@@ -39,7 +39,7 @@ _BY_PRIMITIVES = {
     "select_and_gather_add": f"{_WINDOW} select_prim",
     "slice": "start_indices limit_indices strides",
     "sort": "dimension is_stable num_keys",
-    "sparse_product": "form output is_native tether",
+    "sparse_product": "form output is_native kernels tether",
     "split": "axis sizes",
     "stack unstack": "axis",
     "tile": "reps",
