@@ -24,6 +24,8 @@ from tests.scipy_sparse.systems import (
 )
 from tests.scipy_sparse.test_solvers import poisson
 
+pytestmark = pytest.mark.numerics
+
 MASS = hermitian(seed=4) / 10
 
 

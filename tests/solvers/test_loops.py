@@ -18,7 +18,7 @@ from jnpdispatch.scipy.sparse import linalg
 from tests.helpers import primitives, slow
 from tests.solvers.problems import SQUARE, S, error, line, parabola
 
-pytestmark = pytest.mark.usefixtures("never_densify")
+pytestmark = [pytest.mark.numerics, pytest.mark.usefixtures("never_densify")]
 
 
 @pytest.fixture(params=[False, True], ids=["float32", "float64"])
