@@ -22,7 +22,7 @@ def flatten(x: SparseArray) -> tuple[tuple[Any], Pattern]:
     return (leaf,), pattern
 
 
-def _restore(blank: SparseArray, pattern: Pattern, children: Sequence[Any]) -> None:
+def restore(blank: SparseArray, pattern: Pattern, children: Sequence[Any]) -> None:
     blank._state = State(pattern, children[0])
 
 
@@ -49,7 +49,7 @@ def pattern_from_bytes(data: bytes) -> Pattern:
 extend.pytree(
     SparseArray,
     flatten=flatten,
-    restore=_restore,
+    restore=restore,
     key=lambda _: jax.tree_util.GetAttrKey("values"),
     meaning=lambda pattern: pattern.digest,
     to_bytes=pattern_to_bytes,

@@ -137,7 +137,7 @@ class _Format(Spelled):
 
     def map(self, f: Callable[..., jax.Array], *others: object) -> Self:
         """As :meth:`jnpdispatch.SparseArray.map`."""
-        return self.with_values(self._plain().map(f, *others).values)
+        return in_order_of(self, spell(self._plain().map(f, *others), kind_of(self)))
 
     def with_values(self, values: jax.typing.ArrayLike) -> Self:
         """As :meth:`jnpdispatch.SparseArray.with_values`. Their order is row-major."""
@@ -191,7 +191,7 @@ def _scipys(name: str, found: Callable[..., Any]) -> Method:
 def _blocksize(x: Spelled) -> tuple[int, ...]:
     if "data" in vars(x):
         return x.data.shape[-2:]
-    return x._held.blocksize if isinstance(x._held, Held) else x._last_seen().blocksize
+    return x._last_seen().blocksize
 
 
 def _members(cls: type[SciPyMatrix], kind: Kind) -> dict[str, object]:

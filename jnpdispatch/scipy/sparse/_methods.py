@@ -16,7 +16,7 @@ from jnpdispatch.extend import namespace as np
 from . import _arithmetic, _indexing
 from ._arithmetic import Binary, additive, dense_result, is_scalar, selective
 from ._base import Held, Spelled, from_scipy, in_order_of, spell, to_scipy
-from ._convert import Kind, SciPyMatrix, as_sparse, kind_of, plain
+from ._convert import BUILDERS, Kind, SciPyMatrix, as_sparse, kind_of, plain
 from ._labels import twin
 from ._order import Order
 
@@ -68,7 +68,7 @@ def on_host(name: str) -> Method:
     def method(x: Spelled, *args: object, **kwargs: object) -> object:
         who = f"{type(x).__name__}.{name}"
         options = {key: to_scipy(value, who) for key, value in kwargs.items()}
-        if x.format in ("lil", "dok"):  # the method may change it, or give a view of it
+        if x.format in BUILDERS:  # the method may change it, or give a view of it
             x._move_to_host(who)
         return from_scipy(getattr(to_scipy(x, who), name)(*to_scipy(args, who), **options))
 

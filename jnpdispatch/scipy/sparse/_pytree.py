@@ -13,7 +13,7 @@ import jax
 
 from jnpdispatch import extend
 from jnpdispatch.containers.sparse import pytree as of_arrays
-from jnpdispatch.containers.sparse.array import SparseArray, State, staying_concrete, to_coo
+from jnpdispatch.containers.sparse.array import SparseArray, staying_concrete, to_coo
 from jnpdispatch.containers.sparse.interop.foreign import BCOO, BCSR, SCIPY
 from jnpdispatch.containers.sparse.pattern import Pattern
 
@@ -48,7 +48,7 @@ def _flatten(x: Spelled) -> tuple[Sequence[object], Static]:
 
 def _restore(blank: Spelled, static: Static, leaves: Sequence[object]) -> None:
     array, order = object.__new__(SparseArray), static.order
-    array._state = State(static.pattern, leaves[0])
+    of_arrays.restore(array, static.pattern, leaves)
     if isinstance(order, _AnyOrder) and not extend.is_placeholder(leaves[0]):
         order = None
     blank._held = Held(array, static.blocksize, order)  # type: ignore[arg-type]

@@ -34,6 +34,11 @@ with jax.core.eval_context():
     _UNTRACED = jax.extend.core.get_opaque_trace_state()
 
 
+def is_untraced() -> bool:
+    """Whether no transform is under way."""
+    return bool(jax.extend.core.get_opaque_trace_state() == _UNTRACED)
+
+
 def is_running() -> bool:
     return _placement.get() is not None
 
@@ -51,7 +56,7 @@ def placement(arrays: Iterable[Any]) -> Placement | None:
     """Where ``jit`` would put a result of these, if the host can stand in for it."""
     config = jax.config
     if (
-        jax.extend.core.get_opaque_trace_state() != _UNTRACED
+        not is_untraced()
         or config.jax_debug_nans  # type: ignore[attr-defined]
         or config.jax_debug_infs  # type: ignore[attr-defined]
         or not jax.sharding.get_abstract_mesh().empty

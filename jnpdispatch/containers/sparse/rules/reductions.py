@@ -14,7 +14,7 @@ from jnpdispatch.extend import namespace as np
 from .. import reducers
 from ..array import SparseArray, is_sparse
 from ..coordinates import Indices
-from ..kernels import host, segments
+from ..kernels import host, segments, sums
 from ..kernels.moves import take
 from ..pattern import Pattern
 from ..plan.groups import Groups
@@ -62,10 +62,11 @@ def _plan(call: Call) -> Any:
 
 
 def _column_sums(x: SparseArray) -> Indices:
-    pattern, dtype = x._pattern, x.dtype
-    wide = numpy.promote_types(dtype, float) if pattern.has_long_columns else dtype
-    columns = as_scipy(pattern, values(x).astype(wide, copy=False), transposed=True)
-    return (columns @ numpy.ones(len(x), wide)).astype(dtype, copy=False)  # type: ignore[no-any-return]
+    def add_up(terms: Indices) -> Any:
+        return as_scipy(x._pattern, terms, transposed=True) @ numpy.ones(len(x), terms.dtype)
+
+    totals: Indices = sums.in_double(x._pattern.has_long_columns, add_up, values(x))
+    return totals
 
 
 def reduce(call: Call, groups: Groups | None) -> Any:

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from typing import Any
 
 import jax
-import jax.extend.core
 import jax.numpy as jnp
 import numpy
 import scipy.sparse.linalg
@@ -19,6 +18,7 @@ from jnpdispatch.containers.linear.spaces import Space, Vector, has_blocks, resu
 from jnpdispatch.containers.sparse.array import is_traced
 from jnpdispatch.containers.sparse.assembly import Values
 from jnpdispatch.containers.sparse.dynamic.array import is_any_sparse
+from jnpdispatch.containers.sparse.kernels.host import is_untraced
 from jnpdispatch.extend import namespace as np
 
 from .._base import involves_jax, to_scipy
@@ -28,13 +28,6 @@ from .._mirror import arguments
 from ._hooks import dense
 from ._judged import Arguments
 from ._operator import LinearOperator, MatrixLinearOperator, aslinearoperator
-
-with jax.core.eval_context():
-    _UNTRACED = jax.extend.core.get_opaque_trace_state()
-
-
-def _is_untraced() -> bool:
-    return bool(jax.extend.core.get_opaque_trace_state() == _UNTRACED)
 
 
 def given(name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> Arguments:
@@ -46,7 +39,7 @@ def are_numpys(values: Iterable[object]) -> bool:
     """Whether no JAX value takes part. In a transform, an operator may close over traced ones."""
     values = [x.A if isinstance(x, MatrixLinearOperator) else x for x in values]
     return not involves_jax(values) and all(
-        _is_untraced() if isinstance(x, LinearOperator) else not conversion.is_operator(x)
+        is_untraced() if isinstance(x, LinearOperator) else not conversion.is_operator(x)
         for x in values
     )
 
@@ -101,7 +94,7 @@ class Operand:
     def is_concrete(self) -> bool:
         """Inside a transform, any function may close over traced values."""
         return (
-            _is_untraced() if isinstance(self.given, LinearOperator) else not is_traced(self.given)
+            is_untraced() if isinstance(self.given, LinearOperator) else not is_traced(self.given)
         )
 
     def needs_numpy(self, dtype: jnp.dtype) -> bool:
