@@ -24,6 +24,7 @@ LEAVES = json.loads((FIXTURES[0] / "leaves.json").read_text())
 EXPORTED = [path for root in FIXTURES for path in root.iterdir() if path.suffix == ".export"]
 WHOLE = [root for root in FIXTURES if (root / "all.npz").exists()]  # the earliest hold less
 NEVER_DOCUMENTED = {"tree_flatten", "tree_flatten_with_keys", "tree_unflatten"}
+CHANGED = {"jnpdispatch.sparse.Solver.__init__"}  # each has its upgrade step in the changelog
 
 
 def name_of(root):
@@ -110,7 +111,7 @@ def test_checkpoints(root, tmp_path):
 def test_names_and_arguments(release):
     today = released.public_names()
     for name, parameters in json.loads((release / "names.json").read_text()).items():
-        if name.rpartition(".")[2] in NEVER_DOCUMENTED:
+        if name.rpartition(".")[2] in NEVER_DOCUMENTED or name in CHANGED:
             continue
         assert name in today
         if parameters is not None:

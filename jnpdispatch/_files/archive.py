@@ -10,6 +10,7 @@ import tempfile
 import zipfile
 from typing import IO, Any
 
+import jax
 import jax.numpy as jnp
 import numpy
 
@@ -45,7 +46,8 @@ def _write_zip(stream: IO[bytes], manifest: str, arrays: list[numpy.ndarray]) ->
 
 def write(file: File, suffix: str, content: object) -> None:
     arrays: list[numpy.ndarray] = []
-    root = encode(content, arrays)
+    with jax.enable_x64(True):  # else 64-bit values, such as SciPy's, are rounded on the way
+        root = encode(content, arrays)
     described = [{"dtype": _dtype_name(a.dtype), "shape": a.shape} for a in arrays]
     manifest = json.dumps({"version": VERSION, "root": root, "arrays": described})
     with open_for_saving(file, suffix) as stream:

@@ -235,11 +235,14 @@ def test_booleans_and_nan_have_scipys_meaning(xp, run):
 @pytest.mark.parametrize("xp", [numpy, jnp])
 def test_what_the_first_manual_showed(xp):
     a = sparse.csr_array(xp.asarray(DENSE_A))
-    changed = a.at[0, 0].set(0.0).prune()
+    changed = a.at[0, 0].set(0.0)
+    changed.eliminate_zeros()
     assert (type(changed), changed.nnz) == (sparse.csr_array, a.nnz - 1)
     assert_close(a.values, DENSE_A[a.coords])
     assert_close(a.with_values(2 * a.values).map(jnp.subtract, a).toarray(), DENSE_A)
     assert type(a.to_scipy()) is scipy.sparse.csr_array
     assert_close(a.block_until_ready().to_bcoo().todense(), DENSE_A)
     a[0, 0] = 0
-    assert (a.prune().nnz, a.todia()[1, 1]) == (changed.nnz, DENSE_A[1, 1])
+    assert (a.prune(), a.nnz) == (None, changed.nnz + 1)  # as in SciPy, it keeps stored zeros
+    a.eliminate_zeros()
+    assert (a.nnz, a.todia()[1, 1]) == (changed.nnz, DENSE_A[1, 1])

@@ -213,7 +213,8 @@ class SparseArray(SciPyMethods):
         return self
 
     def __reduce__(self) -> Any:
-        return _unpickle, (type(self), self._pattern, self.values)
+        with jax.enable_x64(True):  # for values that were made while it was on
+            return _unpickle, (type(self), self._pattern, self.values)
 
     def __repr__(self) -> str:
         shape = ",".join(map(str, self.shape))

@@ -57,6 +57,7 @@ class Held(NamedTuple):
     blocksize: tuple[int, int] = (1, 1)
     order: Order | None = None  # if it is canonical
     data: object = None  # a record of the attribute
+    is_outdated: bool = False  # by a change to a matrix that shares its values
 
     def ordered_as(self, order: Order | None) -> Held:
         """On the pattern of its source it keeps that order, and so its pytree structure."""
@@ -198,15 +199,30 @@ class Spelled(Holder):
                 self.__dict__.setdefault(name, copy.deepcopy(vars(labels)[name]))
         self.__dict__["_shape"] = held.array.shape
 
+    def _check_is_current(self) -> None:
+        if isinstance(self._held, Held) and self._held.is_outdated:
+            raise extend.DispatchError(
+                f"This {type(self).__name__} shares its values with a matrix that has since been "
+                "changed in place, which JAX's values cannot follow. Make it again from that "
+                "matrix. To keep the two apart, make one from the other with copy=True."
+            )
+
     def _field(self, name: str) -> object:
         if self._held is None:
             raise AttributeError(name)
+        self._check_is_current()
         if self.format in BUILDERS:
             self._move_to_host(f"{self._kind.name}.{name}")
         elif name != "data":
             self._list_indices()
         else:
             held = self._last_seen()
+            if held.order and held.order.has_lost_duplicates:
+                raise extend.DispatchError(
+                    f"{self._kind.name}.data: this matrix has several values at one position, and "
+                    "a transform such as jit or grad passes on only their sum. Call "
+                    "sum_duplicates() first, or pass the values themselves to the transform."
+                )
             is_row_major = held.order is None and self.format in ("csr", "coo")
             with staying_concrete(held.array):
                 data = (
@@ -225,6 +241,7 @@ class Spelled(Holder):
 
     def _current(self) -> Held:
         """What the matrix is now."""
+        self._check_is_current()
         fields = self.__dict__
         if self.format in BUILDERS:
             is_held = self._has_jax_values()
@@ -263,14 +280,21 @@ class Spelled(Holder):
     def _plain(self) -> SparseArray:
         return self._current().array
 
+    def _can_list_data(self, held: Held) -> bool:
+        """Whether ``data`` has an order of its own, and a value for each place in that."""
+        if held.order is None:
+            return False
+        return "data" in self.__dict__ or not held.order.has_lost_duplicates
+
     def __reduce__(self) -> tuple[object, ...]:
         data = {}
         if self._has_jax_values():
             held = self._current()
-            if held.order is None:
+            if not self._can_list_data(held):
                 return _unpickle, (held.array, *kind_of(self))
-            self._list_indices()
             data = {"data": self.data}
+        if "_shape" not in self.__dict__:
+            self._list_indices()
         kept = {name: x for name, x in vars(self).items() if name not in ("_held", "_traced_order")}
         return _blank, (type(self),), kept | data
 
@@ -339,7 +363,7 @@ def to_scipy(x: object, who: str) -> Any:
         if not (is_any_sparse(x) or is_matrix_of_blocks(x)):
             return numpy.array(np.to_dense(x))
         array = asarray(x)
-        if isinstance(x, Spelled) and x._current().order and not array._batch:
+        if isinstance(x, Spelled) and x._can_list_data(x._current()) and not array._batch:
             view = copy.deepcopy(x._labels(x._current()))
             view.data = concrete(x.data, who).astype(extend.accumulator(x.dtype))
             return view

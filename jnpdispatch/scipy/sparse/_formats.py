@@ -15,7 +15,7 @@ from jnpdispatch.containers.sparse.array import SparseArray, staying_concrete
 from jnpdispatch.containers.sparse.dynamic.array import is_any_sparse
 from jnpdispatch.extend import namespace as np
 
-from . import _pytree
+from . import _pytree, _sharing
 from ._base import (
     CLASSES,
     Held,
@@ -71,6 +71,24 @@ class _Format(Spelled):
             self._from_jax(arg1, *args, **kwargs)  # type: ignore[arg-type]
         else:
             self._shared().__init__(arg1, *args, **kwargs)
+        if isinstance(arg1, Spelled) and self._shares_with(arg1, *args, **kwargs):
+            _sharing.share(arg1, self)
+
+    def _shares_with(
+        self,
+        source: Spelled,
+        shape: object = None,
+        dtype: object = None,
+        copy: bool = False,
+        *_: object,
+        **__: object,
+    ) -> bool:
+        """Whether SciPy's constructor, with these arguments, takes the source's own values."""
+        if copy or self.dtype != source.dtype:
+            return False
+        if self.format == source.format:
+            return kind_of(self).blocksize == kind_of(source).blocksize
+        return self.format == "coo" and _sharing.is_shared_with_coo(source.format)
 
     def _from_jax(
         self,
@@ -120,15 +138,12 @@ class _Format(Spelled):
             )
         self._view().dtype = dtype
 
-    def prune(self) -> Self:
-        """Free unused space, as SciPy does, and return a copy without the stored zeros."""
-        if self._has_jax_values():
-            with staying_concrete(self):
-                return spell(self._plain().prune(), kind_of(self))
-        getattr(self._view(), "prune", tuple)()
-        kept = self.tocoo(copy=True)
-        kept.eliminate_zeros()
-        return kept.tobsr(self.blocksize) if self.format == "bsr" else kept.asformat(self.format)
+    def __copy__(self) -> Self:
+        rebuild, arguments, *state = self.__reduce__()
+        new: Self = rebuild(*arguments)  # type: ignore[operator]
+        new.__dict__.update(*state)
+        _sharing.share(self, new)
+        return new
 
     @property
     def at(self) -> object:
@@ -159,9 +174,14 @@ class _Format(Spelled):
 
 
 def _falling_through(original: Method, on_jax: Method) -> Method:
+    signature = functools.cache(lambda: inspect.signature(original))
+
     @functools.wraps(original)
     def method(x: Spelled, *args: object, **kwargs: object) -> object:
         if x._has_jax_values() or involves_jax(args) or (kwargs and involves_jax(kwargs.values())):
+            if kwargs:  # SciPy's names for the leading arguments differ between its formats
+                given = signature().bind(x, *args, **kwargs)
+                args, kwargs = given.args[1:], given.kwargs
             return on_jax(x, *args, **kwargs)
         result = original(view := x._view(), *args, **kwargs)
         x.__dict__ = view.__dict__  # set_shape replaces it
@@ -170,6 +190,26 @@ def _falling_through(original: Method, on_jax: Method) -> Method:
         return from_scipy(result, type(x) if type(result) is type(view) else None)
 
     return method
+
+
+def _sharing_values(name: str, method: Method) -> Method:
+    """A method whose result, in SciPy, holds the matrix's own array of values."""
+    parameters = list(inspect.signature(method).parameters.values())[1:]
+    place = next((i for i, p in enumerate(parameters) if p.name == "copy"), None)
+
+    @functools.wraps(method)
+    def sharing(x: Spelled, *args: object, **kwargs: object) -> object:
+        result = method(x, *args, **kwargs)
+        if place is not None and place < len(args):
+            copies = args[place]
+        else:
+            copies = kwargs.get("copy", place is not None and parameters[place].default)
+        is_zero = name == "imag" and x.dtype.kind != "c"
+        if isinstance(result, Spelled) and result is not x and not (copies or is_zero):
+            _sharing.share(x, result)
+        return result
+
+    return sharing
 
 
 def _scipys(name: str, found: Callable[..., Any]) -> Method:
@@ -203,9 +243,14 @@ def _members(cls: type[SciPyMatrix], kind: Kind) -> dict[str, object]:
             continue
         on_jax = _blocksize if name == "blocksize" else METHODS.get(name) or on_host(name)
         if isinstance(member, property) and member.fget:
-            found[name] = property(_falling_through(member.fget, on_jax))
+            method = _falling_through(member.fget, on_jax)
         elif inspect.isfunction(member):
-            found[name] = _falling_through(_scipys(name, member), on_jax)
+            method = _falling_through(_scipys(name, member), on_jax)
+        else:
+            continue
+        if format in _sharing.SHARING_METHODS.get(name, ()):
+            method = _sharing_values(name, method)
+        found[name] = property(method) if isinstance(member, property) else method
     if kind.is_matrix:
         found["shape"] = property(vars(Spelled)["shape"].fget, found["set_shape"])  # type: ignore[arg-type]
     if format == "bsr" or "__getitem__" not in found:
@@ -223,12 +268,18 @@ def _members(cls: type[SciPyMatrix], kind: Kind) -> dict[str, object]:
     return found | {name: OnDemand(name) for name in (*fields, *flags)}
 
 
+def _with_signature(ours: Method, scipys: Method) -> Method:
+    """For ``help`` and ``inspect.signature``."""
+    return functools.wraps(scipys)(lambda x, *args, **kwargs: ours(x, *args, **kwargs))
+
+
 def _format(cls: type[S]) -> type[S]:
     format, interface = cls.__name__.split("_")
     cls._kind, cls._scipy = Kind(format, interface == "matrix"), cls.__bases__[-1]
     CLASSES[cls.__name__] = CLASSES[cls._scipy] = mirrors(scipy.sparse, _NOTE)(cls)
     for name, member in _members(cls._scipy, cls._kind).items():
         setattr(cls, name, member)
+    cls.__init__ = _with_signature(_Format.__init__, cls._scipy.__init__)  # type: ignore[method-assign]
     _pytree.register(cls)
     return cls
 

@@ -1,5 +1,6 @@
 """Reading and changing a matrix of JAX values by index, with SciPy's meanings."""
 
+import copy
 from collections.abc import Callable
 
 import jax
@@ -11,9 +12,10 @@ from jnpdispatch import extend
 from jnpdispatch.containers.sparse.array import from_coo, is_traced, staying_concrete
 from jnpdispatch.containers.sparse.dynamic.array import is_any_sparse
 
+from . import _sharing
 from ._arithmetic import dense_result
 from ._base import Draft, Spelled, in_order_of, involves_jax, spell, to_scipy
-from ._convert import BUILDERS, Kind, kind_of, pruned
+from ._convert import BUILDERS, Kind, SciPyMatrix, kind_of, pruned
 from ._labels import twin, values_at
 
 
@@ -55,6 +57,15 @@ def replace(x: Spelled, result: Spelled) -> Spelled:
     return x
 
 
+def _is_overwritten(before: SciPyMatrix, after: SciPyMatrix) -> bool:
+    """Of a matrix of labels: whether the others that share its arrays would see a change."""
+    if before.shape != after.shape:
+        return False
+    if before.format in BUILDERS:
+        return bool((before != after).nnz)
+    return bool((after.multiply(before != 0) != before).nnz)
+
+
 def _change(x: Spelled, who: str, edit: Callable[[Draft], object]) -> None:
     if (draft := x._draft()) is None:
         held = x._current()
@@ -63,8 +74,13 @@ def _change(x: Spelled, who: str, edit: Callable[[Draft], object]) -> None:
                 f"{who}: this {type(x).__name__} is a batch. Change its items under jax.vmap."
             )
         draft = Draft(held, kind_of(x))
+    # SciPy gives a COO matrix new arrays, and writes into those of the other formats.
+    others = [] if x.format == "coo" else _sharing.sharers(x)
+    before = copy.deepcopy(draft.labels) if others else None
     with draft.labeller.forgetting_on_failure():
         edit(draft)
+    if others and _is_overwritten(before, draft.labels):
+        _sharing.outdate(others)
     draft.trace = jax.extend.core.get_opaque_trace_state()
     x._become(draft)
 

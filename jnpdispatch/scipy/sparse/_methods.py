@@ -1,7 +1,7 @@
 """What answers each of SciPy's methods when a JAX value takes part."""
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
 import jax
@@ -10,10 +10,11 @@ import numpy
 from jax.typing import DTypeLike
 
 from jnpdispatch.containers.sparse.array import SparseArray, is_traced, staying_concrete
+from jnpdispatch.containers.sparse.dynamic.array import is_any_sparse
 from jnpdispatch.containers.sparse.spellings import refuse_out
 from jnpdispatch.extend import namespace as np
 
-from . import _arithmetic, _indexing
+from . import _arithmetic, _indexing, _sharing
 from ._arithmetic import Binary, additive, dense_result, is_scalar, selective
 from ._base import Held, Spelled, from_scipy, in_order_of, spell, to_scipy
 from ._convert import BUILDERS, Kind, SciPyMatrix, as_sparse, kind_of, plain
@@ -47,11 +48,22 @@ def _binary(f: Binary, is_reflected: bool = False) -> Method:
 
 def _in_place(f: Binary, is_for: Callable[[Spelled, object], bool]) -> Method:
     """Where SciPy has no change in place, Python falls back on the plain operator."""
-    return lambda x, y: (
-        _indexing.replace(x, spell(as_sparse(f(x, y)), kind_of(x)))
-        if is_for(x, y)
-        else NotImplemented
-    )
+
+    def method(x: Spelled, operand: object) -> object:
+        if not is_for(x, operand):
+            return NotImplemented
+        others = _sharing.sharers(x)
+        # The real part of a complex matrix would need another operation than the whole.
+        followers = [other for other in others if other.dtype == x.dtype]
+        outdated = [other for other in others if other.dtype != x.dtype]
+        for matrix in x, *followers:
+            _indexing.replace(matrix, spell(as_sparse(f(matrix, operand)), kind_of(matrix)))
+        _sharing.outdate(outdated)
+        if followers:
+            _sharing.share(x, *followers)
+        return x
+
+    return method
 
 
 def _of_scalar(x: Spelled, other: object) -> bool:
@@ -98,7 +110,8 @@ def _converted(x: Spelled, format: str | None, copy: bool = False) -> Spelled:
     result = spell(held.array, kind_of(x).to(format))
     if format == "coo" and (x.format == "csc" or (x.format == "csr" and held.order)):
         # As in SciPy, its coordinates line up with the data of the source.
-        result._held = Held(held.array, order=Order(held.array._pattern, x._labels(held).tocoo()))
+        order = held.order or Order(held.array._pattern, x._labels(held))
+        result._held = Held(held.array, order=order.as_coo())
     return result
 
 
@@ -130,11 +143,11 @@ def _astype(x: Spelled, dtype: DTypeLike, casting: str = "unsafe", copy: bool = 
     return x if held == x.dtype and not copy else _apply(x, lambda a: a.astype(held))
 
 
-def _transpose(x: Spelled, *given: object, axes: object = None, copy: bool = False) -> Spelled:
+def _transpose(x: Spelled, axes: Sequence[int] | None = None, copy: bool = False) -> Spelled:
     kind = kind_of(x)._replace(blocksize=kind_of(x).blocksize[::-1])
     if x.ndim == 2:
         kind = kind.to({"csr": "csc", "csc": "csr"}.get(x.format))
-    return _apply(x, lambda a: a.transpose(*given or [axes]), kind)
+    return _apply(x, lambda a: a.transpose(axes), kind)
 
 
 def _reshape(x: Spelled, *shape: object, order: str = "C", copy: bool = False) -> Spelled:
@@ -167,6 +180,18 @@ def _labels(x: Spelled) -> SciPyMatrix:
 
 def _diagonal(x: Spelled, k: int = 0) -> jax.Array:
     return np.to_dense(np.diagonal(x._plain(), k))
+
+
+def _dot(x: Spelled, other: object) -> object:
+    """Only COO has NumPy's ``dot``, which differs from ``matmul`` for more than two axes."""
+    if is_scalar(other):
+        return x * other
+    operand = plain(other)
+    if x.format != "coo" or max(x.ndim, np.ndim(operand)) <= 2:
+        return x @ other
+    with staying_concrete(x, operand):
+        product = np.dot(x._plain(), operand)
+        return spell(product, x._kind) if is_any_sparse(operand) else np.to_dense(product)
 
 
 def _reduction(name: str) -> Method:
@@ -255,7 +280,7 @@ METHODS: dict[str, Method] = {
     "copy": _copy,
     "count_nonzero": lambda x, axis=None: np.count_nonzero(x._plain(), axis),
     "diagonal": _diagonal,
-    "dot": lambda x, other: x * other if is_scalar(other) else x @ other,
+    "dot": _dot,
     "eliminate_zeros": _indexing.eliminate_zeros,
     "get_shape": lambda x: x.shape,
     "getH": lambda x: x.conj().T,
@@ -266,6 +291,7 @@ METHODS: dict[str, Method] = {
     "minimum": selective(np.minimum),
     "multiply": _arithmetic.multiply,
     "power": _arithmetic.power,
+    "prune": lambda x: None,  # it frees spare room in SciPy's arrays, and ours have none
     "reshape": _reshape,
     "resize": _indexing.resize,
     "set_shape": _set_shape,

@@ -7,6 +7,7 @@ up with the caller's.
 
 from __future__ import annotations
 
+import copy
 import functools
 import hashlib
 import io
@@ -59,6 +60,8 @@ def numbered(shape: Shape) -> Indices:
 class Order:
     """SciPy's matrix of a pattern's labels. Of duplicates, the first has the label."""
 
+    has_lost_duplicates = False
+
     def __init__(
         self, pattern: Pattern, labels: SciPyMatrix, plan: Arrangement | None = None
     ) -> None:
@@ -94,6 +97,25 @@ class Order:
         return self.describes(vars(canonical)) and numpy.array_equal(
             canonical.data, self.labels.data
         )
+
+    @functools.cached_property
+    def after_transform(self) -> Order:
+        """An equal order, for a matrix that was rebuilt from its leaf, which holds only sums.
+
+        A value may go to the first of its duplicates, but a gradient belongs to each, and nothing
+        tells which of the two a leaf is.
+        """
+        has_duplicates = self.labels.format != "dia" and self.labels.nnz > self.pattern.nnz
+        if self.has_lost_duplicates or not has_duplicates:
+            return self
+        marked = copy.copy(self)
+        marked.has_lost_duplicates = True
+        return marked
+
+    def as_coo(self) -> Order:
+        found = Order(self.pattern, self.labels.tocoo())
+        found.has_lost_duplicates = self.has_lost_duplicates
+        return found
 
     def to_bytes(self) -> bytes:
         arrays = self.labels.data, *_indices(self.labels.format, vars(self.labels))

@@ -41,7 +41,7 @@ class Static(NamedTuple):
 
 
 def _flatten(x: Spelled) -> tuple[Sequence[object], Static]:
-    array, blocksize, order, _ = x._current()
+    array, blocksize, order, *_ = x._current()
     leaves, pattern = of_arrays.flatten(array)
     return leaves, Static(pattern, blocksize, None if not order or order.is_canonical else order)
 
@@ -49,7 +49,9 @@ def _flatten(x: Spelled) -> tuple[Sequence[object], Static]:
 def _restore(blank: Spelled, static: Static, leaves: Sequence[object]) -> None:
     array, order = object.__new__(SparseArray), static.order
     of_arrays.restore(array, static.pattern, leaves)
-    if isinstance(order, _AnyOrder) and not extend.is_placeholder(leaves[0]):
+    if isinstance(order, Order):
+        order = order.after_transform
+    elif not extend.is_placeholder(leaves[0]):
         order = None
     blank._held = Held(array, static.blocksize, order)  # type: ignore[arg-type]
 

@@ -327,7 +327,11 @@ def test_solvers_of_earlier_releases():
     name = b"cjnpdispatch.sparse\nSolver\n"
     called = name + b"(" + matrix + b"NtR."
     filled = name + b")\x81(V_matrix\n" + matrix + b"V_program\n" + program + b"db."
-    for loaded in map(pickle.loads, (called, filled)):
+    with pytest.warns(UserWarning, match="solves directly"):
+        with_function = pickle.loads(name + b"(" + matrix + program + b"tR.")
+    with pytest.raises(TypeError, match="program"):
+        np.sparse.Solver(A, program=np.linalg.solve)
+    for loaded in *map(pickle.loads, (called, filled)), with_function:
         assert_same((loaded(b), loaded.solve(b, "T")), (solver(b), solver.solve(b, "T")))
         assert_same(loaded.slogdet(), solver.slogdet())
 

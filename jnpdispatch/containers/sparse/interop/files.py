@@ -105,7 +105,9 @@ def save(file: File, matrix: Any) -> None:
     """
     name = os.fsdecode(file).lower() if isinstance(file, str | bytes | os.PathLike) else ""
     is_market, content = name.endswith((".mtx", ".mtx.gz")), io.BytesIO()
-    (market if is_market else npz).write(content, to_scipy_coo(asarray(matrix), "np.sparse.save"))
+    with jax.enable_x64(True):  # else 64-bit values, such as SciPy's, are rounded on the way
+        entries = to_scipy_coo(asarray(matrix), "np.sparse.save")
+    (market if is_market else npz).write(content, entries)
     has_ending = is_market or name.endswith((".npz", ".npz.gz"))
     is_gzip = has_ending and name.endswith(".gz")
     with extend.open_for_saving(file, "" if has_ending else ".npz") as stream:

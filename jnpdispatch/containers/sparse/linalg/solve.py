@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -103,17 +104,23 @@ class Solver(conversion.Convertible):
 
     It is a pytree whose only leaves are the matrix's, so it can be passed through ``jit`` and
     ``lax.cond``, pickled, and differentiated in the matrix's values. Make one with
-    :func:`factorize`. ``program(matrix, b)``, if given, replaces the direct solve.
+    :func:`factorize`.
     """
 
     __module__ = "jnpdispatch.sparse"
 
-    def __init__(self, matrix: Any, program: Callable[..., Any] | Method | None = None) -> None:
-        self._restore(program, [matrix])
+    def __init__(self, matrix: Any, method: Method | None = None) -> None:
+        if callable(method):  # a pickle of version 0.5 may pass one
+            warnings.warn(
+                "A Solver no longer calls a function of yours, and solves directly. To use your "
+                "own, write np.LinearMap(lambda b: f(A, b), A.shape[0]).",
+                stacklevel=2,
+            )
+        self._restore(method if isinstance(method, Method) else None, [matrix])
 
-    def _restore(self, program: Any, children: Sequence[Any]) -> None:
-        (self._matrix,), self._program, self._keeper = children, program, Keeper()
-        self._method = program if isinstance(program, Method) else Method()
+    def _restore(self, method: Method | None, children: Sequence[Any]) -> None:
+        (self._matrix,), self._chosen, self._keeper = children, method, Keeper()
+        self._method = method or Method()
 
     @functools.cached_property
     def _solve_traced(self) -> Callable[..., Any]:
@@ -148,8 +155,6 @@ class Solver(conversion.Convertible):
         matrix, b, trans = self._matrix, as_values(b, "Solver.solve"), _TRANSPOSES[trans]
         if trans == "H" and jnp.issubdtype(matrix.dtype, jnp.complexfloating):
             return self.solve(b.conj(), "T").conj()
-        if callable(self._program):
-            return self._program(matrix if trans == "N" else matrix.mT, np.to_dense(b))
         if b.shape[-2:][:1] != matrix.shape[-1:]:
             raise ValueError(
                 f"Solver.solve: {matrix!r} takes a vector or columns of length "
@@ -195,14 +200,14 @@ class Solver(conversion.Convertible):
                     f"Solver.refactor: {changed!r} has another pattern than {matrix!r}. Use "
                     "np.sparse.factorize."
                 )
-        return Solver(changed, self._program)._factorised()
+        return Solver(changed, self._chosen)._factorised()
 
     def __reduce__(self) -> Any:
-        return type(self), (self._matrix, self._program)
+        return type(self), (self._matrix, self._chosen)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """For the pickles of 0.1.0, which had no ``__reduce__``."""
-        self._restore(state["_program"], [state["_matrix"]])
+        self._restore(None, [state["_matrix"]])
 
     def __repr__(self) -> str:
         return f"Solver({self._matrix!r})"
@@ -265,4 +270,4 @@ def _sparse_as_map(matrix: Any, _: jax.typing.DTypeLike) -> LinearMap:
         return conversion.stored(either(matrix))
 
 
-extend.pytree(Solver, flatten=lambda x: ((x._matrix,), x._program), restore=Solver._restore)
+extend.pytree(Solver, flatten=lambda x: ((x._matrix,), x._chosen), restore=Solver._restore)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import operator
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -171,7 +172,7 @@ class LinearOperator(_Ours, metaclass=Namesake):
         if is_scalar(x):
             part = parts.Scaled(self.shape, self._as_part(), x)
             promote = jnp.result_type if involves_jax([x]) else numpy.result_type
-            return _Expression(part, promote(self.dtype or bool, x))
+            return _Expression(part, promote(self.dtype or bool, x), self, x)
         if _is_factor(x):
             return np.matmul(conversion.as_map(self, "LinearOperator.dot"), x)
         x = x if isinstance(x, BlockArray) else dense(x)
@@ -209,7 +210,8 @@ class LinearOperator(_Ours, metaclass=Namesake):
             raise ValueError(
                 f"** takes a square operator and an integer >= 0, not {self!r} and {n!r}."
             )
-        return _Expression(parts.Product(self.shape, (self._as_part(),) * int(n)), self.dtype)
+        power = parts.Product(self.shape, (self._as_part(),) * int(n))
+        return _Expression(power, self.dtype, self, n)
 
     def __add__(self, x: Vector) -> Vector:
         if isinstance(x, LinearMap):
@@ -230,12 +232,11 @@ class LinearOperator(_Ours, metaclass=Namesake):
         return -self + x
 
     def _adjoint(self) -> LinearOperator:
-        return _Expression(
-            parts.Conjugated(self.shape[::-1], self._as_part().transposed()), self.dtype
-        )
+        part = parts.Conjugated(self.shape[::-1], self._as_part().transposed())
+        return _Expression(part, self.dtype, self)
 
     def _transpose(self) -> LinearOperator:
-        return _Expression(self._as_part().transposed(), self.dtype)
+        return _Expression(self._as_part().transposed(), self.dtype, self)
 
 
 def _no_scalar(x: object) -> object:
@@ -266,19 +267,37 @@ class _Untraced(Part):
 
 
 class _Composite(LinearOperator):
-    """A pytree, whose children are ``args``."""
+    """An operator that is a pytree."""
 
     _has_users_functions = False
 
-    def __init__(self, dtype: DTypeLike | None, shape: Sequence[int], *args: object) -> None:
+    def __init__(self, dtype: DTypeLike | None, shape: Sequence[int], *children: object) -> None:
         super().__init__(dtype, shape)
-        self.args: tuple[Any, ...] = args
+        self._children: tuple[Any, ...] = children
 
-    def _restore(self, static: Any, args: Sequence[Any]) -> None:
-        self.args, (self.dtype, self.shape) = tuple(args), static
+    @functools.cached_property
+    def args(self) -> tuple[object, ...]:
+        """What it was made of, as in SciPy."""
+        return self._operands()
+
+    def _operands(self) -> tuple[object, ...]:
+        return ()
+
+    def _restore(self, static: Any, children: Sequence[Any]) -> None:
+        self._children, (self.dtype, self.shape) = tuple(children), static
 
     def _flatten(self) -> tuple[Sequence[object], Hashable]:
-        return self.args, (self.dtype, self.shape)
+        return self._children, (self.dtype, self.shape)
+
+    def __getstate__(self) -> dict[str, object]:
+        """Pickles have the children under the name ``args``."""
+        state = vars(self).copy()
+        state["args"] = state.pop("_children")
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._children = vars(self).pop("args")
 
     def _matvec(self, x: Values) -> Values:
         return self._matmat(x)
@@ -312,22 +331,22 @@ class _CustomLinearOperator(_Composite):
         self._init_dtype()
 
     def matvec(self, x: Vector) -> Vector:
-        is_column = self.args[2] and getattr(x, "shape", None) == (self.shape[1], 1)
+        is_column = self._children[2] and getattr(x, "shape", None) == (self.shape[1], 1)
         return self.matmat(x) if is_column else super().matvec(x)
 
     def _matvec(self, x: Values) -> Values:
-        return self.args[0](x) if self.args[0] else self.args[2](x[:, None])
+        return self._children[0](x) if self._children[0] else self._children[2](x[:, None])
 
     def _rmatvec(self, x: Values) -> Values:
-        if self.args[1] or self.args[3]:
-            return self.args[1](x) if self.args[1] else self.args[3](x[:, None])
+        if self._children[1] or self._children[3]:
+            return self._children[1](x) if self._children[1] else self._children[3](x[:, None])
         return _hooks.derived_adjoint(self._matvec, x, self.shape[1], self.dtype)
 
     def _matmat(self, x: Values) -> Values:
-        return self.args[2](x) if self.args[2] else self._by_columns(self.matvec, x)
+        return self._children[2](x) if self._children[2] else self._by_columns(self.matvec, x)
 
     def _rmatmat(self, x: Values) -> Values:
-        return self.args[3](x) if self.args[3] else self._by_columns(self.rmatvec, x)
+        return self._children[3](x) if self._children[3] else self._by_columns(self.rmatvec, x)
 
 
 class MatrixLinearOperator(_Composite):
@@ -337,7 +356,10 @@ class MatrixLinearOperator(_Composite):
         dtype = np.result_type(matrix) if involves_jax([matrix]) else matrix.dtype
         super().__init__(dtype, np.shape(matrix), matrix)
 
-    A = property(lambda self: self.args[0])
+    A = property(lambda self: self._children[0])
+
+    def _operands(self) -> tuple[object, ...]:
+        return self._children
 
     def _spaces(self) -> tuple[Space, Space]:
         if hasattr(self.A, "input_shape") or hasattr(self.A, "grid_shape"):
@@ -359,17 +381,34 @@ class MatrixLinearOperator(_Composite):
 class _Expression(_Composite):
     """Operators that the parts of a map join."""
 
-    def __init__(self, part: Part, dtype: DTypeLike | None) -> None:
+    def __init__(self, part: Part, dtype: DTypeLike | None, *operands: object) -> None:
         super().__init__(dtype, part.shape, part)
+        if operands:
+            self.args = operands
+
+    def _operands(self) -> tuple[object, ...]:
+        """After a transform or a pickle, they are read from the parts."""
+        match part := self._as_part():
+            case parts.Scaled():
+                return self._of(part.part), part.factor
+            case parts.Conjugated():
+                return (self._of(part.part.transposed()),)
+            case _Untraced():
+                return (part.operator,)
+        return tuple(map(self._of, part.children()))
+
+    def _of(self, part: Part) -> LinearOperator:
+        is_plain = isinstance(part, _Untraced) and not part.is_transposed
+        return part.operator if is_plain else _Expression(part, self.dtype)  # type: ignore[attr-defined]
 
     def _as_part(self) -> Part:
-        return self.args[0]
+        return self._children[0]
 
     def _matmat(self, x: Values) -> Values:
-        return self.args[0].times(x.copy())
+        return self._children[0].times(x.copy())
 
     def _rmatmat(self, x: Values) -> Values:
-        return self.args[0].transposed().times(x.conj().copy()).conj()
+        return self._children[0].transposed().times(x.conj().copy()).conj()
 
 
 def _joined(
@@ -379,12 +418,12 @@ def _joined(
         verb = "add" if kind is parts.Sum else "multiply"
         raise ValueError(f"cannot {verb} {a!r} and {b!r}: shape mismatch")
     part = parts.chain(kind, (a.shape[0], b.shape[1]), a._as_part(), b._as_part())
-    return _Expression(part, numpy.result_type(a.dtype or bool, b.dtype or bool))
+    return _Expression(part, numpy.result_type(a.dtype or bool, b.dtype or bool), a, b)
 
 
 def _gives_adjoint(x: LinearOperator) -> bool:
     if isinstance(x, _CustomLinearOperator):
-        return bool(x.args[1] or x.args[3])
+        return bool(x._children[1] or x._children[3])
     return any(map(x._defines, ("_rmatvec", "_rmatmat", "_adjoint")))
 
 
