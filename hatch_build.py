@@ -11,9 +11,11 @@ import shlex
 import subprocess
 import sysconfig
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import packaging.tags
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 KERNELS = "jnpdispatch/containers/sparse/kernels"
@@ -55,6 +57,11 @@ def compile_library(sources: Path, folder: Path) -> dict[str, str]:
     return record
 
 
+def wheel_platform(supported: Iterable[str]) -> str:
+    """The first tag that pip takes here, but for those that promise other Linux systems too."""
+    return next(tag for tag in supported if not tag.startswith(("manylinux", "musllinux")))
+
+
 class NativeKernels(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         self.scratch = tempfile.TemporaryDirectory()
@@ -69,7 +76,7 @@ class NativeKernels(BuildHookInterface):
         for made in folder.iterdir():
             build_data["force_include"][str(made)] = f"{KERNELS}/{made.name}"
         if "problem" not in record:  # the library suits any Python on this platform
-            platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
+            platform = wheel_platform(packaging.tags.platform_tags())
             build_data.update(pure_python=False, tag=f"py3-none-{platform}")
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:

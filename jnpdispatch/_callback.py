@@ -1,6 +1,6 @@
 """Calling NumPy code from a program."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -32,8 +32,26 @@ def _from_words(words: jax.Array, like: Any) -> jax.Array:
     return lax.complex(parts[..., 0], parts[..., 1])
 
 
-def call_host(f: Callable[..., Any], like: Any, *arrays: Any, vmap: str = "sequential") -> Any:
-    """``f(*arrays)`` on read-only NumPy arrays. Its results are cast to the dtypes in ``like``."""
+def meaning_of(callback: object) -> Hashable:
+    """For the parameter of a ``pure_callback``: what it computes, if stated, and else itself.
+
+    JAX wraps the function, and has no public way to ask for it. Nor may two of them be equal in
+    its eyes, since it would merge them, and with them the factors that each keeps.
+    """
+    return getattr(getattr(callback, "callback_func", None), "meaning", callback)
+
+
+def call_host(
+    f: Callable[..., Any],
+    like: Any,
+    *arrays: Any,
+    vmap: str = "sequential",
+    meaning: Hashable = None,
+) -> Any:
+    """``f(*arrays)`` on read-only NumPy arrays. Its results are cast to the dtypes in ``like``.
+
+    Functions with an equal ``meaning`` give equal results, so maps that call them share a program.
+    """
     given, structure = jax.tree.flatten(arrays)
     dtypes, wanted = [jnp.result_type(x) for x in given], jax.tree.leaves(like)
     outline: Any = jax.tree.structure(like)
@@ -50,5 +68,7 @@ def call_host(f: Callable[..., Any], like: Any, *arrays: Any, vmap: str = "seque
             for x, dtype, form in zip(results, wanted, stored, strict=True)
         ]
 
+    if meaning is not None:
+        on_host.meaning = meaning, structure, outline, *dtypes, *wanted  # type: ignore[attr-defined]
     words = jax.pure_callback(on_host, stored, *map(_to_words, given), vmap_method=vmap)
     return jax.tree.unflatten(outline, map(_from_words, words, jax.tree.leaves(like)))

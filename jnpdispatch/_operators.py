@@ -11,8 +11,8 @@ import jax
 import numpy
 
 from ._catalog import Entry, Family, Output
-from ._dispatch.densify import to_dense
 from ._dispatch.function import FUNCTIONS, Function
+from ._dispatch.policy import values_of
 from ._dispatch.strangers import is_namesake
 from ._dispatch.table import holds_container, is_container, kind_of
 from ._errors import DispatchError
@@ -272,7 +272,7 @@ class Operators:
         """The only element, as a Python scalar."""
         if self.size != 1:
             raise ValueError(f"A {type(self).__name__} of {self.size} elements is not a scalar.")
-        return to_dense(self).item()
+        return values_of(self, "item()").item()
 
     def __getitem__(self, index: Any) -> Any:
         return getitem(self, _lists_as_arrays(index))
@@ -297,12 +297,12 @@ class Operators:
                 f"The truth value of a {type(self).__name__} of {self.size} elements is "
                 "ambiguous. Use np.any or np.all."
             )
-        return bool(to_dense(self).reshape(()))
+        return bool(values_of(self, "bool()").reshape(()))
 
     def _scalar(self) -> jax.Array:
         if self.shape != ():
             raise TypeError(f"A {type(self).__name__} of shape {self.shape} is not a scalar.")
-        return to_dense(self)
+        return values_of(self, "Conversion to a Python scalar")
 
     def __float__(self) -> float:
         return float(self._scalar())

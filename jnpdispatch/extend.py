@@ -47,7 +47,7 @@ from ._dispatch.call import Call
 from ._dispatch.call_options import Options
 from ._dispatch.compiled import compiled
 from ._dispatch.function import function_behind
-from ._dispatch.policy import check_policy, convert, to_coo
+from ._dispatch.policy import check_policy, convert, find_wrapper, to_coo, values_of
 from ._dispatch.programs import run_compiled
 from ._dispatch.register import ANY, claim, container, refuse, route, rule
 from ._dispatch.table import Dense, is_container, scope
@@ -189,6 +189,7 @@ __all__ = [
     "derived",
     "dispatchable",
     "expand_index",
+    "find_wrapper",
     "forward_to_numpy",
     "get_options",
     "getitem",
@@ -211,4 +212,5 @@ __all__ = [
     "support_matrix",
     "to_coo",
     "update_at",
+    "values_of",
 ]

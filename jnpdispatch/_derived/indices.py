@@ -70,7 +70,7 @@ def _read(item: Any) -> Any:
             )
         return slice(*(None if bound is None else operator.index(bound) for bound in bounds))
     if is_container(item):
-        if _is_mask(item):
+        if _is_mask(item) and np.shape(item):
             return item
         item = to_dense(item)
     if isinstance(item, jax.core.Tracer):

@@ -39,15 +39,19 @@ def check_policy(who: object, operands: Sequence[object], x: object) -> None:
 
     Args:
       who: the :class:`Call`, or the function's name, for the message.
-      operands: those of the call. Beside a dense one of its size, the container is no concern.
+      operands: those of the call. Beside a dense one of its size, the container is no concern,
+        unless it is a wrapper.
       x: the container.
     """
     dense, kind = describe(x), table.kind_of(type(x))
     check_limit(who, operands, dense)
     policy, tell = get_options()["densify"], witness.get()
-    if policy != "allow" and kind and kind.warns and not _has_dense(operands, dense.size):
+    is_wrapper = kind is not None and kind.layer == "wrapper"
+    is_costly = kind is not None and kind.warns and not _has_dense(operands, dense.size)
+    if policy != "allow" and (is_wrapper or is_costly):
+        loss = ", and so loses its meaning" if is_wrapper else ""
         message = with_origin(
-            f"{who}: this makes a {type(x).__name__} of shape {dense.shape} dense. Call "
+            f"{who}: this makes a {type(x).__name__} of shape {dense.shape} dense{loss}. Call "
             "np.to_dense on it first, or use np.options(densify='allow')."
         )
         if policy == "raise":
@@ -80,6 +84,41 @@ def convert(x: Any, cls: type, who: str | None = None) -> Any:
             check_policy(who, [x], x)
         x = (kind.materialize or to_dense)(x)
     return x
+
+
+def find_wrapper(x: object) -> object | None:
+    """The first container of the ``wrapper`` layer that ``x`` is or holds, or else None.
+
+    Args:
+      x: any value. Collections, such as a ``BlockArray``, are searched.
+
+    Examples:
+      >>> print(np.extend.find_wrapper(np.blockarray([np.sparse.eye(2)])))
+      None
+    """
+
+    def layer(value: object) -> str | None:
+        kind = table.kind_of(type(value))
+        return kind.layer if kind else None
+
+    if layer(x) != "collection":
+        return x if layer(x) == "wrapper" else None
+    inner = jax.tree.leaves(x, lambda value: layer(value) not in (None, "collection"))
+    return next((value for value in inner if layer(value) == "wrapper"), None)
+
+
+def values_of(x: Any, who: str) -> jax.Array:
+    """The dense form, for a function that needs one. A wrapper must allow that to be implicit.
+
+    Args:
+      x: an array or any container.
+      who: the function's name, for a message.
+
+    Examples:
+      >>> print(np.extend.values_of(np.sparse.eye(1), "f"))
+      [[1.]]
+    """
+    return to_dense(x if find_wrapper(x) is None else convert(x, jax.Array, who))
 
 
 def to_coo(x: object) -> Any:

@@ -114,7 +114,8 @@ def container(  # type: ignore[misc]
       outranks: types of the same layer whose calls this type owns when both appear. ``ANY``
         stands for all of them, except those that name this type in their own ``outranks``.
       remedy: the advice in the error for a refused call.
-      warns: whether the densify policy warns of it, or raises. It always does for a storage type.
+      warns: whether the densify policy warns of it, or raises. It always does for a storage type
+        and for a wrapper.
       replace: allow replacing an earlier declaration. Its rules stay.
     """
     if layer not in table.LAYERS:

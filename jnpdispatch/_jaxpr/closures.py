@@ -12,23 +12,50 @@ import jax.numpy as jnp
 import numpy
 from jax.extend.core import ClosedJaxpr, Literal, Var, jaxpr_as_fun
 
-from .programs import Equation, Program, evaluate, is_program, opened, walk, within
+from .._callback import meaning_of
+from .programs import Equation, Program, evaluate, is_function, is_program, opened, walk, within
 from .unpacking import PLAIN_CALLS, Called, nested
+
+_CUSTOM_RULES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 
 
 class Closure:
     """A traced function of one array. ``closure(constants, x)`` runs it."""
 
     def __init__(self, program: ClosedJaxpr) -> None:
-        self._program, self._key = program, _key(program)
-        self._hash = hash(self._key)
+        self.program = program
         *self.constants, self.operand = map(_described, program.in_avals)
         (self.result,) = map(_described, program.out_avals)
         self.equations = list(within(*program.eqns))
         self.primitives = frozenset(x.primitive.name for x in self.equations)
+        self._key = self._content()
+        self._hash = hash(self._key)
+
+    def _content(self) -> Hashable:
+        """A custom derivative is a Python function, so the program that it traces stands for it."""
+        if not self.primitives & _CUSTOM_RULES:
+            return _key(self.program)
+        is_forward = "custom_vjp_call" not in self.primitives
+
+        def derivative(constants: list[jax.Array], x: jax.Array) -> object:
+            moving = {i: c for i, c in enumerate(constants) if jnp.issubdtype(c.dtype, jnp.inexact)}
+
+            def f(moving: dict[int, jax.Array], x: jax.Array) -> jax.Array:
+                return self([moving.get(i, c) for i, c in enumerate(constants)], x)
+
+            if is_forward:
+                return jax.jvp(f, (moving, x), (moving, x))
+            y, pull = jax.vjp(f, moving, x)
+            return pull(y)
+
+        try:
+            rules = jax.make_jaxpr(derivative)(self.constants, self.operand)
+        except (ValueError, NotImplementedError):  # no derivative, so it equals only itself
+            return object()
+        return _key((self.program, rules))
 
     def __call__(self, constants: Sequence[jax.Array], x: jax.Array) -> jax.Array:
-        result: jax.Array = jaxpr_as_fun(self._program)(*constants, x)[0]
+        result: jax.Array = jaxpr_as_fun(self.program)(*constants, x)[0]
         return result
 
     def __hash__(self) -> int:
@@ -61,6 +88,11 @@ def _key(x: object) -> Hashable:
     return x if isinstance(x, Hashable) else id(x)
 
 
+def _source(rule: object) -> str | None:
+    """Where it is written, which tells apart rules that agree up to the first derivative."""
+    return getattr(getattr(rule, "debug_info", None), "func_src_info", None)
+
+
 def _key_of_program(program: Program) -> Hashable:
     jaxpr, numbers = opened(program), dict[Var, int]()
 
@@ -71,7 +103,12 @@ def _key_of_program(program: Program) -> Hashable:
 
     parts = [_key(getattr(program, "consts", ())), *map(name, (*jaxpr.constvars, *jaxpr.invars))]
     for equation in jaxpr.eqns:
-        parts += equation.primitive, _key(sorted(equation.params.items()))
+        parameters = equation.params
+        if equation.primitive.name in _CUSTOM_RULES:
+            parameters = {key: _source(x) if is_function(x) else x for key, x in parameters.items()}
+        elif equation.primitive.name == "pure_callback":
+            parameters = parameters | {"callback": meaning_of(parameters["callback"])}
+        parts += equation.primitive, _key(sorted(parameters.items()))
         parts += map(name, (*equation.invars, *equation.outvars))
     return *parts, *map(name, jaxpr.outvars)
 

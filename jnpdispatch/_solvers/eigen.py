@@ -6,8 +6,8 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from jnpdispatch.containers.linear.function import lacks_adjoint
 from jnpdispatch.containers.linear.map import LinearMap, compiled
+from jnpdispatch.containers.linear.parts import lacks_adjoint
 
 from . import derivatives, eigenvectors, judge, lanczos, pencils
 from .arnoldi import Operator

@@ -9,7 +9,6 @@ from jax import lax
 from jnpdispatch.containers.linear.fourier import filtering
 from jnpdispatch.containers.linear.map import LinearMap
 from jnpdispatch.containers.linear.probing import probe
-from jnpdispatch.containers.linear.simplify import simplified
 from jnpdispatch.containers.linear.spectra import symbol_of
 from jnpdispatch.containers.linear.stored import stored_matrix
 from jnpdispatch.containers.sparse.dynamic.array import is_any_sparse
@@ -57,7 +56,7 @@ def _repeat(
 
 def in_closed_form(a: LinearMap, b: jax.Array, times: jax.Array) -> jax.Array | None:
     """``expm(t * A) @ b`` for each of the times, if a transform or a Kronecker sum gives it."""
-    part = simplified(a._part)
+    part = a._simplified()
     if (diagonal := symbol_of(part, a.dtype)) and len(diagonal[0]) == 1:
         symbol, basis = diagonal
         return lax.map(lambda t: filtering(jnp.exp(t * symbol), basis).times(b), times)  # type: ignore[no-any-return]

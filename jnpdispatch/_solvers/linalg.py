@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from jnpdispatch import extend
 from jnpdispatch.containers.linear.conversion import as_map
 from jnpdispatch.containers.linear.map import LinearMap, compiled, inexact
-from jnpdispatch.containers.linear.parts import Matrix
-from jnpdispatch.containers.linear.simplify import simplified
+from jnpdispatch.containers.linear.parts import Matrix, within_limits
 from jnpdispatch.containers.linear.spaces import Vector, dense, has_blocks, result_space
 from jnpdispatch.containers.linear.spectra import symbol_of
 from jnpdispatch.containers.sparse.linalg.determinant import DENSE_UP_TO
@@ -76,6 +75,7 @@ def inv(A: Matrix) -> LinearMap:
     a = as_map(A, "np.lazy.inv")
     _check_square(a, "np.lazy.inv")
     found = compiled(routes.inverse, a)
+    within_limits(found._part, "np.lazy.inv")
     for part in found._part.within():
         if isinstance(part, inverses.Factorised):
             part.matrix._factorised()  # a program keeps only its latest factors
@@ -121,7 +121,7 @@ def slogdet(call: Call) -> jax.Array | tuple[jax.Array, jax.Array]:
 
 def _eigenvalues(a: LinearMap) -> jax.Array | None:
     """Those of the Hermitian part, as ``eigvalsh`` gives by default."""
-    part = simplified(a._part)
+    part = a._simplified()
     if found := symbol_of(part, jnp.result_type(a.dtype, 1j)):
         symbol, basis = found
         matrices = jnp.moveaxis(symbol, (0, 1), (-2, -1))

@@ -308,7 +308,10 @@ def _lists_few_entries(part: Part) -> bool:
 def _sparse(part: Part, problem: Problem) -> Route | None:
     """Its entries are stored. A product's may be far more than its factors'."""
     matrix = matrix_of(part)
-    if not (is_any_sparse(matrix) or (_lists_few_entries(part) and part.entries() is not None)):
+    is_listed = is_any_sparse(matrix) or (
+        _lists_few_entries(part) and part.entries(problem.dtype) is not None
+    )
+    if not is_listed:
         return None
 
     def solver() -> Solver:
@@ -356,12 +359,12 @@ def find(part: Part, problem: Problem, without: Rule | None = None) -> Route | N
 
 
 def for_solve(a: LinearMap) -> Route:
-    part, problem = simplified(a._part), Problem(a.dtype, (SOLVE,), a._outline.assume_a)
+    part, problem = a._simplified(), Problem(a.dtype, (SOLVE,), a._outline.assume_a)
     return find(part, problem) or _by_loop(part, problem)
 
 
 def for_slogdet(a: LinearMap) -> Route | None:
-    return find(simplified(a._part), Problem(a.dtype, (SLOGDET,), a._outline.assume_a))
+    return find(a._simplified(), Problem(a.dtype, (SLOGDET,), a._outline.assume_a))
 
 
 def inverse(a: LinearMap) -> LinearMap:

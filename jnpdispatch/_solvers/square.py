@@ -12,8 +12,8 @@ from jax import lax
 from jax.typing import ArrayLike
 from numpy.typing import NDArray
 
-from jnpdispatch.containers.linear.function import lacks_adjoint
 from jnpdispatch.containers.linear.map import LinearMap, compiled
+from jnpdispatch.containers.linear.parts import lacks_adjoint
 
 from . import derivatives, judge, krylov
 from .bases import same

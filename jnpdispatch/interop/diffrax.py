@@ -74,6 +74,7 @@ class Sparse(diffrax.AbstractAdaptiveSolver, diffrax.AbstractWrappedSolver):  # 
     term_structure = property(lambda self: self.solver.term_structure)
     interpolation_cls = property(lambda self: self.solver.interpolation_cls)
     root_finder = property(lambda self: self.solver.root_finder)
+    scan_kind = property(lambda self: self.solver.scan_kind)  # some adjoints set it
 
     def order(self, terms: Any) -> Any:
         return self.solver.order(terms)
@@ -107,7 +108,9 @@ class Sparse(diffrax.AbstractAdaptiveSolver, diffrax.AbstractWrappedSolver):  # 
             [[], *tableau.a_lower], tableau.a_diagonal, [tableau.c1, *tableau.c], strict=True
         )
         for i, (weights, own, share) in enumerate(rows):
-            known, time = _combination(y0, weights, stages), t0 + float(share) * (t1 - t0)
+            known = _combination(y0, weights, stages)
+            # As in diffrax. Rounding could carry t0 + (t1 - t0) over a jump that t1 stops short of.
+            time = t1 if share == 1 else t0 + float(share) * (t1 - t0)
             # A step that failed is rejected, but a NaN in it would still reach the gradient.
             value = jax.tree.map(
                 lambda k, i=i: jnp.where(diffrax.is_okay(result), k[i], 0), found["k"]

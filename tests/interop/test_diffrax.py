@@ -8,7 +8,7 @@ import pytest
 import jnpdispatch as np
 from jnpdispatch.interop.diffrax import Sparse
 from jnpdispatch.interop.lineax import Direct
-from tests.helpers import assert_same, primitives
+from tests.helpers import assert_same, primitives, slow
 
 N = 37
 
@@ -50,3 +50,18 @@ def test_values_and_gradients(kind):
 def test_other_solvers_are_refused():
     with pytest.raises(TypeError, match=r"not a Tsit5.*Direct\(\)"):
         Sparse(diffrax.Tsit5())
+
+
+@pytest.mark.parametrize("adjoint", [diffrax.ForwardMode, slow(diffrax.DirectAdjoint)])
+def test_a_step_onto_a_jump_with_adjoints_that_set_the_kind_of_scan(adjoint):
+    def final(rate):
+        term = diffrax.ODETerm(lambda t, y, _: rate * (t < 1) * jnp.ones(1))
+        return diffrax.diffeqsolve(
+            *(term, Sparse(diffrax.Kvaerno3()), 0.22, 2, 0.9, jnp.zeros(1)),
+            stepsize_controller=diffrax.PIDController(1e-3, 1e-5, jump_ts=[1.0]),
+            adjoint=adjoint(),
+            max_steps=16,
+        ).ys[0, 0]
+
+    derivative = jax.jacfwd if adjoint is diffrax.ForwardMode else jax.grad
+    assert_same(jax.jit(derivative(final))(1.0), jnp.array(0.78))

@@ -224,3 +224,9 @@ def test_pdhg_and_pgm_take_maps(scico, glue, rng):
     assert_same(
         run(glue.wrap, np.lazy.convolve(kernel, shape, "wrap"), np.lazy.diff(shape)), expected, 1e-4
     )
+
+
+def test_an_operator_that_understates_its_dtype(scico):
+    blur = scico.linop.CircularConvolve(jnp.array([1 + 1j, 2j], "complex64"), (4,))
+    found = np.lazy.aslinear(blur.H).H @ jnp.array([1j, 0, 0, 0], "complex64")
+    assert_same(found, jnp.array([-1 + 1j, -2, 0, 0], "complex64"))

@@ -147,7 +147,9 @@ def test_every_argument_by_name_and_by_position(format, interface):
         _, *parameters = inspect.signature(getattr(theirs, name)).parameters.values()
         if any(p.kind is p.VAR_POSITIONAL for p in parameters):
             continue  # reshape and resize, which have no names for their shapes
-        given = {p.name: REQUIRED[p.name] if p.default is p.empty else p.default for p in parameters}
+        given = {
+            p.name: REQUIRED[p.name] if p.default is p.empty else p.default for p in parameters
+        }
         given |= {"other": DENSE} if name == "tensordot" else {}
         leading = [given[p.name] for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
         wanted = getattr(theirs(DENSE), name)(**given)

@@ -14,7 +14,7 @@ from jnpdispatch import extend
 from jnpdispatch.extend import namespace as np
 
 from .map import LinearMap, Outline, inexact, of_function
-from .parts import Matrix, Part, Stored
+from .parts import Matrix, Part, Stored, within_limits
 from .spaces import ShapeLike, Space, has_blocks
 
 # It takes the matrix, and the dtype of the vectors if that is known.
@@ -56,7 +56,7 @@ def stored(matrix: Matrix, dtype: DTypeLike = bool, kind: type[Stored] = Stored)
     shape, own = np.shape(matrix), np.result_type(matrix)
     is_pytree = all(numpy.isscalar(x) or hasattr(x, "shape") for x in jax.tree.leaves(matrix))
     if is_pytree and not any(map(extend.is_container, jax.tree.leaves(matrix))):
-        return flat(kind(shape, matrix), own)
+        return flat(within_limits(kind(shape, matrix), "np.lazy.aslinear"), own)
     like = jax.ShapeDtypeStruct(shape[1:], inexact(own, dtype))
     return of_function(functools.partial(np.matmul, matrix), like, None, "np.lazy.aslinear")
 

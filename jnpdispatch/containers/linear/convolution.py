@@ -100,8 +100,37 @@ class Convolution(Part, kind="convolution"):
     def times(self, x: jax.Array) -> jax.Array:
         if 0 in self.shape:
             return jnp.zeros((self.shape[0], *x.shape[1:]), x.dtype)
-        apply = self._by_sums if self.kernel.size <= _MOST_DIRECT_TERMS else self._by_fft
-        return transforming_columns(lambda x: apply(x.reshape(self.inputs)).ravel(), x)
+        part, marks = self._made_finite()
+        apply = part._by_sums if self.kernel.size <= _MOST_DIRECT_TERMS else part._by_fft
+        return transforming_columns(lambda x: (marks * apply(x.reshape(self.inputs))).ravel(), x)
+
+    def _made_finite(self) -> tuple[Convolution, jax.Array | int]:
+        """With zeros for its inf and NaN, and a factor that is NaN for the rows that hold those.
+
+        Otherwise they would meet the zeros outside the operand, and spoil the other rows too.
+        """
+        sizes = zip(self.kernel_shape, self.starts, self.outputs, self.inputs, strict=True)
+        is_in_every_row = all(k - 1 <= start <= n - m for k, start, m, n in sizes)
+        if self.wraps or is_in_every_row:
+            return self, 1
+        is_finite = jnp.isfinite(self.kernel)
+        is_spoilt = lax.cond(
+            is_finite.all(),
+            lambda: jnp.zeros(self.outputs, bool),
+            lambda: self._rows_holding(~jnp.isfinite(self.weights())),
+        )
+        finite = dataclasses.replace(self, kernel=jnp.where(is_finite, self.kernel, 0))
+        return finite, jnp.where(is_spoilt, jnp.nan, 1.0)
+
+    def _rows_holding(self, is_chosen: jax.Array) -> jax.Array:
+        """Which results depend on any chosen weight. Each sees a box of the kernel."""
+        counts = is_chosen.astype("int32")
+        for axis, length in enumerate(self.kernel_shape):
+            totals = jnp.cumulative_sum(counts, axis=axis, include_initial=True)
+            stops = jnp.arange(self.outputs[axis]) + self.starts[axis] + 1
+            upper, lower = (jnp.clip(x, 0, length) for x in (stops, stops - self.inputs[axis]))
+            counts = jnp.take(totals, upper, axis) - jnp.take(totals, lower, axis)
+        return counts > 0
 
     def transposed(self) -> Convolution:
         starts = tuple(k - 1 - n for k, n in zip(self.kernel_shape, self.starts, strict=True))
@@ -112,15 +141,24 @@ class Convolution(Part, kind="convolution"):
     def conjugated(self) -> Part:
         return dataclasses.replace(self, kernel=self.kernel.conj())
 
-    def dense(self, dtype: DTypeLike) -> jax.Array:
-        if len(self.inputs) != 1 or self.wraps:
-            return super().dense(dtype)
-        # Free of the FFT's rounding, a symmetric Toeplitz matrix stays so.
-        places = jnp.arange(self.shape[0])[:, None] + self.starts[0] - jnp.arange(self.shape[1])
-        places = jnp.where(places < 0, self.kernel.size, places)
-        return self.weights().astype(dtype).at[places].get(mode="fill", fill_value=0)
+    def central_weight(self, dtype: DTypeLike) -> jax.Array:
+        """What its diagonal holds, if its operands and results have one grid."""
+        if self.wraps:
+            return self.first_column(dtype).ravel()[0]
+        return self.weights().astype(dtype)[self.starts]
 
-    def entries(self) -> Entries | None:
+    def dense(self, dtype: DTypeLike) -> jax.Array:
+        # Free of the FFT's rounding, a symmetric Toeplitz matrix stays so.
+        found = self.first_column(dtype) if self.wraps else self.weights().astype(dtype)
+        rank = len(self.inputs)
+        for axis in reversed(range(rank)):  # each becomes an axis of rows and one of columns
+            offsets = jnp.arange(self.outputs[axis])[:, None] - jnp.arange(self.inputs[axis])
+            places = offsets % self.inputs[axis] if self.wraps else offsets + self.starts[axis]
+            places = jnp.where(places < 0, found.shape[axis], places)
+            found = jnp.take(found, places, axis, mode="fill", fill_value=0)
+        return found.transpose(*range(0, 2 * rank, 2), *range(1, 2 * rank, 2)).reshape(self.shape)
+
+    def entries(self, dtype: DTypeLike) -> Entries | None:
         count, rows = self.kernel.size, self.shape[0]
         if count > _MOST_IN_A_ROW and count * rows > _MOST_ENTRIES:
             return None
@@ -131,12 +169,7 @@ class Convolution(Part, kind="convolution"):
             j = (i + start - k) % max(n, 1) if self.wraps else i + start - k
             columns, is_inside = columns * n + j, is_inside & (j >= 0) & (j < n)
         which, row = is_inside.nonzero()
-        return Entries(self.weights().ravel()[which], row, columns[is_inside])
-
-    def diagonal(self) -> jax.Array | None:
-        if self.wraps or self.inputs != self.outputs:
-            return super().diagonal()
-        return jnp.full(self.shape[0], self.weights()[self.starts])
+        return Entries(self.weights().astype(dtype).ravel()[which], row, columns[is_inside])
 
     def held(self) -> Sequence[Held]:
         return [(self.kernel, self.kernel_shape)]
@@ -161,7 +194,7 @@ class Difference(Part, kind="difference"):
     wraps: bool = dataclasses.field(metadata=STATIC)
     is_transposed: bool = dataclasses.field(default=False, metadata=STATIC)
 
-    def _as_convolution(self) -> Convolution:
+    def as_convolution(self) -> Convolution:
         starts = [int(i == self.axis) for i in range(len(self.grid))]
         kernel = jnp.asarray(numpy.array([1, -1], "int8").reshape([1 + n for n in starts]))
         outputs = differenced(self.grid, self.axis, self.wraps)
@@ -188,5 +221,5 @@ class Difference(Part, kind="difference"):
     def conjugated(self) -> Part:
         return self
 
-    def entries(self) -> Entries | None:
-        return self._as_convolution().entries()
+    def entries(self, dtype: DTypeLike) -> Entries | None:
+        return self.as_convolution().entries(dtype)

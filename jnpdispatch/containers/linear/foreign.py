@@ -26,7 +26,11 @@ def of_numpy(
 
     def on_host(product: NumPyProduct, length: int, x: jax.Array) -> jax.Array:
         like = jax.ShapeDtypeStruct((length,), x.dtype)
-        return call_host(lambda v: numpy.reshape(product(v.copy()), length), like, x)  # type: ignore[no-any-return]
+
+        def on_numpy(v: NDArray[numpy.inexact]) -> NDArray[numpy.inexact]:
+            return numpy.reshape(product(v.copy()), length)
+
+        return call_host(on_numpy, like, x, meaning=product)  # type: ignore[no-any-return]
 
     adjoint = rmatvec and functools.partial(on_host, rmatvec, shape[1])
     like = jax.ShapeDtypeStruct(shape[1:], dtype)

@@ -34,7 +34,7 @@ def _extended(f: Closure, constants: Sequence[jax.Array], x: jax.Array) -> jax.A
 
 
 @dataclasses.dataclass(frozen=True)
-class _Products:
+class Products:
     """The product with one vector, from either side. Its dtype can hold the result."""
 
     forward: Closure
@@ -55,7 +55,7 @@ class _Products:
         )
         return self.is_differentiable and all(x.can_transpose for x in inner)
 
-    def transposed(self) -> _Products:
+    def transposed(self) -> Products:
         return dataclasses.replace(self, is_transposed=not self.is_transposed)
 
     def __call__(self, constants: Sequence[jax.Array], x: jax.Array) -> jax.Array:
@@ -75,7 +75,7 @@ class _Products:
 
 class Function(Part):
     constants: list[jax.Array]
-    products: _Products = dataclasses.field(metadata=STATIC)
+    products: Products = dataclasses.field(metadata=STATIC)
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -91,6 +91,9 @@ class Function(Part):
 
     def transposed(self) -> Part:
         return self.flipped(products=self.products.transposed())
+
+    def can_transpose(self) -> bool:
+        return self.products.can_transpose
 
     def held(self) -> Sequence[Held]:
         shapes = (x.shape for x in self.products.forward.constants)
@@ -127,17 +130,13 @@ def trace(
     others = [] if adjoint is None else [(inexact(adjoint), result)]
     (closure, *given), constants = close((forward, like), *others)
     is_differentiable = not is_opaque and _is_differentiable(closure, constants)
-    products = _Products(closure, next(iter(given), None), is_differentiable)
+    products = Products(closure, next(iter(given), None), is_differentiable)
     return Function((result.size, length), constants, products)
 
 
 def _functions(tree: object) -> list[Function]:
     leaves = jax.tree.leaves(tree, lambda x: isinstance(x, Function))
     return [x for x in leaves if isinstance(x, Function)]
-
-
-def lacks_adjoint(tree: object) -> bool:
-    return not all(x.products.can_transpose for x in _functions(tree))
 
 
 def calls_host(tree: object) -> bool:

@@ -1,7 +1,8 @@
-"""Checking that a user's function is linear, by trying it on a few vectors."""
+"""Checking that a user's function is linear and has the adjoint given, on a few vectors."""
 
 import dataclasses
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,9 @@ from jax import lax
 from jnpdispatch import extend
 from jnpdispatch._jaxpr import Closure
 
-from .function import Function
+from . import proof
+from .function import Function, Products
+from .parts import Part, Scaled
 from .probing import probe
 
 _FACTOR = -1024  # a power of two, so that a linear program rounds both products alike
@@ -42,9 +45,46 @@ def _has_wrong_derivative(f: Closure, *constants: jax.Array) -> jax.Array:
     return abs((pull(weights)[0] * x).real.sum() - wanted) > 0.1 * wanted  # type: ignore[no-any-return]
 
 
-def _trial(static: tuple[Closure, bool], *constants: jax.Array) -> tuple[jax.Array | bool, ...]:
-    f, derives_adjoint = static
-    return *_faults(f, *constants), derives_adjoint and _has_wrong_derivative(f, *constants)
+def _has_wrong_adjoint(products: Products, *constants: jax.Array) -> jax.Array:
+    """Whether ``y @ f(x)`` differs from ``f.T(y) @ x``, in directions where that shows most."""
+    f, transposed = products.forward, products.transposed()
+    dtype = extend.accumulator(jnp.result_type(f.operand, f.result))
+    turn = 1 + 0.5j if jnp.issubdtype(dtype, jnp.complexfloating) else 1
+
+    def along(v: jax.Array) -> jax.Array:
+        largest = abs(v).max(initial=0)
+        return v.conj() / jnp.where(largest > 0, largest, 1)
+
+    def differ(x: jax.Array, fx: jax.Array, y: jax.Array, back: jax.Array) -> jax.Array:
+        left, right = y * fx, back * x
+        return abs(left.sum() - right.sum()) > 0.05 * (abs(left).sum() + abs(right).sum())
+
+    x = turn * probe(f.operand.size, dtype, 1)
+    y = along(fx := products(constants, x))
+    is_wrong = differ(x, fx, y, transposed(constants, y))
+    y = turn * probe(f.result.size, dtype, 2)
+    suspect = back = transposed(constants, y)
+    derived = dataclasses.replace(products, adjoint=None)
+    if derived.can_transpose:  # this finds a slip in a few elements, such as at an edge
+        suspect = back - derived.transposed()(constants, y)
+    x = along(suspect)
+    return is_wrong | differ(x, products(constants, x), y, back)
+
+
+class _Faults(NamedTuple):
+    moves_zero: jax.Array | bool = False
+    is_bent: jax.Array | bool = False
+    is_underived: jax.Array | bool = False
+    has_wrong_adjoint: jax.Array | bool = False
+
+
+def _trial(products: Products, *constants: jax.Array) -> _Faults:
+    found = _Faults(*_faults(products.forward, *constants))
+    if products.adjoint is not None:
+        return found._replace(has_wrong_adjoint=_has_wrong_adjoint(products, *constants))
+    if products.can_transpose:
+        return found._replace(is_underived=_has_wrong_derivative(products.forward, *constants))
+    return found
 
 
 def _stand_in(x: jax.Array, seed: int) -> jax.Array:
@@ -57,40 +97,57 @@ def _stand_in(x: jax.Array, seed: int) -> jax.Array:
     return values.reshape(x.shape)
 
 
-def _marked(f: Closure, constants: Sequence[jax.Array]) -> list[jax.Array]:
-    """NaN, if the function proves not to be linear when the program runs."""
-    is_bad = jnp.logical_or(*_faults(f, *map(lax.stop_gradient, constants)))
-    mark = jnp.where(is_bad, jnp.nan, 1)
-    return [
-        x * mark.astype(x.dtype) if jnp.issubdtype(x.dtype, jnp.inexact) else x for x in constants
-    ]
-
-
-def checked(part: Function, who: str) -> Function:
-    """The part, or an error. Traced arrays that it closes over are tried as arbitrary numbers."""
-    f, constants = part.products.forward, part.constants
-    traced = [x for x in constants if isinstance(x, jax.core.Tracer)]
-    if traced and f.primitives & _NEED_REAL_VALUES:
-        return part
-    with jax.core.eval_context():
-        stand_ins = map(_stand_in, constants, range(len(constants)))
-        static = f, part.products.is_differentiable and part.products.adjoint is None
-        moves_zero, is_bent, is_underived = jax.device_get(
-            extend.run_compiled(_trial, static, *stand_ins)
-        )
-    if moves_zero and any(jnp.issubdtype(x.dtype, jnp.inexact) for x in traced):
-        return dataclasses.replace(part, constants=_marked(f, constants))  # they may be zeros
-    if moves_zero:
+def _raise_for(faults: _Faults, f: Closure, who: str) -> None:
+    if faults.moves_zero:
         raise ValueError(f"{who}: the function is not linear, since f(0) is not 0. Subtract f(0).")
-    if is_bent:
+    if faults.is_bent:
         raise ValueError(
             f"{who}: the function is not linear in its {f.operand.dtype} operand, since "
             "f(a * x + y) is not a * f(x) + f(y). For its Jacobian at a point, pass the function "
             "that jax.linearize returns."
         )
-    if is_underived:
+    if faults.is_underived:
         raise ValueError(
             f"{who}: the adjoint cannot be derived, since JAX's derivative of the function is not "
             "the function. Remove any stop_gradient, or pass adjoint=."
         )
-    return part
+    if faults.has_wrong_adjoint:
+        raise ValueError(
+            f"{who}: adjoint is not the function's adjoint, since vdot(y, f(x)) is not "
+            "vdot(adjoint(y), x). Correct it, or leave it out so that JAX derives it."
+        )
+
+
+def _tried_now(products: Products, constants: Sequence[jax.Array]) -> _Faults:
+    """Traced arrays are replaced by arbitrary numbers."""
+    with jax.core.eval_context():
+        stand_ins = map(_stand_in, constants, range(len(constants)))
+        return jax.device_get(extend.run_compiled(_trial, products, *stand_ins))  # type: ignore[no-any-return]
+
+
+def checked(part: Function, who: str) -> Part:
+    """The part, or an error. What only the running program can tell, it checks, and gives NaN."""
+    products, f = part.products, part.products.forward
+    traced = [x for x in part.constants if isinstance(x, jax.core.Tracer)]
+    if not traced:
+        _raise_for(_tried_now(products, part.constants), f, who)
+        return part
+
+    are_floats = [jnp.issubdtype(x.dtype, jnp.inexact) for x in traced]
+    primitives = f.primitives | (products.adjoint or f).primitives
+    doubts_adjoint = products.adjoint is not None
+    if not primitives & _NEED_REAL_VALUES:
+        faults = _tried_now(products, part.constants)
+        # What it adds may really be zero, and the adjoint may have arrays of its own to match.
+        may_add_zeros = faults.moves_zero and any(are_floats)
+        _raise_for(_Faults() if may_add_zeros else faults._replace(has_wrong_adjoint=False), f, who)
+        doubts_adjoint &= bool(faults.has_wrong_adjoint) or not all(are_floats)
+
+    fixed = [lax.stop_gradient(x) for x in part.constants]
+    failures = [] if proof.is_linear(f) else list(_faults(f, *fixed))
+    if doubts_adjoint:
+        failures.append(_has_wrong_adjoint(products, *fixed))
+    if not failures:
+        return part
+    mark = jnp.where(jnp.stack(failures).any(), jnp.nan, 1).astype(part.dtype)
+    return Scaled(part.shape, part, mark)

@@ -15,7 +15,8 @@ from jnpdispatch.extend import namespace as np
 
 from . import function, linearity, storing
 from .entries import Indices
-from .parts import Conjugated, Part, check_unbatched
+from .parts import Conjugated, Part, check_unbatched, within_limits
+from .simplify import simplified
 from .spaces import Shape, Space, Vector, has_blocks, is_shape, result_space
 
 _WHO = "np.LinearMap"
@@ -126,7 +127,11 @@ class LinearMap(extend.Operators):
     def _conjugated(self) -> LinearMap:
         if not jnp.issubdtype(self.dtype, jnp.complexfloating):
             return self
-        return self._new(Conjugated(self.shape, self._part), self._outline)
+        part = within_limits(Conjugated(self.shape, self._part), "np.conjugate")
+        return self._new(part, self._outline)
+
+    def _simplified(self) -> Part:
+        return simplified(self._part, precision=jnp.finfo(extend.accumulator(self.dtype)).dtype)
 
     def _times(self, x: jax.Array) -> jax.Array:
         """The product with a flat vector or with columns, for code that is being traced."""
@@ -234,14 +239,13 @@ def of_function(
 
 
 def _dense(a: LinearMap) -> jax.Array:
-    rows, columns = a.shape
-    if rows < columns and not function.lacks_adjoint(a):  # the identity is never the larger
-        return a.T._times(jnp.eye(rows, dtype=a.dtype)).T
-    return a._times(jnp.eye(columns, dtype=a.dtype))
+    check_unbatched(a._part)
+    return a._part.dense(a.dtype).astype(a.dtype)
 
 
 def _to_coo(a: LinearMap) -> tuple[jax.Array, tuple[Indices, Indices], tuple[int, int]]:
-    if (found := a._part.entries()) is None:
+    check_unbatched(a._part)
+    if (found := a._part.entries(extend.accumulator(a.dtype))) is None:
         return NotImplemented  # type: ignore[no-any-return]
     return found.values.astype(a.dtype), (found.rows, found.columns), a.shape
 

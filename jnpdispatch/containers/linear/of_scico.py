@@ -29,6 +29,14 @@ def _flat(x: Vector) -> jax.Array:
     return jnp.concatenate([jnp.ravel(block) for block in getattr(x, "arrays", [x])])
 
 
+def _result_dtype(operator: Operator) -> jnp.dtype:
+    """The dtype that SCICO states for a result may be too narrow, as for a complex Diagonal."""
+    import scico.numpy
+
+    zeros = functools.partial(scico.numpy.zeros, operator.input_shape, operator.input_dtype)
+    return jax.eval_shape(lambda: _flat(operator(zeros()))).dtype  # type: ignore[no-any-return]
+
+
 def _traced(operator: Operator) -> LinearMap:
     import scico.numpy
 
@@ -36,8 +44,15 @@ def _traced(operator: Operator) -> LinearMap:
         y = product(scico.numpy.blockarray(x.blocks) if has_blocks(x) else x)
         return np.reshape(_flat(y), y.shape) if isinstance(y, scico.numpy.BlockArray) else y
 
-    def adjoint(y: Vector) -> Vector:
+    def in_stated_dtype(y: Vector) -> Vector:
         return on_our_blocks(operator.adj, np.astype(y, operator.output_dtype))
+
+    def adjoint(y: Vector) -> Vector:
+        # SCICO insists on the dtype that it states, which is real for some complex results.
+        is_stated_real = not jnp.issubdtype(operator.output_dtype, jnp.complexfloating)
+        if is_stated_real and jnp.issubdtype(_result_dtype(operator), jnp.complexfloating):
+            return in_stated_dtype(np.real(y)) + 1j * in_stated_dtype(np.imag(y))
+        return in_stated_dtype(y)
 
     like = Space.of_shape(operator.input_shape).example(inexact(operator.input_dtype))
     return of_function(functools.partial(on_our_blocks, operator), like, adjoint, _WHO)
@@ -77,7 +92,7 @@ class _PaddedDifference(Difference, kind="padded difference"):
         x = lax.pad(x, jnp.zeros((), x.dtype), [(-before, -after, 0) for before, after in widths])
         return plain.transposed().times(x.reshape(plain.shape[0], *columns))
 
-    def entries(self) -> None:
+    def entries(self, dtype: DTypeLike) -> None:
         return None
 
 
@@ -128,7 +143,6 @@ _STRUCTURES: dict[str, Callable[[Operator], Part | None]] = {
 @converts("scico.linop.LinearOperator")
 def _as_map(operator: Operator, _: DTypeLike) -> LinearMap:
     import scico.linop
-    import scico.numpy
 
     # A subclass may multiply in its own way.
     is_theirs = getattr(scico.linop, type(operator).__name__, None) is type(operator)
@@ -136,9 +150,5 @@ def _as_map(operator: Operator, _: DTypeLike) -> LinearMap:
     if convert is None or (part := convert(operator)) is None:
         return _traced(operator)
     outputs, inputs = map(Space.of_shape, (operator.output_shape, operator.input_shape))
-    # The dtype that SCICO states for a result may be too narrow, as for a complex Diagonal.
-    zeros = functools.partial(scico.numpy.zeros, operator.input_shape, operator.input_dtype)
-    result = jax.eval_shape(lambda: _flat(operator(zeros())))
-    return LinearMap._new(
-        part, Outline(outputs, inputs, inexact(operator.input_dtype, result.dtype))
-    )
+    dtype = inexact(operator.input_dtype, _result_dtype(operator))
+    return LinearMap._new(part, Outline(outputs, inputs, dtype))

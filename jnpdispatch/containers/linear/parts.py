@@ -12,7 +12,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Self, dataclass_transform
+from typing import Any, NamedTuple, Self, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +33,14 @@ STATIC = {"static": True}
 Grid = tuple[int, ...]
 Held = tuple[Matrix, Grid]  # an array, and its shape outside any batch
 KINDS: dict[str, type[Part]] = {}
+# Python's stack limits the depth, and tracing takes time for each part, however often it repeats.
+MOST_DEPTH, MOST_PARTS = 100, 100_000
+_LEVELS_OF_A_CONTAINER = 5
+
+
+class Extent(NamedTuple):
+    depth: int
+    count: int  # type: ignore[assignment]
 
 
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(dataclasses.field,))
@@ -68,16 +76,31 @@ class Part(_Pytree, abc.ABC):
         return Conjugated(self.shape, self)
 
     def dense(self, dtype: DTypeLike) -> jax.Array:
-        return self.times(jnp.eye(self.shape[1], dtype=dtype))
+        """The matrix, in a dtype that can hold it.
 
-    def entries(self) -> Entries | None:
-        """The entries, if they are known without going through a dense matrix."""
+        A part that knows its elements overrides this, since in a product inf times 0 is NaN.
+        """
+        rows, columns = self.shape
+        if rows < columns and not lacks_adjoint(self):  # the identity is never the larger
+            return self.transposed().times(jnp.eye(rows, dtype=dtype)).T
+        return self.times(jnp.eye(columns, dtype=dtype))
+
+    def entries(self, dtype: DTypeLike) -> Entries | None:
+        """The entries in a dtype that can hold them, if they are known without a dense matrix."""
         return None
 
-    def diagonal(self) -> jax.Array | None:
-        """Likewise."""
-        found = self.entries()
-        return None if found is None else found.diagonal(min(self.shape))
+    def can_transpose(self) -> bool:
+        """Whether its own product has an adjoint, given that of the parts that it holds."""
+        return True
+
+    @functools.cached_property
+    def extent(self) -> Extent:
+        inner = [part.extent for part in _held_parts(self)]
+        # A product with a container that holds maps takes far more of the stack than one of ours.
+        levels = _LEVELS_OF_A_CONTAINER if inner and isinstance(self, Applied) else 1
+        return Extent(
+            levels + max((x.depth for x in inner), default=0), 1 + sum(x.count for x in inner)
+        )
 
     def children(self) -> Sequence[Part]:
         return ()
@@ -105,6 +128,30 @@ class Part(_Pytree, abc.ABC):
     @classmethod
     def of_fields(cls, fields: Mapping[str, Any]) -> Self:
         return cls(**fields)
+
+
+def _held_parts(tree: object) -> list[Part]:
+    """The outermost parts inside a pytree, those of a map in a ``BlockMatrix`` too."""
+    leaves = jax.tree.leaves(tree, lambda x: x is not tree and isinstance(x, Part))
+    return [x for x in leaves if isinstance(x, Part)]
+
+
+def lacks_adjoint(tree: object) -> bool:
+    if isinstance(tree, Part) and not tree.can_transpose():
+        return True
+    return any(map(lacks_adjoint, _held_parts(tree)))
+
+
+def within_limits(part: Part, who: str) -> Part:
+    """The part of an expression that a user is building, unless that has grown too large."""
+    depth, count = part.extent
+    if depth > MOST_DEPTH or count > MOST_PARTS:
+        raise ValueError(
+            f"{who}: a LinearMap may be nested {MOST_DEPTH} levels deep and have {MOST_PARTS:,} "
+            f"parts, and this would have {depth} and {count:,}. Write it as one sum of scaled "
+            "terms, or put the recurrence in a lax.fori_loop inside np.LinearMap(f, shape)."
+        )
+    return part
 
 
 def check_unbatched(part: Part, most: int | None = None) -> None:
@@ -145,8 +192,8 @@ class Zero(Part, kind="zero"):
     def transposed(self) -> Part:
         return self.flipped()
 
-    def entries(self) -> Entries:
-        return Entries(jnp.zeros(0, "int8"), *numpy.zeros((2, 0), "int64"))
+    def entries(self, dtype: DTypeLike) -> Entries:
+        return Entries(jnp.zeros(0, dtype), *numpy.zeros((2, 0), "int64"))
 
     def conjugated(self) -> Part:
         return self
@@ -161,11 +208,8 @@ class Identity(Part, kind="identity"):
 
     conjugated = transposed
 
-    def entries(self) -> Entries:
-        return entries.on_diagonal(self.diagonal())
-
-    def diagonal(self) -> jax.Array:
-        return jnp.ones(self.shape[0], "int8")
+    def entries(self, dtype: DTypeLike) -> Entries:
+        return entries.on_diagonal(jnp.ones(self.shape[0], dtype))
 
 
 class Diagonal(Part, kind="diagonal"):
@@ -180,11 +224,11 @@ class Diagonal(Part, kind="diagonal"):
     def conjugated(self) -> Part:
         return Diagonal(self.shape, self.values.conj())
 
-    def entries(self) -> Entries:
-        return entries.on_diagonal(self.values)
+    def entries(self, dtype: DTypeLike) -> Entries:
+        return entries.on_diagonal(self.values.astype(dtype))
 
-    def diagonal(self) -> jax.Array:
-        return self.values
+    def dense(self, dtype: DTypeLike) -> jax.Array:
+        return jnp.diag(self.values.astype(dtype))
 
     def held(self) -> Sequence[Held]:
         return [(self.values, self.shape[:1])]
@@ -212,7 +256,8 @@ class Stored(Applied, kind="stored"):
 
     def apply(self, x: jax.Array) -> jax.Array:
         if extend.is_container(self.matrix):
-            return dense(np.matmul(self.matrix, x), WHO)
+            with jax.default_matmul_precision("highest"):  # for any dense matrices inside it
+                return dense(np.matmul(self.matrix, x), WHO)
         return jnp.matmul(self.matrix, x, precision="highest")
 
     def along(self, axis: int, x: jax.Array) -> jax.Array:
@@ -224,24 +269,25 @@ class Stored(Applied, kind="stored"):
         return super().conjugated() if np.iscomplexobj(self.matrix) else self
 
     def dense(self, dtype: DTypeLike) -> jax.Array:
-        if not is_dense(self.matrix):
+        if opened := self.opened():
+            return opened.dense(dtype)
+        try:
+            matrix = np.to_dense(self.matrix)
+        except extend.DispatchError:  # its type has products, but no dense form
             return super().dense(dtype)
-        matrix = jnp.asarray(np.to_dense(self.matrix), dtype)
+        matrix = jnp.asarray(matrix, dtype)
         return matrix.T if self.is_transposed else matrix
 
     def held(self) -> Sequence[Held]:
         return [(self.matrix, self.shape[:: -1 if self.is_transposed else 1])]
 
-    def entries(self) -> Entries | None:
+    def entries(self, dtype: DTypeLike) -> Entries | None:
         if not extend.is_container(self.matrix):
             coo = self.matrix.ravel(), numpy.indices(self.matrix.shape).reshape(2, -1)
         elif (coo := extend.to_coo(self.matrix)) is NotImplemented:
             return None
-        found = Entries(jnp.asarray(coo[0]), *(numpy.asarray(c, "int64") for c in coo[1]))
+        found = Entries(jnp.asarray(coo[0], dtype), *(numpy.asarray(c, "int64") for c in coo[1]))
         return found.T if self.is_transposed else found
-
-    def diagonal(self) -> jax.Array:
-        return np.to_dense(np.diagonal(self.matrix))  # type: ignore[no-any-return]
 
 
 class _Wrapped(Part):
@@ -266,12 +312,9 @@ class Scaled(_Wrapped, kind="scaled"):
     def held(self) -> Sequence[Held]:
         return [(self.factor, ())]
 
-    def entries(self) -> Entries | None:
-        found = self.part.entries()
+    def entries(self, dtype: DTypeLike) -> Entries | None:
+        found = self.part.entries(dtype)
         return None if found is None else found._replace(values=self.factor * found.values)
-
-    def diagonal(self) -> jax.Array | None:
-        return None if (found := self.part.diagonal()) is None else self.factor * found
 
 
 class Conjugated(_Wrapped, kind="conjugated"):
@@ -281,11 +324,8 @@ class Conjugated(_Wrapped, kind="conjugated"):
     def dense(self, dtype: DTypeLike) -> jax.Array:
         return self.part.dense(dtype).conj()
 
-    def diagonal(self) -> jax.Array | None:
-        return None if (found := self.part.diagonal()) is None else found.conj()
-
-    def entries(self) -> Entries | None:
-        found = self.part.entries()
+    def entries(self, dtype: DTypeLike) -> Entries | None:
+        found = self.part.entries(dtype)
         return None if found is None else found._replace(values=found.values.conj())
 
 
@@ -301,16 +341,9 @@ class _Joined(Part):
     def children(self) -> Sequence[Part]:
         return self.parts
 
-    def diagonals(self) -> list[jax.Array] | None:
-        known = [x for part in self.parts if (x := part.diagonal()) is not None]
-        return known if len(known) == len(self.parts) else None
-
-    def lists(self) -> list[Entries] | None:
-        known = [x for part in self.parts if (x := part.entries()) is not None]
-        return known if len(known) == len(self.parts) else None
-
-    def entries(self) -> Entries | None:
-        return None if (lists := self.lists()) is None else self.join(lists)
+    def entries(self, dtype: DTypeLike) -> Entries | None:
+        known = [x for part in self.parts if (x := part.entries(dtype)) is not None]
+        return self.join(known) if len(known) == len(self.parts) else None
 
 
 class Sum(_Joined, kind="sum"):
@@ -319,9 +352,6 @@ class Sum(_Joined, kind="sum"):
 
     def join(self, lists: list[Entries]) -> Entries:
         return entries.joined(lists)
-
-    def diagonal(self) -> jax.Array | None:
-        return None if (known := self.diagonals()) is None else functools.reduce(jnp.add, known)
 
     def dense(self, dtype: DTypeLike) -> jax.Array:
         return functools.reduce(operator.add, (part.dense(dtype) for part in self.parts))
@@ -339,14 +369,17 @@ class Product(_Joined, kind="product"):
     def join(self, lists: list[Entries]) -> Entries:
         return functools.reduce(entries.product, lists)
 
-    def diagonal(self) -> jax.Array | None:
-        if len(self.parts) == 2 and all(map(is_stored_densely, self.parts)):
-            dtype, count = jnp.result_type(*jax.tree.leaves(self), 1.0), min(self.shape)
-            left, right = (part.dense(dtype) for part in self.parts)
-            return (left[:count] * right.T[:count]).sum(1)
-        if (lists := self.lists()) is None:
-            return None
-        return entries.diagonal_of_product(self.join(lists[:-1]), lists[-1], min(self.shape))
+    def entries(self, dtype: DTypeLike) -> Entries | None:
+        if len(self.parts) > 1 and all(map(is_stored_densely, self.parts)):
+            # Every place has an entry, and pairing them off would list each many times.
+            return Stored(self.shape, self.dense(dtype)).entries(dtype)
+        return super().entries(dtype)
+
+    def dense(self, dtype: DTypeLike) -> jax.Array:
+        if self.shape[0] < self.shape[1] and not lacks_adjoint(self):  # start at the narrow end
+            return self.transposed().dense(dtype).T
+        *others, last = self.parts or [identity(self.shape[0])]  # the zeroth power has none
+        return Product(self.shape, tuple(others)).times(last.dense(dtype))
 
 
 class Kron(_Joined, kind="kron"):
@@ -369,10 +402,8 @@ class Kron(_Joined, kind="kron"):
             found = entries.kron(found, right, part.shape)
         return found
 
-    def diagonal(self) -> jax.Array | None:
-        if not all(map(is_square, self.parts)):
-            return super().diagonal()
-        return None if (known := self.diagonals()) is None else functools.reduce(jnp.kron, known)
+    def dense(self, dtype: DTypeLike) -> jax.Array:
+        return functools.reduce(jnp.kron, (part.dense(dtype) for part in self.parts))
 
 
 class Stack(_Joined, kind="stack"):
@@ -392,6 +423,9 @@ class Stack(_Joined, kind="stack"):
         starts = itertools.accumulate((part.shape[self.axis] for part in self.parts), initial=0)
         pairs = zip(lists, starts, strict=False)
         return entries.joined([x.moved(n * (1 - self.axis), n * self.axis) for x, n in pairs])
+
+    def dense(self, dtype: DTypeLike) -> jax.Array:
+        return jnp.concatenate([part.dense(dtype) for part in self.parts], self.axis)
 
 
 def chain(kind: type[Sum | Product], shape: tuple[int, int], *parts: Part) -> Part:

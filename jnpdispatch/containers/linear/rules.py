@@ -10,10 +10,10 @@ from jnpdispatch import extend
 from jnpdispatch.extend import Call
 from jnpdispatch.extend import namespace as np
 
-from . import parts, spectra
+from . import diagonals, parts
 from .conversion import as_map, flat
 from .map import LinearMap, Outline, inexact
-from .spaces import Space, Vector, has_blocks, in_blocks, result_space
+from .spaces import Space, Vector, dense, has_blocks, in_blocks, result_space
 
 rule = functools.partial(extend.rule, LinearMap)
 
@@ -41,28 +41,34 @@ def _common(call: Call, spaces: Sequence[Space]) -> Space:
     return found
 
 
+def _built(part: parts.Part, outline: Outline, who: str) -> LinearMap:
+    return LinearMap._new(parts.within_limits(part, who), outline)
+
+
 def shared_assumption(maps: Sequence[LinearMap]) -> str | None:
     given = {a._outline.assume_a for a in maps}
     return None if None in given else "her" if "her" in given else "pos"
 
 
-def _scaled(a: LinearMap, factor: jax.typing.ArrayLike) -> LinearMap:
+def _scaled(a: LinearMap, factor: jax.typing.ArrayLike, who: str) -> LinearMap:
     dtype = jnp.result_type(a.dtype, factor)
     assume_a = None if jnp.iscomplexobj(factor) else a._outline.assume_a
     if assume_a and not (isinstance(factor, int | float) and factor > 0):
         assume_a = "her"
     part = parts.Scaled(a.shape, a._part, jnp.asarray(factor, dtype))
-    return LinearMap._new(part, a._outline._replace(dtype=dtype, assume_a=assume_a))
+    return _built(part, a._outline._replace(dtype=dtype, assume_a=assume_a), who)
 
 
 @rule("multiply", "divide", "negative", "positive", note="with a scalar, gives a map.")
 def scale(call: Call) -> LinearMap:
     a, *others = call.operands[:: 1 if isinstance(call.operands[0], LinearMap) else -1]
     if not others:
-        return _scaled(a, -1) if call.name == "negative" else a  # type: ignore[no-any-return]
+        return _scaled(a, -1, str(call)) if call.name == "negative" else a  # type: ignore[no-any-return]
     if not _is_scalar(others[0]) or (call.name == "divide" and call.operands[0] is not a):
         return NotImplemented  # type: ignore[no-any-return]
-    return _scaled(a, others[0] if call.name == "multiply" else 1 / jnp.asarray(others[0]))
+    if call.name == "multiply":
+        return _scaled(a, others[0], str(call))
+    return _scaled(a, 1 / jnp.asarray(others[0], jnp.result_type(a.dtype, others[0])), str(call))
 
 
 @rule("add", "subtract", note="with a matrix of the same shape, gives a map.")
@@ -76,11 +82,11 @@ def add(call: Call) -> LinearMap:
     if a.shape != b.shape:
         call.abstract()  # an error, unless they broadcast
         return NotImplemented  # type: ignore[no-any-return]
-    b = b if call.name == "add" else _scaled(b, -1)
+    b = b if call.name == "add" else _scaled(b, -1, str(call))
     outputs = _common(call, [a._outline.outputs, b._outline.outputs])
     inputs = _common(call, [a._outline.inputs, b._outline.inputs])
     outline = Outline(outputs, inputs, inexact(a.dtype, b.dtype), shared_assumption(maps))
-    return LinearMap._new(parts.chain(parts.Sum, a.shape, a._part, b._part), outline)
+    return _built(parts.chain(parts.Sum, a.shape, a._part, b._part), outline, str(call))
 
 
 def _composed(call: Call, a: LinearMap, b: LinearMap) -> LinearMap:
@@ -91,7 +97,7 @@ def _composed(call: Call, a: LinearMap, b: LinearMap) -> LinearMap:
         for x, own in ((a, a._outline.outputs), (b, b._outline.inputs))
     )
     part = parts.chain(parts.Product, (a.shape[0], b.shape[1]), a._part, b._part)
-    return LinearMap._new(part, Outline(outputs, inputs, inexact(a.dtype, b.dtype)))
+    return _built(part, Outline(outputs, inputs, inexact(a.dtype, b.dtype)), str(call))
 
 
 def _is_factor(x: object, beside: LinearMap, who: str) -> bool:
@@ -192,7 +198,8 @@ def zeros_like(call: Call) -> LinearMap:
 
 
 def kron_of(maps: Sequence[LinearMap]) -> LinearMap:
-    found = flat(parts.kron(*(a._part for a in maps)), inexact(*(a.dtype for a in maps)))
+    part = parts.within_limits(parts.kron(*(a._part for a in maps)), "np.kron")
+    found = flat(part, inexact(*(a.dtype for a in maps)))
     return found._with(assume_a=shared_assumption(maps))
 
 
@@ -218,15 +225,27 @@ def concatenate(call: Call) -> LinearMap:
         in_blocks(inputs) if axis else _common(call, inputs),
         inexact(*(a.dtype for a in maps)),
     )
-    return LinearMap._new(parts.Stack(shape, tuple(a._part for a in maps), axis), outline)
+    return _built(parts.Stack(shape, tuple(a._part for a in maps), axis), outline, str(call))
 
 
 @rule("diagonal", note="is read from the parts, unless one is a function.")
 def diagonal(call: Call) -> jax.Array:
     (a,), result = call.operands, call.abstract()
     is_main = isinstance(call.options.offset, int) and call.options.offset == 0
-    found = spectra.diagonal(a._part, a.dtype) if is_main else None
+    found = diagonals.diagonal(a) if is_main else None
     return NotImplemented if found is None else found.astype(result.dtype)  # type: ignore[no-any-return]
+
+
+@rule("linalg.lstsq", note="is made dense, and its vectors keep their shapes.")
+def lstsq(call: Call) -> tuple[Vector, ...]:
+    (a, b), who = call.operands, str(call)
+    if not isinstance(a, LinearMap):
+        return NotImplemented  # type: ignore[no-any-return]
+    outputs, inputs, *_ = a._outline
+    if (space := result_space(outputs, inputs, b, who)) is None:
+        return NotImplemented  # type: ignore[no-any-return]
+    x, *others = call.apply([dense(a, who), outputs.flat(b, who)])
+    return space.shaped(x, b), *others
 
 
 extend.derive(LinearMap, "transpose", "reshape", "concatenate", "diagonal", "matmul")

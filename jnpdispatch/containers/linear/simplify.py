@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from . import parts
 from .parts import Conjugated, Identity, Kron, Part, Product, Scaled, Stack, Sum, Zero
@@ -84,15 +86,17 @@ def _kron(shape: tuple[int, int], given: Sequence[Part]) -> Part:
     return _scaled(factors[0] if len(factors) == 1 else Kron(shape, tuple(factors)), *scales)
 
 
-def simplified(part: Part, is_conjugated: bool = False) -> Part:
+def simplified(part: Part, is_conjugated: bool = False, precision: DTypeLike = bool) -> Part:
+    """An equal part, or its conjugate. Scalars are combined in at least this precision."""
     part = part.opened() or part
     if isinstance(part, Conjugated):
-        return simplified(part.part, not is_conjugated)
+        return simplified(part.part, not is_conjugated, precision)
     if not isinstance(part, Scaled | Sum | Product | Kron | Stack):
         return part.conjugated() if is_conjugated else part
-    inner = [simplified(child, is_conjugated) for child in part.children()]
+    inner = [simplified(child, is_conjugated, precision) for child in part.children()]
     if isinstance(part, Scaled):
-        return _scaled(inner[0], part.factor.conj() if is_conjugated else part.factor)
+        factor = part.factor.astype(jnp.promote_types(part.factor.dtype, precision))
+        return _scaled(inner[0], factor.conj() if is_conjugated else factor)
     if isinstance(part, Sum):
         return total(part.shape, [term for addend in inner for term in terms(addend)])
     if isinstance(part, Stack):

@@ -111,14 +111,27 @@ class Space:
             return None
         if self == other or self.is_flat or other.is_flat:
             return other if self.is_flat else self
-        if self.sizes != other.sizes or self.is_array != other.is_array:
+        if self.is_array != other.is_array:
             return None
+        if self.sizes != other.sizes:
+            return self._merged_by_block(other)
         pairs = list(zip(self.shapes, other.shapes, strict=True))
         names = {self.names, other.names} - {None}
         if len(names) > 1 or any(a != b and 1 not in (len(a), len(b)) for a, b in pairs):
             return None
         tree = other.tree if other.names else self.tree
         return Space(tree, tuple(b if len(a) == 1 else a for a, b in pairs))
+
+    def _merged_by_block(self, other: Space) -> Space | None:
+        """A flat block of one may stand for nested blocks of the other."""
+        ours, theirs = self.example(), other.example()
+        if not (has_blocks(ours) and has_blocks(theirs)) or self.names or other.names:
+            return None
+        if len(ours) != len(theirs):
+            return None
+        pairs = zip(ours.blocks, theirs.blocks, strict=True)
+        blocks = [found for a, b in pairs if (found := Space.of(a).merged(Space.of(b)))]
+        return in_blocks(blocks) if len(blocks) == len(ours) else None
 
     def __str__(self) -> str:
         return f"{self.shape}" + (f" named {self.names}" if self.names else "")

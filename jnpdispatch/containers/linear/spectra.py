@@ -24,7 +24,6 @@ from . import parts
 from .convolution import Convolution, Difference
 from .fourier import COSINE, FOURIER, FREE, PLAIN, Basis, Filter, Fourier
 from .parts import Conjugated, Grid, Part
-from .simplify import simplified, terms
 
 _MOST_CHANNELS = 8  # a symbol takes the memory of this many operands, squared
 Symbol = Callable[[Basis, jnp.dtype], jax.Array]
@@ -192,24 +191,3 @@ def symbol_of(part: Part, dtype: DTypeLike) -> tuple[jax.Array, Basis] | None:
     basis = basis._replace(is_real=not jnp.issubdtype(dtype, jnp.complexfloating))
     symbol = found.symbol(basis, dtype)
     return symbol.real if basis.is_real and FOURIER not in basis.kinds else symbol, basis
-
-
-def _diagonal_of_term(core: Part, dtype: DTypeLike) -> jax.Array | None:
-    found = symbol_of(core, dtype) if parts.is_square(core) else None
-    if found is None or COSINE in found[1].kinds:
-        return core.diagonal()
-    symbol, basis = found
-    symbol = jnp.moveaxis(jnp.diagonal(symbol), -1, 0)
-    columns = basis.ifft(jnp.broadcast_to(symbol, (len(symbol), *basis.frequencies)))
-    corner = tuple(slice(1 if kind == FOURIER else None) for kind in basis.kinds)
-    return jnp.broadcast_to(columns[:, *corner], columns.shape).ravel()
-
-
-def diagonal(part: Part, dtype: DTypeLike) -> jax.Array | None:
-    """The main one, if it is known without products."""
-    found = jnp.zeros(min(part.shape), dtype)
-    for scale, core in terms(simplified(part)):
-        if (values := _diagonal_of_term(core, dtype)) is None:
-            return None
-        found += scale * values
-    return found

@@ -11,7 +11,6 @@ from jax.typing import DTypeLike
 
 from jnpdispatch import extend
 from jnpdispatch.extend import checked_shape
-from jnpdispatch.extend import namespace as np
 
 from .coordinates import Indices, Shape
 from .kernels import host, leaves, tiers
@@ -57,7 +56,7 @@ def as_values(values: Any, who: str) -> Values:
     if isinstance(values, numpy.ndarray):
         dtype = jax.dtypes.canonicalize_dtype(values.dtype.newbyteorder("="))
         return numpy.asarray(values, dtype)
-    return np.to_dense(values)
+    return extend.values_of(values, who)
 
 
 def _packed(pattern: Pattern, _: None, values: Any) -> Any:

@@ -27,7 +27,6 @@ from jnpdispatch.containers.sparse.assembly import Values, concrete
 from jnpdispatch.containers.sparse.coordinates import Shape
 from jnpdispatch.containers.sparse.dynamic.array import is_any_sparse
 from jnpdispatch.containers.sparse.interop.convert import asarray
-from jnpdispatch.extend import namespace as np
 
 from ._convert import (
     BUILDERS,
@@ -361,7 +360,7 @@ def to_scipy(x: object, who: str) -> Any:
         )
     with jax.core.eval_context():
         if not (is_any_sparse(x) or is_matrix_of_blocks(x)):
-            return numpy.array(np.to_dense(x))
+            return numpy.array(extend.values_of(x, who))
         array = asarray(x)
         if isinstance(x, Spelled) and x._can_list_data(x._current()) and not array._batch:
             view = copy.deepcopy(x._labels(x._current()))

@@ -3,6 +3,7 @@
 import gc
 import os
 import pickle
+import subprocess
 import sys
 import threading
 
@@ -482,3 +483,14 @@ def test_an_eager_loop_compiles_nothing_and_keeps_few_factors(f, compiles):
     gc.collect()
     assert not compiles
     assert sum(isinstance(x, factors.Factors) for x in gc.get_objects()) <= before
+
+
+def test_a_script_that_ends_with_many_solvers_alive():
+    script = """if True:
+        import jnpdispatch as np
+        matrices = [np.sparse.diags([-1.0, 3 + i, -1], [-1, 0, 1], (50, 50)) for i in range(200)]
+        solvers = list(map(np.sparse.factorize, matrices))
+        print("done")
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "done\n", "")

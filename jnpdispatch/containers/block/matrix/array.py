@@ -237,26 +237,32 @@ class BlockMatrix(extend.Operators):
         self._check_blocks()
         return self._sizes[1]
 
-    def _check_blocks(self) -> None:
+    def _check_blocks(self) -> list[tuple[int, ...]]:
+        """Each block's batch axes. A block may be nested, so its shape is read only once."""
+        batches = []
         for row, height in zip(self._grid, self._sizes[0], strict=True):
             for block, width in zip(row, self._sizes[1], strict=True):
-                if block is not None and _shape(block)[-2:] != (height, width):
+                if block is None:
+                    continue
+                if (shape := _shape(block))[-2:] != (height, width):
                     raise ValueError(
                         f"A transform has turned a {height} by {width} block of this BlockMatrix "
-                        f"into the shape {_shape(block)}. Only leading batch axes can be mapped: "
+                        f"into the shape {shape}. Only leading batch axes can be mapped: "
                         "otherwise use np.to_dense(M)."
                     )
+                batches.append(shape[:-2])
+        return batches
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the whole matrix, in elements."""
-        batch = jnp.broadcast_shapes(*(_shape(block)[:-2] for block in self._present()))
-        return (*batch, sum(self.row_sizes), sum(self.column_sizes))
+        return (*jnp.broadcast_shapes(*self._check_blocks()), *map(sum, self._sizes))
 
     @property
     def dtype(self) -> Any:
         """The dtype of the whole matrix."""
-        return np.result_type(*self._present() or [float])
+        blocks = [x.dtype if isinstance(x, BlockMatrix) else x for x in self._present()]
+        return np.result_type(*blocks or [float])
 
     def map(self, f: Callable[[Any], Any]) -> Self:
         """Apply a function that keeps a block's shape to each block that is not ``None``."""
@@ -280,8 +286,8 @@ class BlockMatrix(extend.Operators):
 
 
 def _shape(block: Any) -> tuple[int, ...]:
-    shape: tuple[int, ...] = block.shape if hasattr(block, "shape") else np.shape(block)
-    return shape
+    shape: tuple[int, ...] | None = getattr(block, "shape", None)
+    return np.shape(block) if shape is None else shape
 
 
 class _Blocks(parts.Stored, kind="blocks"):

@@ -234,6 +234,11 @@ def reduce(call: Call) -> Any:
     if not call.uses_only("axis", "keepdims") or matrix.ndim != 2 or not matrix.size:
         return NotImplemented
     result = call.abstract()
+    if call.name == "mean" and (wrapper := extend.find_wrapper(matrix)) is not None:
+        raise call.error(
+            f"only {type(wrapper).__name__} knows which of its elements count. Join the blocks "
+            "first, with np.block(M)."
+        )
     if call.name == "mean":
         total = np.sum(matrix.astype(jnp.promote_types(result.dtype, "float32")), axis)
         return np.reshape(total / float(matrix.size // result.size), result.shape).astype(

@@ -105,6 +105,8 @@ def save(file: File, matrix: Any) -> None:
     """
     name = os.fsdecode(file).lower() if isinstance(file, str | bytes | os.PathLike) else ""
     is_market, content = name.endswith((".mtx", ".mtx.gz")), io.BytesIO()
+    if extend.find_wrapper(matrix) is not None:
+        matrix = extend.convert(matrix, SparseArray, "np.sparse.save")
     with jax.enable_x64(True):  # else 64-bit values, such as SciPy's, are rounded on the way
         entries = to_scipy_coo(asarray(matrix), "np.sparse.save")
     (market if is_market else npz).write(content, entries)

@@ -22,6 +22,7 @@ from ..coordinates import (
     repeats_often,
 )
 from . import host, sums
+from .binding import is_explicitly_sharded
 
 _UNCHECKED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 _FOLDED_BELOW = 256
@@ -168,6 +169,9 @@ def _add_on_host(coords: Coords, target: Indices, values: Indices) -> Indices:
 
 def _scatter(target: Any, coords: Coords, values: Any, **hints: Any) -> Any:
     at = target.at[tuple(map(as_index, coords, target.shape))]
+    if is_explicitly_sharded([values]):  # JAX does not work out the result's sharding
+        given = jax.typeof(values).sharding
+        hints["out_sharding"] = given.update(spec=jax.P(*[None] * len(coords), *given.spec[1:]))
     return (at.max if target.dtype == bool else at.add)(values, **_UNCHECKED, **hints)
 
 

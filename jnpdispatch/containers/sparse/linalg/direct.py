@@ -77,7 +77,8 @@ def _solve(matrix: Sparse, b: Any, method: Method, keeper: Keeper | None, transp
 
     def solve(transposed: bool, _: object, b: jax.Array) -> Any:
         on_host = functools.partial(_solve_each, find, transposed)
-        return call_host(on_host, b, b, *sent, vmap="expand_dims")
+        meaning = _solve_each, jax.tree.structure(matrix), method, transposed
+        return call_host(on_host, b, b, *sent, vmap="expand_dims", meaning=meaning)
 
     solvers = (functools.partial(solve, t) for t in (transposed, not transposed))
     return lax.custom_linear_solve(

@@ -87,7 +87,7 @@ class Preconditioner(conversion.Convertible):
         return self._finest.dtype
 
     def __call__(self, b: Any) -> Any:
-        flat = np.to_dense(b)
+        flat = extend.values_of(b, "A preconditioner")
         if flat.shape[:1] != self.shape[:1] or flat.ndim > 2:
             raise ValueError(
                 f"A preconditioner of the shape {self.shape} cannot take the shape {flat.shape}."

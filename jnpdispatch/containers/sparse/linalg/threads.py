@@ -4,6 +4,7 @@ SciPy notes SuperLU's allocations for each thread, and leaks factors that anothe
 program's callbacks run on any thread, and so does the garbage collector.
 """
 
+import atexit
 import concurrent.futures
 import functools
 import os
@@ -15,8 +16,20 @@ from typing import Any
 
 Tasks = queue.SimpleQueue[Callable[[], Any]]  # whose put is safe in a finaliser
 _idle: list[Tasks] = []
+_freeing: dict[int, Callable[[], object]] = {}  # for each living object, what frees it
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_idle.clear)
+
+
+@atexit.register
+def _free_everything() -> None:
+    """A thread that ends with factors alive makes SciPy raise, and Python exit with status 120."""
+    for free in _freeing.copy().values():
+        free()
+    for tasks in _idle.copy():
+        drained = threading.Event()
+        tasks.put(drained.set)
+        drained.wait()
 
 
 def _serve(tasks: Tasks) -> None:
@@ -48,7 +61,12 @@ def make_for(owner: object, make: Callable[[], Any]) -> list[Any]:
         _idle.append(tasks)
         finish()
 
+    def free() -> None:
+        _freeing.pop(id(made), None)
+        tasks.put(made.clear)
+
     tasks.put(run)
-    weakref.finalize(owner, tasks.put, made.clear)
+    _freeing[id(made)] = free
+    weakref.finalize(owner, free).atexit = False  # type: ignore[misc]
     done.result()
     return made

@@ -3,6 +3,8 @@
 Nothing but a try can tell which: ``lambda x: 2 * x`` suits both, and SciPy's interface has no flag.
 """
 
+import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +19,6 @@ from jnpdispatch.containers.linear.function import NO_ADJOINT
 from jnpdispatch.containers.linear.map import inexact
 from jnpdispatch.containers.sparse.array import is_traced
 from jnpdispatch.containers.sparse.assembly import Values
-from jnpdispatch.extend import namespace as np
 
 from .._base import involves_jax
 from .._convert import SciPyMatrix, plain
@@ -32,7 +33,7 @@ def dense(x: object) -> Values:
     if isinstance(x, SciPyMatrix) and not involves_jax([x]):
         return x.toarray()
     x = numpy.asarray(x) if numpy.isscalar(x) or isinstance(x, numpy.ndarray) else plain(x)
-    return x if isinstance(x, numpy.ndarray | jax.Array) else np.to_dense(x)
+    return x if isinstance(x, numpy.ndarray | jax.Array) else extend.values_of(x, "sparse.linalg")
 
 
 def call(hook: Hook, adjoint: Hook, x: Values, rows: int) -> object:
@@ -50,6 +51,17 @@ def call(hook: Hook, adjoint: Hook, x: Values, rows: int) -> object:
         return _through_the_host(hook, adjoint, x, rows)
 
 
+@dataclasses.dataclass(frozen=True)
+class _Flattened:
+    """A hook that takes its columns as one vector. Equal ones share a program."""
+
+    hook: Hook
+    columns: tuple[int, ...]
+
+    def __call__(self, v: Values) -> Values:
+        return dense(self.hook(v.reshape(-1, *self.columns)))
+
+
 def _through_the_host(hook: Hook, adjoint: Hook, x: jax.Array, rows: int) -> jax.Array:
     with jax.core.eval_context():
         sample = dense(hook(numpy.zeros(x.shape, x.dtype)))
@@ -59,9 +71,7 @@ def _through_the_host(hook: Hook, adjoint: Hook, x: jax.Array, rows: int) -> jax
             "arrays. Write it with jnpdispatch's functions."
         )
 
-    def flat(f: Hook) -> Hook:
-        return lambda v: dense(f(v.reshape(-1, *x.shape[1:])))
-
+    flat = functools.partial(_Flattened, columns=x.shape[1:])
     shape, dtype = (rows * x[:1].size, x.size), inexact(sample.dtype, x.dtype)
     has_adjoint = foreign.is_implemented(flat(adjoint), shape[0], dtype)
     on_host = foreign.of_numpy(flat(hook), flat(adjoint) if has_adjoint else None, shape, dtype)

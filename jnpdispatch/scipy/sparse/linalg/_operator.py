@@ -382,7 +382,7 @@ class _Expression(_Composite):
     """Operators that the parts of a map join."""
 
     def __init__(self, part: Part, dtype: DTypeLike | None, *operands: object) -> None:
-        super().__init__(dtype, part.shape, part)
+        super().__init__(dtype, part.shape, parts.within_limits(part, "LinearOperator"))
         if operands:
             self.args = operands
 

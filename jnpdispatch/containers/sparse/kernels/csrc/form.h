@@ -5,7 +5,9 @@
 // can leave its buffers.
 #pragma once
 
+#if __has_include(<sys/mman.h>)
 #include <sys/mman.h>
+#endif
 
 #include <array>
 #include <stdexcept>

@@ -131,7 +131,8 @@ Complex<Real> Masked(Complex<Real> value, bool keep) {
   return {Masked(value.re, keep), Masked(value.im, keep)};
 }
 
-#ifdef __x86_64__
+// MinGW's GCC does not align the stack for AVX.
+#if defined(__x86_64__) && !defined(_WIN32)
 inline bool HasAvx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
 
 template <typename F>

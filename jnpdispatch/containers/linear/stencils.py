@@ -1,0 +1,131 @@
+"""How far an expression of convolutions, differences and diagonals reaches on its grids.
+
+Columns that are further apart than that never meet in a row, so one product can read them all.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy
+from numpy.typing import NDArray
+
+from . import parts
+from .convolution import Convolution, Difference
+from .parts import Grid, Part
+
+Grids = tuple[Grid, ...]  # of a vector's blocks, end to end
+
+
+class Stencil(NamedTuple):
+    """Along each axis, the result at ``i`` reads the operand from ``i + low`` to ``i + high``."""
+
+    outputs: Grids
+    inputs: Grids
+    low: NDArray[numpy.integer]
+    high: NDArray[numpy.integer]
+
+
+class Colouring(NamedTuple):
+    """For each grid, a vector for each axis. An element's colour is the sum of its items."""
+
+    by_axis: list[list[NDArray[numpy.int32]]]
+    count: int
+
+
+def _is_pointwise(part: Part) -> bool:
+    """Whether it suits any grid, since it moves nothing."""
+    if isinstance(part, parts.Scaled | parts.Conjugated | parts.Sum | parts.Product):
+        return all(map(_is_pointwise, part.children()))
+    return isinstance(part, parts.Identity | parts.Diagonal)
+
+
+def _stencil(part: Part) -> Stencil | None:
+    if type(part) is Difference:  # a subclass has other grids
+        part = part.as_convolution()
+    if isinstance(part, Convolution):
+        high = numpy.array(part.starts)
+        return Stencil((part.outputs,), (part.inputs,), high + 1 - part.kernel_shape, high)
+    if not isinstance(
+        part, parts.Scaled | parts.Conjugated | parts.Sum | parts.Product | parts.Stack
+    ):
+        return None
+    moving = [child for child in part.children() if not _is_pointwise(child)]
+    inner = [found for child in moving if (found := _stencil(child))]
+    if not inner or len(inner) < len(moving) or len({len(x.low) for x in inner}) > 1:
+        return None
+    if isinstance(part, parts.Product):
+        return _in_turn(inner)
+    if len(moving) < len(part.children()):
+        shared = inner[0].outputs if getattr(part, "axis", 0) else inner[0].inputs
+        still, rest = Stencil(shared, shared, 0 * inner[0].low, 0 * inner[0].low), iter(inner)
+        inner = [still if _is_pointwise(child) else next(rest) for child in part.children()]
+    return _side_by_side(inner, part.axis if isinstance(part, parts.Stack) else None)
+
+
+def _in_turn(factors: Sequence[Stencil]) -> Stencil | None:
+    if any(left.inputs != right.outputs for left, right in itertools.pairwise(factors)):
+        return None
+    low, high = (numpy.sum(ends, 0) for ends in zip(*(x[2:] for x in factors), strict=True))
+    return Stencil(factors[0].outputs, factors[-1].inputs, low, high)
+
+
+def _side_by_side(pieces: Sequence[Stencil], axis: int | None) -> Stencil | None:
+    """A stack along an axis, or with None a sum."""
+    outputs, inputs, lows, highs = zip(*pieces, strict=True)
+    if (axis != 0 and len(set(outputs)) > 1) or (axis != 1 and len(set(inputs)) > 1):
+        return None
+    return Stencil(
+        sum(outputs, ()) if axis == 0 else outputs[0],
+        sum(inputs, ()) if axis == 1 else inputs[0],
+        numpy.min(lows, 0),
+        numpy.max(highs, 0),
+    )
+
+
+def _wraps_evenly(part: Part) -> bool:
+    """Whether distances round the ends are the same in every step, or nothing wraps."""
+    steps = [x for x in part.within() if isinstance(x, Convolution | Difference)]
+    steps = [x.as_convolution() if isinstance(x, Difference) else x for x in steps]
+    grids = {grid for step in steps for grid in (step.inputs, step.outputs)}  # type: ignore[union-attr]
+    return len(grids) == 1 or not any(step.wraps for step in steps)
+
+
+def _along(length: int, period: int) -> NDArray[numpy.int32]:
+    """Colours that repeat with a period. Those left over, which might wrap, get their own."""
+    places = numpy.arange(length, dtype="int32")
+    whole = length - length % period
+    return numpy.where(places < whole, places % period, places - whole + min(period, whole))
+
+
+def colouring(part: Part) -> Colouring | None:
+    """Colours for the columns, such that no row meets its own column's colour in another."""
+    found = _stencil(part) if all(part.shape) else None
+    if found is None or found.outputs != found.inputs or not _wraps_evenly(part):
+        return None
+    periods = numpy.maximum(abs(found.low), abs(found.high)) + 1
+    by_axis, count = [], 0
+    for grid in found.inputs:
+        vectors, step = [], 1
+        for length, period in zip(grid, periods.tolist(), strict=True):
+            colours = _along(length, period)
+            vectors.append(colours * step)
+            step *= int(colours.max(initial=0)) + 1
+        vectors[0] += count
+        by_axis.append(vectors)
+        count += step
+    return Colouring(by_axis, count)
+
+
+def all_different(length: int) -> Colouring:
+    return Colouring([[numpy.arange(length, dtype="int32")]], length)
+
+
+def flat_colours(by_axis: Sequence[Sequence[jax.Array]]) -> jax.Array:
+    grids = [functools.reduce(jnp.add.outer, vectors).ravel() for vectors in by_axis]
+    return jnp.concatenate(grids)
