@@ -14,7 +14,7 @@ from .containers.linear import LinearMap
 from .containers.sparse import SparseArray
 from .containers.view import ArrayView, LazyArray
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 
 __all__ = [
     "ArrayView",

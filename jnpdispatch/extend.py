@@ -38,8 +38,9 @@ from ._derived.derivations import derive, derived
 from ._derived.einsum import PRODUCTS, Einsum, as_einsum
 from ._derived.grids import grid_sizes
 from ._derived.indices import DynamicSlice, expand_index
-from ._derived.leaves import batch_shape, is_placeholder
+from ._derived.leaves import batch_shape, is_placeholder, leaf_rank, with_markers
 from ._derived.meeting import compatible
+from ._derived.nodes import Migration
 from ._derived.printing import show_values
 from ._derived.protocols import forward_to_numpy
 from ._derived.pytrees import pytree
@@ -166,6 +167,7 @@ __all__ = [
     "Family",
     "FileFormatError",
     "FunctionInfo",
+    "Migration",
     "Operators",
     "Options",
     "Output",
@@ -197,6 +199,7 @@ __all__ = [
     "info",
     "is_container",
     "is_placeholder",
+    "leaf_rank",
     "mirror",
     "namespace",
     "open_for_saving",
@@ -213,4 +216,5 @@ __all__ = [
     "to_coo",
     "update_at",
     "values_of",
+    "with_markers",
 ]

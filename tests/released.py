@@ -123,6 +123,33 @@ def more_containers():
     }
 
 
+def reshaped_in_0_6():
+    """One of each kind whose leaves changed in that version, alone and as a batch of one."""
+    cube = numpy.arange(8, dtype="float32").reshape(2, 2, 2) % 3
+    items = {
+        "vector": np.sparse.asarray(cube.ravel()),
+        "cube": np.sparse.asarray(cube),
+        "coo vector": spelled.coo_array(cube.ravel()),
+        "row": np.ArrayView(cube)[1, :, 1],
+        "lazy cube": np.lazy.full((2, 2, 2), 3, "float32"),
+        "square blocks": np.BlockMatrix.partition(cube.reshape(2, 4), 2),
+    }
+    items["nested"] = np.BlockMatrix([[items["square blocks"], np.ArrayView(cube[0])]])
+    batches = jax.tree.map(lambda leaf: leaf[None], items)
+    return items | {f"batch of {name}": x for name, x in batches.items()}
+
+
+def maps():
+    """Whose pickles and leaves hold parts."""
+    cube = numpy.arange(8, dtype="float32").reshape(2, 2, 2) % 3
+    operator = spelled.linalg.aslinearoperator(cube[0])
+    blocks = np.lazy.aslinear(np.BlockMatrix.partition(cube[1], 1), 2, 2)
+    return {
+        "map": 2 * blocks @ np.lazy.diag(cube[1, 1]) + np.lazy.toeplitz(cube[0, 1]),
+        "operator": (3 * operator + operator.H @ operator) ** 2,
+    }
+
+
 def savable():
     """What ``np.savez`` is given."""
     values = numpy.array([[0, 1.5], [2, 0]], "float32")
@@ -161,14 +188,13 @@ def training_state():
     return containers() | others
 
 
-def checkpoints():
+def checkpoints(state, prefix="checkpoints"):
     """Each file of each library's checkpoint, by its path."""
     import equinox
     import flax.serialization
     import flax.training.checkpoints
     import orbax.checkpoint
 
-    state = training_state()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         with orbax.checkpoint.StandardCheckpointer() as checkpointer:
@@ -182,7 +208,7 @@ def checkpoints():
         for mark in folder.rglob("commit_success.txt"):
             mark.write_text("")  # it names this folder
         files = sorted(path for path in folder.rglob("*") if path.is_file())
-        return {f"checkpoints/{p.relative_to(folder).as_posix()}": p.read_bytes() for p in files}
+        return {f"{prefix}/{p.relative_to(folder).as_posix()}": p.read_bytes() for p in files}
 
 
 def program(x):
@@ -225,7 +251,7 @@ def write(path):
         "names.json": json.dumps(public_names()),
         "leaves.json": json.dumps({name: leaf_record(make()) for name, make in LAYOUTS.items()}),
         "sharded.pickle": pickle.dumps(sharded()),
-    } | checkpoints()
+    } | checkpoints(training_state())
     np.savez(stream := io.BytesIO(), **savable())
     members["all.npz"] = stream.getvalue()
     for name, make in SOLVERS.items():
@@ -233,6 +259,26 @@ def write(path):
     for name, x in (containers() | more_containers()).items():
         members[f"{name}.pickle"] = pickle.dumps(x)
         members[f"{name}.export"] = jax.export.export(jax.jit(program))(x).serialize()
+    save(path, members)
+
+
+def write_reshaped(path):
+    """``data/reshaped-0.5.0.zip``, with commit cf06492 installed."""
+    import equinox
+
+    state = reshaped_in_0_6()
+    members = checkpoints(state)
+    equinox.tree_serialise_leaves(stream := io.BytesIO(), maps()["map"])
+    members["map.eqx"] = stream.getvalue()
+    members["all.pickle"] = pickle.dumps(state | maps())
+    np.savez(stream := io.BytesIO(), **state, map=maps()["map"])
+    members["all.npz"] = stream.getvalue()
+    doubling = jax.jit(lambda state: {name: program(x) for name, x in state.items()})
+    members["all.export"] = jax.export.export(doubling)(state).serialize()
+    save(path, members)
+
+
+def save(path, members):
     with zipfile.ZipFile(path, "x") as archive:
         for name, content in members.items():
             archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
@@ -240,4 +286,4 @@ def write(path):
 
 if __name__ == "__main__":
     jax.config.update("jax_traceback_in_locations_limit", 0)  # else exports hold file paths
-    write(sys.argv[1])
+    (write_reshaped if Path(sys.argv[1]).name.startswith("reshaped") else write)(sys.argv[1])

@@ -151,3 +151,19 @@ def test_our_loops_on_an_explicit_mesh(name):
             numpy.testing.assert_allclose(
                 values, 3 + 2 * numpy.cos(numpy.pi / 17 * numpy.array([2, 1])), 1e-5
             )
+
+
+@pytest.mark.devices(4)
+@pytest.mark.parametrize("size", [8, 2000])  # in row-major order, and by diagonals
+def test_columns_that_are_split_on_an_explicit_mesh(size):
+    mesh = jax.make_mesh((4,), ("x",), axis_types=(jax.sharding.AxisType.Explicit,))
+    A = np.sparse.diags([-1.0, 3, 2], [-1, 0, 1], (size, size), "float32")
+    X = jnp.arange(8.0 * size, dtype="float32").reshape(size, 8) % 5
+
+    def products(A, X):
+        return A @ X, A.T @ X, jax.grad(lambda X: (A @ X).sum())(X)
+
+    split = jax.device_put(X, jax.NamedSharding(mesh, jax.P(None, "x")))
+    found = jax.jit(products)(A, split)
+    assert_same(found, products(np.to_dense(A), X))
+    assert {jax.typeof(x).sharding.spec for x in found} == {jax.P(None, "x")}

@@ -135,3 +135,15 @@ def test_a_namesake_from_another_library(scope):
 def test_a_mapping_is_not_a_sequence_of_blocks(make):
     with pytest.raises(TypeError, match="takes a sequence of blocks"):
         make({0: np.eye(2), 1: np.eye(2)})
+
+
+@pytest.mark.parametrize("kind", [np.sparse.asarray, np.sparse.DynamicArray, np.ArrayView])
+@pytest.mark.parametrize("mask_kind", [np.sparse.asarray, np.ArrayView])
+@pytest.mark.parametrize("value", [False, True])
+def test_a_mask_with_no_axes(kind, mask_kind, value):
+    def select(x, mask):
+        return x[mask], x[1, mask], x.at[mask].set(2)
+
+    dense, mask = jnp.arange(6.0).reshape(2, 3), jnp.array(value)
+    with np.options(densify="allow"):
+        assert_same(select(kind(dense), mask_kind(mask)), select(dense, mask))

@@ -24,6 +24,8 @@ LEAVES = json.loads((FIXTURES[0] / "leaves.json").read_text())
 EXPORTED = [path for root in FIXTURES for path in root.iterdir() if path.suffix == ".export"]
 WHOLE = [root for root in FIXTURES if (root / "all.npz").exists()]  # the earliest hold less
 NEVER_DOCUMENTED = {"tree_flatten", "tree_flatten_with_keys", "tree_unflatten"}
+WITH_RESHAPED_LEAVES = {"view", "range", "matrix", "blocks", "named", "windows"}
+RESHAPED = zipfile.Path(Path(__file__).parent / "data/reshaped-0.5.0.zip")
 CHANGED = {"jnpdispatch.sparse.Solver.__init__"}  # each has its upgrade step in the changelog
 
 
@@ -38,7 +40,9 @@ def release(request):
 
 @pytest.mark.parametrize("name", LEAVES)
 def test_the_order_and_shape_of_a_sparse_leaf(name):
-    assert released.leaf_record(released.LAYOUTS[name]()) == LEAVES[name]
+    found = released.leaf_record(released.LAYOUTS[name]())
+    markers = [1] if name == "three axes" else []  # one more, since version 0.6
+    assert found == LEAVES[name] | {"shape": markers + LEAVES[name]["shape"]}
 
 
 @pytest.mark.parametrize("path", EXPORTED, ids=lambda path: path.stem)
@@ -48,7 +52,12 @@ def test_pickles_and_exports(path):
     assert jax.tree.structure(loaded) == jax.tree.structure(x)
     assert_same(loaded, x, 0)
     exported = jax.export.deserialize(bytearray(path.read_bytes()))
-    doubled, values = exported.call(x)
+    if path.stem in WITH_RESHAPED_LEAVES:
+        with pytest.raises(ValueError, match="UseInteropCheckpointsCallOld"):
+            exported.call(x)
+        doubled, values = np.interop.checkpoints.call_old(exported, x)
+    else:
+        doubled, values = exported.call(x)
     assert_identical(doubled, 2 * x)
     assert_same(values, np.to_dense(x).ravel()[::-1], 0)
 
@@ -84,28 +93,71 @@ def test_pickled_solvers(root, name):
     assert_same(released.applied(solver), expected)
 
 
-@pytest.mark.parametrize("root", WHOLE, ids=name_of)
-def test_checkpoints(root, tmp_path):
+def check_checkpoints(root, state, tmp_path):
     root.root.extractall(tmp_path)
-    folder, state = tmp_path / "checkpoints", released.training_state()
+    folder, glue = tmp_path / "checkpoints", np.interop.checkpoints
     blank = jax.tree.map(np.zeros_like, state)
-    assert_identical(equinox.tree_deserialise_leaves(folder / "leaves.eqx", blank), state)
+    version, other = ("0.5", "0.4") if (folder / "checked.eqx").exists() else ("0.4", "0.5")
     packed = (folder / "flax.msgpack").read_bytes()
     assert_identical(flax.serialization.from_bytes(blank, packed), state)
-    has_digests = (folder / "checked.eqx").exists()
-    if has_digests:
-        spec = np.interop.checkpoints.deserialise_spec(blank)
-        loaded = equinox.tree_deserialise_leaves(folder / "checked.eqx", blank, spec)
-        assert_identical(loaded, state)
+
+    def with_equinox(target):
+        return equinox.tree_deserialise_leaves(folder / "leaves.eqx", target)
+
+    def with_digests(target):
+        spec = glue.deserialise_spec(target)
+        return equinox.tree_deserialise_leaves(folder / "checked.eqx", target, spec)
+
+    for restore in [with_equinox, with_digests][: 1 + (version == "0.5")]:
+        assert_identical(glue.restore_old(restore, blank, version), state)
+        with pytest.raises(Exception, match=r"Error at leaf|has changed shape"):
+            restore(blank)
     for restore in (
         lambda target: orbax.checkpoint.StandardCheckpointer().restore(folder / "orbax", target),
         lambda target: flax.training.checkpoints.restore_checkpoint(folder / "flax", target),
     ):
-        ways = [restore, functools.partial(np.interop.checkpoints.restore_old, restore)]
-        right, wrong = ways if has_digests else ways[::-1]
-        assert_identical(right(blank), state)
-        with pytest.raises(ValueError, match=r"interop.checkpoints|do not match|restore it dir"):
-            wrong(blank)
+        assert_identical(glue.restore_old(restore, blank, version), state)
+        for wrong in restore, functools.partial(glue.restore_old, restore, version=other):
+            with pytest.raises(ValueError, match=r"interop.checkpoints|do not match|restore it d"):
+                wrong(blank)
+
+
+@pytest.mark.parametrize("root", WHOLE, ids=name_of)
+def test_checkpoints(root, tmp_path):
+    check_checkpoints(root, released.training_state(), tmp_path)
+
+
+def test_checkpoints_of_leaves_that_were_reshaped(tmp_path):
+    check_checkpoints(RESHAPED, released.reshaped_in_0_6(), tmp_path)
+    saved = released.maps()["map"]
+    restore = functools.partial(equinox.tree_deserialise_leaves, tmp_path / "map.eqx")
+    blank = jax.tree.map(np.zeros_like, saved)
+    assert_identical(np.interop.checkpoints.restore_old(restore, blank, "0.5"), saved)
+
+
+def test_a_checkpoint_of_matrices_needs_no_migration(tmp_path):
+    WHOLE[-1].root.extractall(tmp_path)
+    state = {name: released.training_state()[name] for name in ("sparse", "dynamic", "lazy")}
+    blank = jax.tree.map(np.zeros_like, state)
+    found = flax.training.checkpoints.restore_checkpoint(tmp_path / "checkpoints/flax", blank)
+    assert_identical(found, state)
+
+
+def test_the_rest_of_what_was_stored_with_such_leaves():
+    state, maps = released.reshaped_in_0_6(), released.maps()
+    pickled = pickle.loads((RESHAPED / "all.pickle").read_bytes())
+    containers = {name: pickled[name] for name in state}
+    assert jax.tree.structure(containers) == jax.tree.structure(state)
+    assert_same(containers, state, 0)
+    for name, x in maps.items():
+        assert_same(pickled[name] @ np.eye(2, dtype="f"), x @ np.eye(2, dtype="f"), 0)
+    loaded = np.load(io.BytesIO((RESHAPED / "all.npz").read_bytes()))
+    assert_same(dict(loaded), state | {"map": maps["map"]}, 0)
+    exported = jax.export.deserialize(bytearray((RESHAPED / "all.export").read_bytes()))
+    found = np.interop.checkpoints.call_old(exported, state)
+    assert_identical(found, {name: released.program(x) for name, x in state.items()})
+    with pytest.raises(ValueError, match="another structure, pattern or layout"):
+        np.interop.checkpoints.call_old(exported, state | {"row": state["row"][::-1]})
 
 
 def test_names_and_arguments(release):

@@ -7,6 +7,7 @@ import functools
 import importlib.abc
 import operator
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ import jax.numpy as jnp
 import numpy
 
 from .._narrowing import check_fits
-from .nodes import Node
+from .nodes import NODES, Earlier, Node, has_current_leaves
 
 _MODULE = "flax.serialization"
 _STRUCTURE, _DIGEST = "structure", "digest"
@@ -32,11 +33,18 @@ def _as_array(data: bytes, source: object) -> _Static:
     return array
 
 
+def _for_flax(children: Sequence[Any]) -> tuple[list[Any], jax.tree_util.PyTreeDef]:
+    """The children, with any pytree that flax does not know, such as a map's parts, opened up."""
+    flax = sys.modules[_MODULE]
+    known = {id(x) for x in children if x is None or flax.is_serializable(type(x))}
+    return jax.tree.flatten(list(children), lambda x: id(x) in known or type(x) in NODES)
+
+
 def _to_state(node: Node, x: Any) -> dict[str, Any]:
     children, static = node.flatten(x)
-    state: dict[str, Any] = sys.modules[_MODULE].to_state_dict(list(children))
+    state: dict[str, Any] = sys.modules[_MODULE].to_state_dict(_for_flax(children)[0])
     if node.from_bytes:
-        state[_STRUCTURE] = _as_array(node.to_bytes(static), x)
+        state[_STRUCTURE] = _as_array(node.serialise(static), x)
     elif digest := node.digest(static):
         state[_DIGEST] = _as_array(digest.encode(), x)
     return state
@@ -53,18 +61,26 @@ def _from_state(node: Node, target: Any, state: Any) -> Any:
         )
     (children, static), state = node.flatten(target), dict(state)
     saved = state.pop(_STRUCTURE if node.from_bytes else _DIGEST, None)
-    children = sys.modules[_MODULE].from_state_dict(list(children), state)
     data = None if saved is None else numpy.asarray(saved).tobytes()
+    if node.from_bytes and data is not None and not has_current_leaves(data):
+        _, children = node.earlier(target)  # there may have been fewer
+    known, structure = _for_flax(children)
+    children = structure.unflatten(sys.modules[_MODULE].from_state_dict(known, state))
     if node.from_bytes and data is not None:
-        static, data = node.from_bytes(data), None
+        static, data = node.deserialise(data), None
     is_another = data is not None and data.decode() != node.digest(static)
     if is_another or (node.meaning and _was_skipped(target, saved, children)):
         raise ValueError(
             f"flax: the checkpoint holds no {name} with the pattern or layout of this target. "
-            "Restore into the one that was saved. If jnpdispatch 0.4 or earlier wrote the "
+            "Restore into the one that was saved. If jnpdispatch 0.5 or earlier wrote the "
             "checkpoint, use np.interop.checkpoints.restore_old."
         )
-    return node.unflatten(static, jax.tree.map(_on_device, children))
+    children = jax.tree.map(_on_device, children)
+    return (
+        static.rebuilt(children)
+        if isinstance(static, Earlier)
+        else node.unflatten(static, children)
+    )
 
 
 def _was_skipped(target: Any, saved: object, children: Any) -> bool:

@@ -5,6 +5,8 @@ from typing import Any
 import jax
 import numpy
 
+_SPARE_AXES = 4  # and so the most batch axes of a vector
+
 
 class UnreadableLeaf(Exception):
     """A container's leaf is not the array that it stored."""
@@ -23,11 +25,62 @@ def is_placeholder(leaf: object) -> bool:
     return not isinstance(leaf, jax.Array | numpy.ndarray | jax.ShapeDtypeStruct)
 
 
-def batch_shape(leaf: Any, core: tuple[int, ...], owner: object) -> tuple[int, ...]:
+def leaf_rank(ndim: int) -> int:
+    """How many axes to give the leaf of an array that has ``ndim``, both without batch axes.
+
+    With as many as the array has, a negative ``in_axes`` or ``out_axes`` names the same axis in
+    both. A vector would then have no room for a marker, so it gets enough spare axes that a
+    negative axis always falls on one of those, where it shows.
+
+    Args:
+      ndim: the number of the array's own axes.
+
+    Examples:
+      >>> [np.extend.leaf_rank(ndim) for ndim in range(4)]
+      [4, 5, 2, 3]
+    """
+    return ndim if ndim >= 2 else ndim + _SPARE_AXES
+
+
+def _moved(owner: str, how: str) -> MovedAxesError:
+    return MovedAxesError(
+        f"A transform has moved the axes of this {owner}'s leaf, {how}. Only leading batch axes "
+        "can be mapped, counted from the front: for vmap over its own axes, out_axes other than 0, "
+        "or a Jacobian of it, use np.to_dense(x). np.stack makes no batch axis: vmap and "
+        "np.sparse.batch do, and so does jax.tree.map(lambda *leaves: np.stack(leaves), x, y) for "
+        "arrays of one structure."
+    )
+
+
+def check_mapped_axis(leaf: object, rank: int, owner: str) -> None:
+    """Refuse a marker that ``vmap`` has taken in place of a batch axis of length one beside it.
+
+    The shape is then the same either way. JAX has no public way to say which axis is mapped, so
+    this is the one place that reads its tracer. ``tests/test_moved_axes.py`` fails if that changes.
+    """
+    axis = getattr(leaf, "batch_dim", None)
+    if isinstance(axis, int):
+        whole = leaf.val.shape  # type: ignore[attr-defined]
+        batch_axes = len(whole) - rank
+        if 0 < batch_axes <= axis and whole[axis] == 1:
+            raise _moved(owner, f"by mapping axis {axis} of its shape {whole}")
+
+
+def batch_shape(
+    leaf: Any, core: tuple[int, ...], owner: object, ndim: int | None = None
+) -> tuple[int, ...]:
     """The batch axes of a leaf that is stored with shape ``(*batch, 1, *core)``.
 
     Transforms map leaves, not an array's axes. The axis of length one shows when they have done
     anything but add or remove leading axes, and then this raises, naming ``to_dense``.
+
+    Args:
+      leaf: the stored array.
+      core: its shape after the batch axes and the marker.
+      owner: the container, for the message.
+      ndim: the number of the container's own axes. If the leaf has another number, a negative axis
+        means another one to each, and a batch deep enough to hide that is refused. See
+        :func:`leaf_rank`.
     """
     name, tail = type(owner).__name__, (1, *core)
     if is_placeholder(leaf):
@@ -42,11 +95,38 @@ def batch_shape(leaf: Any, core: tuple[int, ...], owner: object) -> tuple[int, .
         batch[i : i + len(tail)] == tail for i in range(len(batch))
     )
     if shape[-len(tail) :] != tail or repeats:
+        raise _moved(name, f"from (..., {', '.join(map(str, tail))}) to {shape}")
+    if batch and ndim is not None and 0 != len(tail) - ndim < len(batch):
         raise MovedAxesError(
-            f"A transform has moved the axes of this {name}'s leaf, from (..., "
-            f"{', '.join(map(str, tail))}) to {shape}. Only leading batch axes can be mapped: "
-            "for vmap over its own axes, out_axes other than 0, or a Jacobian of it, use "
-            "np.to_dense(x). np.stack makes no batch axis: vmap and np.sparse.batch do, and so "
-            "does jax.tree.map(lambda *leaves: np.stack(leaves), x, y) for arrays of one structure."
+            f"This {name} has {len(batch)} batch axes, and with {ndim} of its own it can have "
+            f"{max(len(tail) - ndim, 0)}. Use np.to_dense(x)."
         )
     return batch
+
+
+def with_markers(leaf: Any, core_rank: int, had: int, wanted: int) -> Any:
+    """A leaf with another number of marker axes, which stand before its last ``core_rank``.
+
+    Args:
+      leaf: an array, a ``jax.ShapeDtypeStruct``, or a placeholder, which stays as it is.
+      core_rank: how many axes follow the markers.
+      had: how many markers it has.
+      wanted: how many the result has.
+
+    Examples:
+      >>> np.extend.with_markers(np.ones((5, 1, 3)), 1, 1, 2).shape
+      (5, 1, 1, 3)
+    """
+    if had == wanted or is_placeholder(leaf):
+        return leaf
+    end = leaf.ndim - core_rank
+    shape = (*leaf.shape[: end - had], *[1] * wanted, *leaf.shape[end:])
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        sharding = leaf.sharding
+        if isinstance(sharding, jax.NamedSharding):  # only batch axes are ever split
+            sharding = sharding.update(spec=jax.P(*sharding.spec[: end - had]))
+        return leaf.update(shape=shape, sharding=sharding)
+    if isinstance(leaf, jax.core.Tracer):
+        return leaf.reshape(shape)
+    with jax.core.eval_context():  # what is concrete stays so inside jit
+        return leaf.reshape(shape)

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import jax
 
 from . import flax_state
-from .leaves import UnreadableLeaf
-from .nodes import NODES, Node
+from .leaves import UnreadableLeaf, check_mapped_axis
+from .nodes import NODES, Migration, Node
 
 T = TypeVar("T")
 
@@ -26,6 +26,8 @@ def pytree(
     meaning: Callable[[Any], bytes] | None = None,
     to_bytes: Callable[[Any], bytes] = lambda static: json.dumps(static).encode(),
     from_bytes: Callable[[bytes], Hashable] | None = None,
+    rank: Callable[[Any], int] | None = None,
+    migration: Migration | None = None,
 ) -> None:
     """Register a class, and each later subclass, with JAX's transforms, ``jax.export`` and flax.
 
@@ -45,16 +47,25 @@ def pytree(
         digest joins each key, so that a checkpoint does not restore into a target with other data.
       to_bytes: serialises the static data for an exported program. By default, as JSON.
       from_bytes: the inverse. Without it, the type cannot be an argument of a serialised export.
+      rank: for a type that uses :func:`batch_shape`. From the static data, how many axes its first
+        leaf has besides batch axes. ``vmap`` over a marker is then refused for a batch of one too.
+      migration: for a type whose leaves have changed since instances were stored. flax's states and
+        the results of exported programs then open by themselves, and the rest through
+        :mod:`jnpdispatch.interop.checkpoints`.
     """
 
     def register(cls: type[T]) -> None:
         allocate: Callable[..., T] = dict.__new__ if issubclass(cls, dict) else object.__new__
 
         def unflatten(static: Hashable, children: Any) -> T:
+            if rank is not None:
+                check_mapped_axis(children[0], rank(static), cls.__name__)
             restore(blank := allocate(cls), static, children)
             return blank
 
-        node = NODES[cls] = Node(cls, flatten, unflatten, key, names, meaning, to_bytes, from_bytes)
+        node = NODES[cls] = Node(
+            cls, flatten, unflatten, key, names, meaning, to_bytes, from_bytes, migration
+        )
         jax.tree_util.register_pytree_with_keys(cls, node.flatten_with_keys, unflatten, flatten)
         flax_state.register(node)
         if from_bytes is not None:
@@ -62,8 +73,9 @@ def pytree(
                 jax.export.register_pytree_node_serialization(
                     cls,
                     serialized_name=f"{cls.__module__}.{cls.__qualname__}",
-                    serialize_auxdata=to_bytes,
-                    deserialize_auxdata=from_bytes,
+                    serialize_auxdata=node.serialise,
+                    deserialize_auxdata=node.deserialise,
+                    from_children=node.in_export,
                 )
 
     own_hook, own_repr = vars(cls).get("__init_subclass__"), cls.__repr__

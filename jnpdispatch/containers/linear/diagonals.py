@@ -132,7 +132,7 @@ def _by_thin_halves(part: Part, dtype: jnp.dtype) -> jax.Array | None:
 
 def _by_stencil(part: Part, dtype: jnp.dtype) -> jax.Array | None:
     colouring = stencils.colouring(part)
-    if colouring is None or colouring.count > _MOST_STENCIL_PROBES:
+    if colouring is None or colouring.colours > _MOST_STENCIL_PROBES:
         return None
     return _probed(part, colouring, dtype)
 
@@ -151,8 +151,8 @@ def _by_columns(part: Part, dtype: jnp.dtype) -> jax.Array | None:
 
 def _probed(part: Part, colouring: stencils.Colouring, dtype: jnp.dtype) -> jax.Array:
     """Multiply by one vector for each colour. No row meets two columns of its own colour."""
-    at_once = max(1, min(_PROBED_AT_ONCE // max(*part.shape, 1), colouring.count))
-    rounds = -(-colouring.count // at_once)
+    at_once = max(1, min(_PROBED_AT_ONCE // max(*part.shape, 1), colouring.colours))
+    rounds = -(-colouring.colours // at_once)
     chosen = numpy.arange(rounds * at_once, dtype="int32").reshape(rounds, at_once)
     return compiled(_probing, part, colouring.by_axis, chosen, numpy.zeros((), dtype))
 

@@ -40,7 +40,7 @@ _LEVELS_OF_A_CONTAINER = 5
 
 class Extent(NamedTuple):
     depth: int
-    count: int  # type: ignore[assignment]
+    parts: int
 
 
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(dataclasses.field,))
@@ -99,7 +99,7 @@ class Part(_Pytree, abc.ABC):
         # A product with a container that holds maps takes far more of the stack than one of ours.
         levels = _LEVELS_OF_A_CONTAINER if inner and isinstance(self, Applied) else 1
         return Extent(
-            levels + max((x.depth for x in inner), default=0), 1 + sum(x.count for x in inner)
+            levels + max((x.depth for x in inner), default=0), 1 + sum(x.parts for x in inner)
         )
 
     def children(self) -> Sequence[Part]:

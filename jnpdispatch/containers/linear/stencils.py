@@ -35,7 +35,7 @@ class Colouring(NamedTuple):
     """For each grid, a vector for each axis. An element's colour is the sum of its items."""
 
     by_axis: list[list[NDArray[numpy.int32]]]
-    count: int
+    colours: int
 
 
 def _is_pointwise(part: Part) -> bool:

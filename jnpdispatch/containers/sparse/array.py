@@ -33,7 +33,7 @@ class State(NamedTuple):
     """
 
     pattern: Pattern  # interned, unless the leaf is deferred
-    leaf: Any  # of shape (*batch, 1, pattern.layout.size), or Deferred, or a placeholder
+    leaf: Any  # of shape (*batch, *markers, pattern.layout.size), or Deferred, or a placeholder
     is_transposed: bool = False
 
 
@@ -110,12 +110,13 @@ class SparseArray(SciPyMethods):
         pattern, leaf, _ = self._state
         if type(leaf) is Deferred:
             return leaf.batch
-        return extend.batch_shape(leaf, (pattern.layout.size,), self)
+        core = (*[1] * (leaves.markers(pattern) - 1), pattern.layout.size)
+        return extend.batch_shape(leaf, core, self, len(pattern.shape))
 
     @property
     def _leaf(self) -> Any:
-        pattern, leaf = self._stored()
-        extend.batch_shape(leaf, (pattern.layout.size,), self)
+        _, leaf = self._stored()
+        self._batch  # noqa: B018  (it refuses a placeholder)
         return leaf
 
     @property

@@ -1,7 +1,7 @@
 """What JAX, the dispatch table and ``np.save`` need to know of a ``SparseArray``."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -24,6 +24,23 @@ def flatten(x: SparseArray) -> tuple[tuple[Any], Pattern]:
 
 def restore(blank: SparseArray, pattern: Pattern, children: Sequence[Any]) -> None:
     blank._state = State(pattern, children[0])
+
+
+def rank(pattern: Pattern) -> int:
+    return extend.leaf_rank(len(pattern.shape))
+
+
+def migration(pattern_in: Callable[[Any], Pattern]) -> extend.Migration:
+    """Up to version 0.5 every leaf had one marker axis, as a matrix's still has."""
+
+    def markers(static: object) -> int:
+        return leaves.markers(pattern_in(static))
+
+    return extend.Migration(
+        lambda static: markers(static) != 1,
+        lambda static, held: (static, [extend.with_markers(held[0], 1, markers(static), 1)]),
+        lambda static, held: [extend.with_markers(held[0], 1, 1, markers(static))],
+    )
 
 
 def _to_dense(x: SparseArray) -> Any:
@@ -54,6 +71,8 @@ extend.pytree(
     meaning=lambda pattern: pattern.digest,
     to_bytes=pattern_to_bytes,
     from_bytes=pattern_from_bytes,
+    rank=rank,
+    migration=migration(lambda pattern: pattern),
 )
 extend.container(
     SparseArray, layer="storage", materialize=_to_dense, to_coo=to_coo, from_coo=from_coo

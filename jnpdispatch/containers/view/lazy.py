@@ -16,7 +16,7 @@ from ..linear import LinearMap, conversion, parts
 from ..linear.map import inexact
 from .formulas import Formula, evaluate, ones_of_delta
 from .index_map import IndexMap, Shape
-from .mapped import Mapped, axis_indices, register_pytree
+from .mapped import Mapped, Static, axis_indices, register_pytree
 from .view import ArrayView
 
 _SOURCE_AXES = {"full": 0, "tri": 1, "arange": 1}
@@ -43,7 +43,17 @@ class LazyArray(Mapped):
     @classmethod
     def _of(cls, scale: Any, formula: Formula, index_map: IndexMap) -> Self:
         scale = jnp.asarray(scale)
-        return cls._new([scale.astype(scale.dtype)[..., None, None]], formula, index_map)
+        markers = [None] * extend.leaf_rank(len(index_map.shape))
+        return cls._holding([scale.astype(scale.dtype)[..., *markers]], formula, index_map)
+
+    @classmethod
+    def _leaf_axes(cls, static: Static) -> tuple[int, int]:
+        return extend.leaf_rank(len(static[1].shape)) - 1, 1
+
+    def _with_map(self, index_map: IndexMap) -> Self:
+        had, wanted = (extend.leaf_rank(len(x.shape)) for x in (self._map, index_map))
+        leaf = extend.with_markers(self._leaves[0], 0, had, wanted)
+        return self._holding([leaf], self._source, index_map)
 
     @classmethod
     def _static_from_json(cls, source: Any, index_map: Any) -> tuple[Formula, IndexMap]:
@@ -56,7 +66,8 @@ class LazyArray(Mapped):
 
     @property
     def _batch(self) -> Shape:
-        return extend.batch_shape(self._leaves[0], (1,), self)
+        ndim = len(self._map.shape)
+        return extend.batch_shape(self._leaves[0], (1,) * (extend.leaf_rank(ndim) - 1), self, ndim)
 
     @property
     def _scale(self) -> Any:

@@ -16,6 +16,8 @@ from jnpdispatch.extend import namespace as np
 
 from .index_map import IndexMap, Shape
 
+Static = tuple[Any, IndexMap]  # the source, and the map
+
 
 class Mapped(extend.Operators):
     """A source, read through an index map. Leaves may have leading batch axes."""
@@ -26,10 +28,31 @@ class Mapped(extend.Operators):
     _source: Any  # static data that describes the source
 
     @classmethod
-    def _new(cls, leaves: Sequence[Any], source: Any, index_map: IndexMap) -> Self:
+    def _holding(cls, leaves: Sequence[Any], source: Any, index_map: IndexMap) -> Self:
         new = object.__new__(cls)
         new._leaves, new._source, new._map = tuple(leaves), source, index_map
         return new
+
+    @classmethod
+    def _new(cls, leaves: Sequence[Any], source: Any, index_map: IndexMap) -> Self:
+        """From leaves with one marker axis. Pickles name this method."""
+        return cls._holding(cls._from_one_marker((source, index_map), leaves), source, index_map)
+
+    @classmethod
+    def _leaf_axes(cls, static: Static) -> tuple[int, int]:
+        """How many marker axes the first leaf has, and how many axes follow them."""
+        raise NotImplementedError
+
+    @classmethod
+    def _to_one_marker(cls, static: Static, leaves: Sequence[Any]) -> list[Any]:
+        """The leaves as pickles hold them, and as they were up to version 0.5."""
+        markers, core_rank = cls._leaf_axes(static)
+        return [extend.with_markers(leaves[0], core_rank, markers, 1), *leaves[1:]]
+
+    @classmethod
+    def _from_one_marker(cls, static: Static, leaves: Sequence[Any]) -> list[Any]:
+        markers, core_rank = cls._leaf_axes(static)
+        return [extend.with_markers(leaves[0], core_rank, 1, markers), *leaves[1:]]
 
     @classmethod
     def _static_from_json(cls, source: Any, index_map: Any) -> tuple[Any, IndexMap]:
@@ -52,7 +75,7 @@ class Mapped(extend.Operators):
         raise NotImplementedError
 
     def _with_map(self, index_map: IndexMap) -> Self:
-        return self._new(self._leaves, self._source, index_map)
+        return self._holding(self._leaves, self._source, index_map)
 
     @property
     def shape(self) -> Shape:
@@ -84,9 +107,10 @@ class Mapped(extend.Operators):
         return np.reshape(self, (*before, math.prod(self.shape[axes.start : axes.stop]), *after))
 
     def __reduce__(self) -> Any:
-        return self._new, (self._leaves, self._source, self._map)
+        static = self._source, self._map
+        return self._new, (self._to_one_marker(static, self._leaves), *static)
 
-    def _restore(self, static: tuple[Any, IndexMap], leaves: Sequence[Any]) -> None:
+    def _restore(self, static: Static, leaves: Sequence[Any]) -> None:
         self._leaves, (self._source, self._map) = tuple(leaves), static
 
     def _summary(self) -> str:
@@ -102,6 +126,12 @@ def register_pytree(cls: type[Mapped]) -> None:
         restore=Mapped._restore,
         meaning=lambda static: json.dumps(static).encode(),
         from_bytes=lambda data: cls._static_from_json(*json.loads(data)),
+        rank=lambda static: sum(cls._leaf_axes(static)),
+        migration=extend.Migration(
+            lambda static: cls._leaf_axes(static)[0] != 1,
+            lambda static, leaves: (static, cls._to_one_marker(static, leaves)),
+            cls._from_one_marker,
+        ),
     )
 
 

@@ -19,9 +19,16 @@ from jnpdispatch.extend import namespace as np
 
 from . import frame, reach
 from .index_map import IndexMap, Shape, row_major_strides
-from .mapped import Mapped, axis_indices, position, register_pytree
+from .mapped import Mapped, Static, axis_indices, position, register_pytree
 
 _SMALL = 4096  # elements
+# Re-indexing changes a view's number of axes, and reshaping the leaf to match would copy the base.
+# So the leaf has markers to spare, and a negative axis of vmap falls on one of them.
+_MARKERS = (1,) * 8
+
+
+def _marked(base: jax.Array) -> jax.Array:
+    return base[(None,) * len(_MARKERS)]
 
 
 def checked_map(
@@ -84,15 +91,24 @@ class ArrayView(Mapped):
         shape = base.shape if shape is None else checked_shape(shape, "ArrayView")
         strides = row_major_strides(shape) if element_strides is None else element_strides
         self._map = checked_map(shape, strides, offset, base.size, "ArrayView")
-        self._leaves, self._source = (base[None],), base.shape
+        self._leaves, self._source = (_marked(base),), base.shape
 
     @classmethod
     def _static_from_json(cls, source: Any, index_map: Any) -> tuple[Any, IndexMap]:
         return tuple(source), IndexMap.from_json(index_map)
 
+    @classmethod
+    def _leaf_axes(cls, static: Static) -> tuple[int, int]:
+        return len(_MARKERS), len(static[0])
+
+    @property
+    def _base_batch(self) -> Shape:
+        core = _MARKERS[1:] + self._source
+        return extend.batch_shape(self._leaves[0], core, self, len(self._map.shape))
+
     @property
     def _batch(self) -> Shape:
-        batch = extend.batch_shape(self._leaves[0], self._source, self)
+        batch = self._base_batch
         if len(self._leaves) == 1:
             return batch
         return jnp.broadcast_shapes(batch, extend.batch_shape(self._leaves[1], (), self))
@@ -105,13 +121,13 @@ class ArrayView(Mapped):
     @property
     def base(self) -> jax.Array:
         """The array that is read, after any batch axes."""
-        leaf = self._leaves[0]
-        return jnp.squeeze(leaf, len(extend.batch_shape(leaf, self._source, self)))
+        first = len(self._base_batch)
+        return jnp.squeeze(self._leaves[0], tuple(range(first, first + len(_MARKERS))))
 
     @property
     def element_strides(self) -> tuple[int, ...]:
         """The step along each axis, in elements of the base."""
-        batch = extend.batch_shape(self._leaves[0], self._source, self)
+        batch = self._base_batch
         outer = row_major_strides(batch + self._source)[: len(batch)]
         return (
             (0,) * (len(self._batch) - len(batch)) + outer + tuple(s for (s,) in self._map.strides)
@@ -135,10 +151,10 @@ class ArrayView(Mapped):
         index_map = IndexMap(
             self.shape, tuple((s,) for s in self.element_strides), self._map.offset
         )
-        return self._new([self.base[None]], batch + self._source, index_map)
+        return self._holding([_marked(self.base)], batch + self._source, index_map)
 
     def _with_base(self, base: Any) -> Self:
-        return self._new([base[None], *self._leaves[1:]], self._source, self._map)
+        return self._holding([_marked(base), *self._leaves[1:]], self._source, self._map)
 
     def _shifted(self, index_map: IndexMap, shifts: Sequence[Any]) -> Self:
         if math.prod(self._source) > jnp.iinfo(jnp.result_type(int)).max:
@@ -146,7 +162,7 @@ class ArrayView(Mapped):
                 "A traced index into a base of over 2**31 elements needs jax_enable_x64."
             )
         shift = sum(self._leaves[1:], jnp.reshape(shifts[0], (1,)))
-        return self._new([self._leaves[0], shift], self._source, index_map)
+        return self._holding([self._leaves[0], shift], self._source, index_map)
 
     def _positions(self, indices: Sequence[Any]) -> Any:
         """Positions in the flat base."""
@@ -167,13 +183,15 @@ class ArrayView(Mapped):
     def _static(self) -> Self:
         """A view with no traced offset, of just the stretch of the base that this one reaches."""
         if len(self._leaves) == 1 or not self._map.size:
-            return self._new(self._leaves[:1], self._source, self._map)
+            return self._holding(self._leaves[:1], self._source, self._map)
         low, high = self._map.reach()
         stretch = lax.dynamic_slice(
             jnp.ravel(self._leaves[0]), self._leaves[1] + low, [high - low + 1]
         )
-        return self._new(
-            [stretch[None]], stretch.shape, self._map._replace(offset=(self._map.offset[0] - low,))
+        return self._holding(
+            [_marked(stretch)],
+            stretch.shape,
+            self._map._replace(offset=(self._map.offset[0] - low,)),
         )
 
     def __jax_array__(self) -> jax.Array:
@@ -188,7 +206,7 @@ class ArrayView(Mapped):
 
     def __reduce__(self) -> Any:
         """It holds only the elements in reach. The rest of the base comes back as zeros."""
-        leaf, *shifts = self._leaves
+        leaf, *shifts = self._to_one_marker((self._source, self._map), self._leaves)
         if not isinstance(leaf, jax.Array):
             return super().__reduce__()
         layout = leaf.shape, leaf.shape[: -1 - len(self._source)], self._map, shifts
@@ -198,10 +216,10 @@ class ArrayView(Mapped):
         return _unpickle, (type(self), leaf[mask], *layout)
 
     def __copy__(self) -> Self:
-        return self._new(self._leaves, self._source, self._map)
+        return self._holding(self._leaves, self._source, self._map)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self._new(copy.deepcopy(self._leaves, memo), self._source, self._map)
+        return self._holding(copy.deepcopy(self._leaves, memo), self._source, self._map)
 
     def __repr__(self) -> str:
         strides = tuple(stride for (stride,) in self._map.strides)
@@ -227,11 +245,11 @@ def _unpickle(
 
 def _read_one(view: ArrayView) -> Any:
     if batch := view._batch:
-        cores = ((1, *view._source), (1,))
+        cores = (_MARKERS + view._source, (1,))
         leaves = [
             jnp.broadcast_to(x, batch + core) for x, core in zip(view._leaves, cores, strict=False)
         ]
-        return jax.vmap(_read_one)(view._new(leaves, view._source, view._map))
+        return jax.vmap(_read_one)(view._holding(leaves, view._source, view._map))
     low, high = view._map.reach()
     if len(view._leaves) > 1 and high - low > 4 * view._map.size:
         return view._at(axis_indices(view.shape))  # cheaper than slicing out all that lies between

@@ -285,7 +285,7 @@ class Spelled(Holder):
             return False
         return "data" in self.__dict__ or not held.order.has_lost_duplicates
 
-    def __reduce__(self) -> tuple[object, ...]:
+    def __reduce__(self) -> tuple[Any, ...]:
         data = {}
         if self._has_jax_values():
             held = self._current()

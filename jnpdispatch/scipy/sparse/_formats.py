@@ -79,7 +79,7 @@ class _Format(Spelled):
         source: Spelled,
         shape: object = None,
         dtype: object = None,
-        copy: bool = False,
+        copy: object = False,
         *_: object,
         **__: object,
     ) -> bool:
@@ -140,7 +140,7 @@ class _Format(Spelled):
 
     def __copy__(self) -> Self:
         rebuild, arguments, *state = self.__reduce__()
-        new: Self = rebuild(*arguments)  # type: ignore[operator]
+        new: Self = rebuild(*arguments)
         new.__dict__.update(*state)
         _sharing.share(self, new)
         return new
@@ -279,7 +279,7 @@ def _format(cls: type[S]) -> type[S]:
     CLASSES[cls.__name__] = CLASSES[cls._scipy] = mirrors(scipy.sparse, _NOTE)(cls)
     for name, member in _members(cls._scipy, cls._kind).items():
         setattr(cls, name, member)
-    cls.__init__ = _with_signature(_Format.__init__, cls._scipy.__init__)  # type: ignore[method-assign]
+    cls.__init__ = _with_signature(_Format.__init__, cls._scipy.__init__)  # type: ignore[assignment, method-assign]
     _pytree.register(cls)
     return cls
 

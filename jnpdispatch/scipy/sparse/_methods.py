@@ -182,7 +182,7 @@ def _diagonal(x: Spelled, k: int = 0) -> jax.Array:
     return np.to_dense(np.diagonal(x._plain(), k))
 
 
-def _dot(x: Spelled, other: object) -> object:
+def _dot(x: SciPyMatrix, other: object) -> object:
     """Only COO has NumPy's ``dot``, which differs from ``matmul`` for more than two axes."""
     if is_scalar(other):
         return x * other

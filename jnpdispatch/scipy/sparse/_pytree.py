@@ -84,6 +84,8 @@ def register(cls: type[Spelled]) -> None:
         meaning=lambda static: static.pattern.digest,
         to_bytes=_to_bytes,
         from_bytes=functools.partial(_from_bytes, cls._kind),
+        rank=lambda static: of_arrays.rank(static.pattern),
+        migration=of_arrays.migration(lambda static: static.pattern),
     )
 
 
@@ -116,6 +118,8 @@ extend.container(
 @extend.rule(Spelled, extend.ANY, via=SparseArray)
 def _in_kind(call: extend.Call) -> object:
     """The functions of ``np`` keep their own meanings, and a sparse result keeps the class."""
+    if call.family is extend.FILE:  # converting it first would round NumPy's doubles
+        return NotImplemented
     first = next(x for x in call.operands if isinstance(x, Spelled))
     with staying_concrete(call.args, call.kwargs):
         return in_order_of(first, spell(call.map(Spelled._plain), kind_of(first)))

@@ -19,6 +19,7 @@ from ...linear.spaces import Space
 from .. import labels
 from ..array import BlockArray
 from ..structure import abbreviate, as_block, in_order, summarize
+from . import marker
 from .jacobian import as_grid
 
 Sizes = tuple[int, ...]
@@ -26,6 +27,7 @@ Names = tuple[str, ...] | None
 Axes = tuple[Names, Names]  # of the block rows and the block columns
 
 UNNAMED: Axes = None, None
+_MARKED = ("marked",)  # ends the static data of a matrix that has a marker
 MOST_BLOCK_ROWS = 32  # to solve one by one, since each has its own code to be compiled
 
 
@@ -110,14 +112,16 @@ class BlockMatrix(extend.Operators):
     """
 
     __module__ = "jnpdispatch"
-    __slots__ = ("_grid", "_names", "_sizes")
-    _grid: tuple[tuple[Any, ...], ...]
+    __slots__ = ("_marker", "_names", "_rows", "_sizes")
+    _marker: Sequence[Any] | None  # one leaf or none, once it has been flattened
     _names: Axes
+    _rows: tuple[tuple[Any, ...], ...]
     _sizes: tuple[Sizes, Sizes]
 
     def __init__(self, blocks: Iterable[Iterable[Any]]) -> None:
         rows = (in_order(row, "BlockMatrix") for row in in_order(blocks, "BlockMatrix"))
-        self._grid = tuple(tuple(map(_as_matrix_block, row)) for row in rows)
+        self._rows = tuple(tuple(map(_as_matrix_block, row)) for row in rows)
+        self._marker = None
         present = self._present()
         if any(isinstance(block, BlockArray) for block in present):
             raise TypeError(
@@ -133,20 +137,36 @@ class BlockMatrix(extend.Operators):
         cls, grid: Iterable[Iterable[Any]], heights: Sizes, widths: Sizes, names: Axes = UNNAMED
     ) -> Self:
         new = object.__new__(cls)
-        new._names = names
-        new._grid, new._sizes = tuple(map(tuple, grid)), (tuple(heights), tuple(widths))
+        new._names, new._marker = names, None
+        new._rows, new._sizes = tuple(map(tuple, grid)), (tuple(heights), tuple(widths))
         return new
+
+    @property
+    def _grid(self) -> tuple[tuple[Any, ...], ...]:
+        """The blocks, unless the marker shows that their axes have moved."""
+        if self._marker:
+            marker.check(self._marker[0], self._sizes[0])
+        return self._rows
 
     def _present(self) -> list[Any]:
         return [block for row in self._grid for block in row if block is not None]
 
     def _flatten(self) -> tuple[list[Any], tuple[Any, ...]]:
         names = () if self._names == UNNAMED else self._names  # as stored exports have it
-        return [block for row in self._grid for block in row], (*self._sizes, *names)
+        blocks, extra = [block for row in self._rows for block in row], self._marker
+        if extra is None:
+            extra = marker.made_for(self._present(), self._sizes[0])
+        if not any(isinstance(x, jax.core.Tracer) for x in extra):
+            self._marker = extra
+        return [*blocks, *extra], (*self._sizes, *names, *[_MARKED] * len(extra))
 
-    def _restore(self, static: tuple[Any, ...], blocks: Sequence[Any]) -> None:
+    def _restore(self, static: tuple[Any, ...], children: Sequence[Any]) -> None:
+        self._marker = None
+        if _is_marked(static):
+            self._marker = children[-1:]
+            static, children = _without_marker(static, children)
         width = len(static[1])
-        self._grid = tuple(tuple(blocks[i : i + width]) for i in range(0, len(blocks), width))
+        self._rows = tuple(tuple(children[i : i + width]) for i in range(0, len(children), width))
         self._sizes, self._names = static[:2], static[2:] or UNNAMED
 
     @classmethod
@@ -279,10 +299,25 @@ class BlockMatrix(extend.Operators):
         return self._from_grid, (self._grid, *self._sizes, self._names)
 
     def __repr__(self) -> str:
-        rows = abbreviate(self._grid, lambda row: f"[{abbreviate(row, summarize)}]")
+        rows = abbreviate(self._rows, lambda row: f"[{abbreviate(row, summarize)}]")
         return f"{type(self).__name__}([{rows}])"
 
     __str__ = extend.show_values
+
+
+def _is_marked(static: tuple[Any, ...]) -> bool:
+    return len(static) % 2 == 1  # sizes and names come in pairs
+
+
+def _without_marker(
+    static: tuple[Any, ...], children: Sequence[Any]
+) -> tuple[tuple[Any, ...], Sequence[Any]]:
+    return static[:-1], children[:-1]
+
+
+def _names_of_children(static: tuple[Any, ...]) -> list[str] | None:
+    count = len(static[0]) * len(static[1])
+    return [*map(str, range(count)), marker.NAME] if _is_marked(static) else None
 
 
 def _shape(block: Any) -> tuple[int, ...]:
@@ -342,8 +377,11 @@ extend.pytree(
     flatten=BlockMatrix._flatten,
     restore=BlockMatrix._restore,
     key=jax.tree_util.SequenceKey,
+    names=_names_of_children,
     meaning=lambda static: json.dumps(static).encode(),
     from_bytes=lambda data: tuple(x and tuple(x) for x in json.loads(data)),
+    # Up to version 0.5 there was no marker. Without one, it is made when it is next needed.
+    migration=extend.Migration(_is_marked, _without_marker, lambda _, children: children),
 )
 extend.serializable(
     BlockMatrix,

@@ -102,6 +102,7 @@ extend.pytree(
     key=lambda i: jax.tree_util.GetAttrKey(_LEAVES[i]),
     meaning=lambda static: json.dumps(static).encode(),
     from_bytes=lambda data: tuple(json.loads(data)),
+    rank=lambda _: 2,
 )
 extend.container(
     DynamicArray,

@@ -1,4 +1,7 @@
-"""Between values in row-major order and the leaf, which has the shape ``(*batch, 1, slots)``."""
+"""Between values in row-major order and the leaf.
+
+A matrix's leaf has the shape ``(*batch, 1, slots)``. Other arrays have more such marker axes.
+"""
 
 import math
 from typing import Any
@@ -7,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy
 
-from jnpdispatch.extend import accumulator
+from jnpdispatch.extend import accumulator, leaf_rank
 
 from ..coordinates import Indices, Shape
 from ..pattern import Pattern
@@ -35,8 +38,16 @@ class Deferred:
         return held
 
 
+def markers(pattern: Pattern) -> int:
+    return leaf_rank(len(pattern.shape)) - 1
+
+
+def _marked(pattern: Pattern, data: Any) -> Any:
+    return data[..., *[None] * markers(pattern), :]
+
+
 def _placed(pattern: Pattern, values: Indices, device: Any) -> Any:
-    stored = pattern.by_slot(values, 0)[..., None, :]
+    stored = _marked(pattern, pattern.by_slot(values, 0))
     with jax.core.eval_context(), jax.enable_x64(True):
         return jax.device_put(stored, device)
 
@@ -46,7 +57,7 @@ def pack(pattern: Pattern, values: Any) -> Any:
     if not host.is_running():
         if pattern.layout.slots is not None:
             values = take_or(values, pattern.by_slot(numpy.arange(pattern.nnz), -1), axis=-1)
-        return cast(values[..., None, :], values.dtype)
+        return cast(_marked(pattern, values), values.dtype)
     values, device = host.owned(values), host.committed_device()
     is_default = device is None and jax.config.jax_default_device is None  # type: ignore[attr-defined]
     return Deferred(values) if is_default else _placed(pattern, values, device)
@@ -58,7 +69,7 @@ def stored(pattern: Pattern, leaf: Any) -> tuple[Any, Indices | None]:
         leaf = leaf.held if host.is_running() else leaf.leaf(pattern)
         if isinstance(leaf, numpy.ndarray):
             return leaf, None
-    return host.read(leaf)[..., 0, :], pattern.layout.slots
+    return host.read(leaf)[..., *[0] * markers(pattern), :], pattern.layout.slots
 
 
 def unpack(pattern: Pattern, leaf: Any) -> Any:
@@ -103,7 +114,7 @@ def arrange(plan: Arrangement, read: Any) -> Any:
     pattern, source, firsts = plan
     if firsts is None and not host.is_running():
         data = read(pattern.by_slot(source, -1))  # one gather, straight into storage order
-        return cast(data[..., None, :], data.dtype)
+        return cast(_marked(pattern, data), data.dtype)
     values = read(source)
     if firsts is None:
         return pack(pattern, values)
@@ -113,7 +124,7 @@ def arrange(plan: Arrangement, read: Any) -> Any:
     slots = pattern.slots.repeat(numpy.diff(firsts, append=len(source)))
     total = jnp.zeros((pattern.layout.size, *terms.shape[:-1]), terms.dtype)
     total = add_at(total, [slots], jnp.moveaxis(terms, -1, 0))
-    return cast(jnp.moveaxis(total, 0, -1)[..., None, :], values.dtype)
+    return cast(_marked(pattern, jnp.moveaxis(total, 0, -1)), values.dtype)
 
 
 def to_dense(pattern: Pattern, leaf: Any) -> Any:

@@ -58,8 +58,8 @@ class _Flattened:
     hook: Hook
     columns: tuple[int, ...]
 
-    def __call__(self, v: Values) -> Values:
-        return dense(self.hook(v.reshape(-1, *self.columns)))
+    def __call__(self, v: Values) -> numpy.ndarray:
+        return numpy.asarray(dense(self.hook(v.reshape(-1, *self.columns))))
 
 
 def _through_the_host(hook: Hook, adjoint: Hook, x: jax.Array, rows: int) -> jax.Array:

@@ -296,8 +296,8 @@ class _Composite(LinearOperator):
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._children = vars(self).pop("args")
+        self.__dict__.update(state)
+        self._children = self.__dict__.pop("args")
 
     def _matvec(self, x: Values) -> Values:
         return self._matmat(x)
