@@ -1,8 +1,13 @@
+import ctypes
+import gc
 import importlib
 import os
-import time
+import shutil
+import sys
+import tempfile
 import warnings
 from importlib.metadata import version
+from pathlib import Path
 
 import jax
 import numpy
@@ -18,7 +23,7 @@ _QUICK_COMPILES = [
     "--xla_llvm_disable_expensive_passes=true",
     "--xla_cpu_use_fusion_emitters=false" if version("jaxlib").startswith("0.10.") else "",
 ]
-_MOST_MAPPINGS = 30_000
+_MOST_BYTES = 2_100_000_000
 
 
 def pytest_addoption(parser):
@@ -40,6 +45,24 @@ def pytest_configure(config):
     jax.config.update("jax_platforms", platforms)
     jax.config.update("jax_traceback_in_locations_limit", 0)  # it saves a twentieth of the time
     jax.config.update("jax_include_full_tracebacks_in_locations", False)
+    _share_programs(config)
+
+
+def _share_programs(config):
+    """Workers, and the processes that tests start, compile many of the same programs."""
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        folder = os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="programs-")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def pytest_collection_finish():
+    """Searching the imported modules for cycles, again and again, took a twentieth of the time."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(100_000, 20, 20)
 
 
 @pytest.fixture(autouse=True)
@@ -91,17 +114,19 @@ def never_densify():
         yield
 
 
-@pytest.fixture(scope="session")
-def _last_count():
-    return [time.monotonic()]
+def _resident_bytes():
+    pages = int(Path("/proc/self/statm").read_text().split()[1])
+    return pages * os.sysconf("SC_PAGE_SIZE")
 
 
 @pytest.fixture(autouse=True)
-def _release_programs(_last_count):
-    """Each compiled program maps memory, and Linux allows a process 65,530 mappings."""
+def _release_programs():
+    """JAX keeps about a megabyte for each program, and Linux allows only 65,530 mappings."""
     yield
-    if time.monotonic() > _last_count[0] + 3 and os.path.exists("/proc/self/maps"):
-        _last_count[0] = time.monotonic()  # counting takes longer than many a test
-        with open("/proc/self/maps", "rb") as maps:
-            if maps.read().count(b"\n") > _MOST_MAPPINGS:
-                jax.clear_caches()
+    if sys.platform == "linux" and _resident_bytes() > _MOST_BYTES:
+        jax.clear_caches()
+        gc.collect()
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc's
+            trim(0)
+        if os.environ.get("PROF"):
+            open("/tmp/clears", "a").write(f"{os.getpid()} {_resident_bytes() >> 20}\n")

@@ -34,6 +34,8 @@ def assert_same(actual, expected, tolerance=1e-5):
     assert len(found) == len(wanted) > 0
     for a, b in zip(found, wanted, strict=True):
         assert (a.shape, a.dtype) == (b.shape, b.dtype)
+        if numpy.array_equal(a, b):  # the usual case, which needs no wider copies
+            continue
         if jnp.issubdtype(a.dtype, jnp.inexact):
             a, b = (numpy.asarray(x).astype(complex) for x in (a, b))
             numpy.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance)

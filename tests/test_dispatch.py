@@ -62,7 +62,8 @@ def test_order_of_steps():
     extend.rule(Box, extend.ZERO_PRESERVING_UNARY)(passing("trait"))
     extend.rule(Box, np.absolute)(passing("function"))
     np.absolute.register(Box)(passing("signature"))
-    assert np.abs(Box(-2.0)) == 2
+    with pytest.warns(np.DensifyWarning, match="loses its meaning"):
+        assert np.abs(Box(-2.0)) == 2
     assert seen == ["signature", "function", "trait", "family", "any"]
     lines = np.explain(np.abs, Box(1)).splitlines()
     assert lines[0] == "np.abs(Box)"
@@ -263,7 +264,8 @@ def test_dotted_name_imports_nothing(monkeypatch):
     module = types.ModuleType("not_yet.inner")
     module.Thing = type("Thing", (), {})
     monkeypatch.setitem(sys.modules, "not_yet.inner", module)
-    assert (np.add(module.Thing(), 1), np.sum(module.Thing())) == ("added", 2)
+    with np.options(densify="allow"):
+        assert (np.add(module.Thing(), 1), np.sum(module.Thing())) == ("added", 2)
 
 
 def test_threads_never_see_a_stale_handler():

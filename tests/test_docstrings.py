@@ -12,6 +12,7 @@ from IPython.core.oinspect import getdoc
 import jnpdispatch as np
 from jnpdispatch import extend
 from jnpdispatch._namespace.docstrings import rewrite
+from tests.left_out import assert_left_out
 from tests.test_namespace import MODULES, functions
 
 GOOGLE = """Add things.
@@ -56,31 +57,45 @@ def test_the_section_follows_the_table(scope):
     assert matrix["fft.fft"] == {"Tape": "refuses", "SparseArray": "densifies"}
 
 
-def passes(doc, names):
-    test = doctest.DocTestParser().get_doctest(
-        doc or "", {"jax": jax, "lax": jax.lax, **names}, "", None, 0
-    )
+class Recording(doctest.DocTestRunner):
+    """Notes what each example shows where that is not what its docstring says."""
+
+    def __init__(self):
+        super().__init__(optionflags=doctest.NORMALIZE_WHITESPACE | doctest.ELLIPSIS)
+        self.surprises = []
+
+    def report_failure(self, out, test, example, got):
+        self.surprises.append(got.splitlines()[-1:] if got.startswith("Traceback") else got)
+
+    def report_unexpected_exception(self, out, test, example, exc_info):
+        self.surprises.append(exc_info[0])
+
+
+def surprises(doc, names):
+    names = {"jax": jax, "lax": jax.lax, **names}
+    test = doctest.DocTestParser().get_doctest(doc or "", names, "", None, 0)
     with contextlib.redirect_stdout(io.StringIO()), numpy.printoptions():
-        return (
-            not doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE | doctest.ELLIPSIS)
-            .run(test, out=len)
-            .failed
-        )
+        (runner := Recording()).run(test)
+    return runner.surprises
 
 
 def check_examples(part, parts):
-    for name, ours, theirs in [entry for module in MODULES for entry in functions(module)][
-        part::parts
-    ]:
-        # Some fail as JAX ships them.
-        assert passes(ours.__doc__, {"np": np}) or not passes(
-            theirs.__doc__, {"np": numpy, "jnp": jnp}
-        ), name
+    """Where JAX's own example prints other digits than it says, ours must print the same."""
+    entries = [
+        (f"{module}.{name}", *pair) for module in MODULES for name, *pair in functions(module)
+    ]
+    tried, raising = [], []
+    for name, ours, theirs in entries[part::parts]:
+        tried.append(name := name.removeprefix("jnpdispatch."))
+        if found := surprises(ours.__doc__, {"np": np}):
+            assert found == surprises(theirs.__doc__, {"np": numpy, "jnp": jnp}), name
+            raising += [name] * any(isinstance(x, type) for x in found)
+    assert_left_out("jax_examples", raising, tried)
 
 
 def test_some_rewritten_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert passes(np.sum.__doc__, {"np": np}) and not passes(np.sum.__doc__, {"np": numpy})
+    assert surprises(np.sum.__doc__, {"np": numpy}) and not surprises(np.sum.__doc__, {"np": np})
     check_examples(0, 16)
 
 

@@ -5,6 +5,7 @@ import io
 import operator
 
 import jax
+import jax.numpy as jnp
 import numpy
 import pytest
 

@@ -1,10 +1,14 @@
-"""Every call in the docstrings of jax.numpy, lifted, with a sparse argument."""
+"""Every call in the docstrings of jax.numpy, lifted, with a sparse argument.
+
+Run as a script, it counts the outcomes for JAX's own ``sparsify``, which the manual compares.
+"""
 
 import collections
 import contextlib
 import doctest
 import functools
 import io
+import tempfile
 import warnings
 
 import jax
@@ -86,22 +90,25 @@ def densifies(f, A):
     return False
 
 
-def sweep(functions):
-    ours, theirs = collections.defaultdict(list), collections.Counter()
+def traceable_calls(functions, untraceable):
     for function in functions:
         for f, x in documented_calls(function):
             A = np.sparse.asarray(x)
             try:
                 jax.eval_shape(f, x)
             except (TypeError, ValueError, IndexError, NotImplementedError):
-                ours["untraceable"].append(function.__name__)
+                untraceable.append(function.__name__)
                 continue
             if jax.tree.leaves(expected := f(np.to_dense(A))):
-                lifted = functools.partial(jax.jit(np.lift(f)), A)
-                ours[outcome(lifted, expected)].append(function.__name__)
-                ours["dense"] += [function.__name__] * densifies(f, A)
-                theirs[outcome(functools.partial(sparsified, f, A), expected)] += 1
-    return ours, theirs
+                yield function.__name__, f, A, expected
+
+
+def sweep(functions):
+    ours = collections.defaultdict(list)
+    for name, f, A, expected in traceable_calls(functions, ours["untraceable"]):
+        ours[outcome(functools.partial(jax.jit(np.lift(f)), A), expected)].append(name)
+        ours["dense"] += [name] * densifies(f, A)
+    return ours
 
 
 def sparsified(f, A):
@@ -121,8 +128,8 @@ def _quietly(tmp_path, monkeypatch):
 
 
 def check(functions):
-    ours, theirs = sweep(functions)
-    print({outcome: len(names) for outcome, names in ours.items()}, f"sparsify: {theirs}")
+    ours = sweep(functions)
+    print({outcome: len(names) for outcome, names in ours.items()})
     assert ours["right"] and ours["wrong"] == ours["refused"] == []
     return ours
 
@@ -138,3 +145,12 @@ def test_all_documented_calls(part):
     ours, names = check(functions), [f.__name__ for f in functions]
     assert_left_out("not_lifted", ours["untraceable"], names)
     assert len(ours["dense"]) == (125, 133)[part]  # the manual gives the sum
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        outcomes = [
+            outcome(functools.partial(sparsified, f, A), expected)
+            for _, f, A, expected in traceable_calls(documented_functions(), [])
+        ]
+    print(collections.Counter(outcomes))

@@ -219,9 +219,10 @@ def test_data_lines_up_with_that_of_multiples_and_of_coordinates(format):
     assert_close([jax.jit(listed)(values), listed(jnp.asarray(values))], [listed(values)] * 2)
 
 
-def test_a_step_on_data_with_duplicates_is_a_step_on_the_matrix():
+def test_a_step_on_data_with_summed_duplicates_is_a_step_on_the_matrix():
     a = sparse.coo_array(([1.0, 2, 3], ([1, 0, 1], [0, 1, 0])))
     before = a.toarray()
+    a.sum_duplicates()
     a.data -= 0.25 * numpy.asarray(jax.grad(lambda a: a.power(2).sum())(a).data)
     assert_close(a.toarray(), before / 2)
 

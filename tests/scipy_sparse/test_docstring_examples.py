@@ -14,6 +14,9 @@ import scipy.sparse.linalg
 
 from jnpdispatch.scipy import sparse
 from jnpdispatch.scipy.sparse._mirror import change_imports
+from tests.left_out import pinned
+
+CUT_SHORT = "SciPy raises at "
 
 
 def documented():
@@ -81,14 +84,14 @@ def agree(ours, theirs):
 def outcome(examples, monkeypatch):
     sources, may_vary = zip(*examples, strict=True)
     wanted, found = [], []
-    with contextlib.suppress(TypeError):  # an example of SciPy 1.15 fails in SciPy itself
+    with contextlib.suppress(TypeError):  # in SciPy itself, which left_out.toml must then list
         wanted.extend(run(sources, {}, monkeypatch))
     changed = [change_imports(source) for source, _ in wanted]
     found.extend(run(changed, {}, monkeypatch))
     for (source, ours), (_, theirs), varies in zip(found, wanted, may_vary, strict=False):
         if not (varies or agree(ours, theirs)):
             return f"{source}: {ours} for {theirs}"
-    return "same"
+    return "same" if len(wanted) == len(sources) else CUT_SHORT + sources[len(wanted)].strip()
 
 
 def test_scipys_examples_give_scipys_values(monkeypatch, tmp_path):
@@ -99,5 +102,7 @@ def test_scipys_examples_give_scipys_values(monkeypatch, tmp_path):
             with warnings.catch_warnings(action="ignore"):
                 outcomes[name] = outcome(examples, monkeypatch)
     scipy.sparse.linalg.use_solver(useUmfpack=False)  # its example leaves this on
-    assert {name: x for name, x in outcomes.items() if x != "same"} == {}
+    cut = {f"{name}: {x.removeprefix(CUT_SHORT)}" for name, x in outcomes.items() if CUT_SHORT in x}
+    assert cut == pinned("scipy_examples")
+    assert {name: x for name, x in outcomes.items() if x != "same" and CUT_SHORT not in x} == {}
     assert {"csr_array", "spsolve", "eigsh"} <= {name.rpartition(".")[2] for name in outcomes}

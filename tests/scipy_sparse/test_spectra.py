@@ -284,7 +284,9 @@ def test_norm(form, never_densify):
         lambda t: [linalg.norm(FORMS[form](varied(a, t), a), ord) for ord in (None, 2)],
         lambda t: [jnp.linalg.norm(varied(a, t), ord) for ord in (None, 2)],
     )
-    assert_close(linalg.norm(sparse.csr_array(a[:2]), 2), numpy.linalg.norm(a[:2], 2))
+    # Two complex rows are too few for ARPACK, which SciPy 1.17 uses for NumPy's values.
+    for thin in jnp.asarray(a[:2]), a[:3], a[:2].real:
+        assert_close(linalg.norm(sparse.csr_array(thin), 2), numpy.linalg.norm(thin, 2))
 
 
 @pytest.mark.parametrize("power", [0, 1, 5])

@@ -128,3 +128,14 @@ def test_the_report_names_the_kernels(capsys):
     assert "kernels: plain JAX, spelt for a GPU, by the option" in capsys.readouterr().out
     with pytest.raises(ValueError, match="'auto', 'cpu' or 'gpu'"):
         np.set_options(kernels="cuda")
+
+
+@pytest.mark.parametrize("name", ["cg", "lsmr", "eigsh", "gmres"])
+def test_solvers_multiply_by_dense_blocks_in_full_precision(name):
+    def solve(a, b):
+        return linalg.eigsh(a, 2, v0=b) if name == "eigsh" else getattr(linalg, name)(a, b)
+
+    blocks = np.BlockMatrix.partition(jnp.eye(100, dtype="float32"), 50)
+    lines = for_cuda(solve, blocks, jnp.ones(100, "float32")).splitlines()
+    products = [line for line in lines if "dot_general" in line]
+    assert products and [line for line in products if "HIGHEST" not in line] == []
