@@ -40,14 +40,16 @@ def main() -> int:
         not (stamp.exists() and (KERNELS / "build.json").exists())
         or stamp.read_text("utf-8") != wanted
     ):
-        print(f"Installing into {folder}. This takes a minute or two, once.", flush=True)
-        install = [python, "-m", "pip", "install", "--quiet"]
+        print(f"Installing into {folder}. This takes about a minute, once.", flush=True)
+        install = [python, "-m", "pip", "install", "--quiet", "--no-compile"]
         if subprocess.call([*install, "-e", f"{ROOT}[{extra}]"]):
             return 1
         bare = WITHOUT_DEPENDENCIES.get(extra)
         if bare and subprocess.call([*install, "--no-deps", bare]):
             return 1
         stamp.write_text(wanted, "utf-8")
+    # Compiling every module took half of the install, so Python does those that it imports.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     return subprocess.call([python, *arguments, *sys.argv[2:]], cwd=directory)
 
 

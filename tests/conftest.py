@@ -128,5 +128,3 @@ def _release_programs():
         gc.collect()
         if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc's
             trim(0)
-        if os.environ.get("PROF"):
-            open("/tmp/clears", "a").write(f"{os.getpid()} {_resident_bytes() >> 20}\n")

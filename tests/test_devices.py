@@ -15,7 +15,7 @@ from jax.sharding import AxisType, NamedSharding
 
 import jnpdispatch as np
 from tests.distributed_cg import solve
-from tests.helpers import assert_same, holey, slow
+from tests.helpers import assert_same, holey
 
 P = jax.P
 
@@ -130,8 +130,9 @@ def test_conjugate_gradients_across_two_processes(tmp_path):
     assert_same(numpy.load(tmp_path / "x.npy"), solve(), 1e-4)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.devices(4)
-@pytest.mark.parametrize("name", ["cg", slow("minres"), slow("bicgstab"), "gmres", "lsmr"])
+@pytest.mark.parametrize("name", ["cg", "minres", "bicgstab", "gmres", "lsmr"])
 def test_our_loops_on_an_explicit_mesh(name):
     matrix = np.sparse.diags([-1.0, 3, -1], [-1, 0, 1], (16, 16), "float32")
     wanted = np.linalg.solve(matrix, np.ones(16, "float32"))

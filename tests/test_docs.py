@@ -66,8 +66,15 @@ def test_own_docstrings():
         np.LazyArray,
         np.LinearMap,
         np.lib.stride_tricks.sliding_window_view,
+        extend.Migration,
+        extend.find_wrapper,
+        extend.leaf_rank,
+        extend.values_of,
+        extend.with_markers,
+        np.interop.checkpoints.call_old,
+        np.interop.checkpoints.restore_old,
     ):
-        run_doctest(thing.__doc__, thing.__name__, np=np)
+        run_doctest(thing.__doc__, thing.__name__, np=np, jax=jax)
 
 
 @pytest.fixture

@@ -33,7 +33,8 @@ def gradient(solver):
     return jax.value_and_grad(lambda *given: evolve(solver, *given), (0, 1))
 
 
-@pytest.mark.parametrize("kind", ["Sparse", pytest.param("Direct", marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", ["Sparse", "Direct"])
 def test_values_and_gradients(kind):
     plain = diffrax.Kvaerno5(root_finder=diffrax.VeryChord(1e-7, 1e-9, linear_solver=Direct()))
     ours, square = Sparse(diffrax.Kvaerno5()) if kind == "Sparse" else plain, f"[{2 * N},{2 * N}]"

@@ -90,6 +90,7 @@ def test_dense_results_need_no_dense_matrix(kind, never_densify):
     check_gradient(together(REDUCES), of_kind(kind))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", KINDS)
 def test_values_of_every_type(kind, scope):
     with np.options(densify="allow"):

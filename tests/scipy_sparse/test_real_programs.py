@@ -42,6 +42,7 @@ def outcomes_of(package, paths, changed, folder):
     return outcomes, passed, [name for name in failed if unchanged[name] == "passed"], uses
 
 
+@pytest.mark.exhaustive
 def test_pygsp(tmp_path):
     paths = [f"tests/test_{name}.py" for name in ("graphs", "learning", "utils")]
     outcomes, passed, broken, uses = outcomes_of("pygsp", paths, r"pygsp.*|test_\w+", tmp_path)

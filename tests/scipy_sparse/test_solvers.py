@@ -80,9 +80,10 @@ def test_values_and_gradients(name, form, dtype):
     )
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("name", "form"),
-    [("cg", "csr"), slow("bicgstab", "csr"), slow("minres", "function"), ("spsolve", "csr")],
+    [("cg", "csr"), ("bicgstab", "csr"), ("minres", "function"), ("spsolve", "csr")],
 )
 def test_batches_and_second_derivatives(name, form):
     a, b = matrix_for(name), vector()
@@ -131,6 +132,7 @@ def test_info_under_jit(name):
     assert jax.jit(lambda b: solve(a, b, rtol=1e-10, maxiter=2)[1])(sides[0]) == 2
 
 
+@pytest.mark.exhaustive
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", ["cg", "bicgstab", "gmres"])
 def test_single_precision_converges_as_far_as_it_can(name):

@@ -9,7 +9,6 @@ import scipy.sparse.linalg
 import jnpdispatch as np
 from jnpdispatch.scipy import sparse
 from jnpdispatch.scipy.sparse import linalg
-from tests.helpers import slow
 from tests.scipy_sparse.systems import (
     FORMS,
     LACKS,
@@ -23,8 +22,6 @@ from tests.scipy_sparse.systems import (
     vector,
 )
 from tests.scipy_sparse.test_solvers import poisson
-
-pytestmark = pytest.mark.numerics
 
 MASS = hermitian(seed=4) / 10
 
@@ -70,6 +67,7 @@ def test_eigsh_and_its_gradient(form, dtype, has_mass, options):
     assert_same_gradient(ours, oracle)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("mode", ["normal", "buckling", "cayley"])
 def test_modes_against_differences(mode):
     a = hermitian()
@@ -93,6 +91,7 @@ def test_values_alone_keep_scipys_order_in_a_derivative(which):
     assert_close(jax.jvp(lambda t: linalg.eigsh(t * a, **options), [1.0], [1.0]), (wanted, wanted))
 
 
+@pytest.mark.exhaustive
 def test_second_derivatives_and_batches():
     a = hermitian()
 
@@ -112,8 +111,9 @@ def test_a_gradient_in_the_entries_is_symmetric():
     assert_close(found.toarray(), wanted * (hermitian() != 0))
 
 
-@pytest.mark.parametrize("is_x64", [True, slow(False)])
-@pytest.mark.parametrize("options", [slow({"sigma": 0}), {"which": "SA"}])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("is_x64", [True, False])
+@pytest.mark.parametrize("options", [{"sigma": 0}, {"which": "SA"}])
 @pytest.mark.parametrize("k", [2, 3])
 def test_only_the_vectors_of_repeated_values_are_refused(k, options, is_x64):
     """The second and third values on a square are equal."""

@@ -69,6 +69,7 @@ def suits(name, kind):
     )
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", LOOPS)
 def test_square_systems_in_a_program(name, dtype):
     @jax.jit
@@ -105,6 +106,7 @@ def test_square_systems_in_scipy(name):
             assert info == 0 or not (kind == "definite" and condition == 10), case
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("shape", [(N, 16), (16, N), (N, N)], ids=str)
 @pytest.mark.parametrize("name", ["lsqr", "lsmr"])
 def test_least_squares(name, shape, dtype):

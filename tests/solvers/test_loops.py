@@ -18,7 +18,7 @@ from jnpdispatch.scipy.sparse import linalg
 from tests.helpers import primitives, slow
 from tests.solvers.problems import SQUARE, S, error, line, parabola
 
-pytestmark = [pytest.mark.numerics, pytest.mark.usefixtures("never_densify")]
+pytestmark = pytest.mark.usefixtures("never_densify")
 
 
 @pytest.fixture(params=[False, True], ids=["float32", "float64"])
@@ -33,6 +33,7 @@ def x64():
         yield
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["lsqr", "lsmr"])
 def test_a_gradient_does_not_trust_a_stopping_flag(name, any_precision):
     A, b = sparse.diags_array([1e4, 1, 1e-2]), jnp.array([1e4, 0, 0])
@@ -40,6 +41,7 @@ def test_a_gradient_does_not_trust_a_stopping_flag(name, any_precision):
     numpy.testing.assert_allclose(slope, [1e-4, 1, 100], 1e-3)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("name", "scale"), [("minres", 1e3), ("bicg", 1e-20)])
 def test_a_gradient_does_not_depend_on_its_scale(name, scale, any_precision):
     slope = jax.grad(lambda b: scale * getattr(linalg, name)(S(line(50)), b)[0].sum())(jnp.ones(50))
@@ -61,6 +63,7 @@ def test_success_means_the_solution(name, n, any_precision):
         assert info == (name == "lsqr") and error(x, parabola(n)) < 2e-4
 
 
+@pytest.mark.exhaustive
 def test_a_breakdown_is_restarted(any_precision):
     dense = line(10).toarray()
     dense[[0, -1]] = numpy.eye(10)[[0, -1]]
@@ -189,6 +192,7 @@ def ring(n):
     return -(steps + steps.T)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("dtype", [float, complex])
 def test_a_repeated_eigenvalue_is_found_twice(dtype, any_precision):
     H = S(ring(30).astype(dtype))
@@ -201,6 +205,7 @@ def test_a_repeated_eigenvalue_is_found_twice(dtype, any_precision):
     assert error(slope, numpy.full(30, 0.1)) < 1e-3
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "options", [{"which": x} for x in ("LM", "SM", "LA", "SA", "BE")] + [{"sigma": 3.1}], ids=str
 )
@@ -233,6 +238,7 @@ def test_a_singular_mass_matrix(x64):
     assert max(error(w, wanted), error(line(60) @ v, mass @ v * w)) < 1e-10
 
 
+@pytest.mark.exhaustive
 def test_shifts_of_a_singular_matrix(any_precision):
     laplacian = ring(40) + 2 * numpy.eye(40)
     lowest = jax.jit(lambda sigma: linalg.eigsh(S(laplacian), 3, sigma=sigma)[0])
@@ -243,6 +249,7 @@ def test_shifts_of_a_singular_matrix(any_precision):
         linalg.eigsh(diagonal, 2, sigma=3)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("scale", [1e-10, 1e-20, 1e20])
 def test_the_scale_of_a_spectrum(scale, any_precision):
     wanted, matrix = scale * numpy.linalg.eigvalsh(line(90).toarray())[-2:], scale * line(90)
@@ -258,6 +265,7 @@ def test_the_scale_of_a_spectrum(scale, any_precision):
         assert error(found, wanted) < 1e-5
 
 
+@pytest.mark.exhaustive
 def test_complex_vectors_have_the_derivative_of_what_is_returned(x64):
     hops = numpy.exp(0.3j) * numpy.eye(9, k=1)
 

@@ -18,7 +18,7 @@ from jnpdispatch.scipy.sparse.linalg import eigsh, expm_multiply
 from tests.helpers import slow
 from tests.solvers.expressions import DENSE, LAZY, NAMES, Values, expression, gram, square_matrices
 
-pytestmark = [pytest.mark.numerics, pytest.mark.usefixtures("never_densify")]
+pytestmark = pytest.mark.usefixtures("never_densify")
 L, solve, slogdet = np.lazy, np.linalg.solve, np.linalg.slogdet
 
 

@@ -29,6 +29,7 @@ def residual(x):
     return np.sinh(x) * 4 + np.sum(x * x) / 9
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ARGUMENTS)
 def test_newtons_step(name):
     x = ARGUMENTS[name]()

@@ -342,6 +342,7 @@ def overflowing(values, rows):
     return from_coo(values, (rows, rows), (4, 4), capacity=2)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "use",
     [

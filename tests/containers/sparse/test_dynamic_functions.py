@@ -137,6 +137,7 @@ def operands(rng):
     return matrix(rng), matrix(rng, capacity=19), normal(rng, 5), normal(rng, 6), normal(rng, 5, 6)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("f", "kind"),
     [
@@ -340,6 +341,7 @@ def test_other_functions_follow_the_densify_policy(operands):
     ]
 
 
+@pytest.mark.exhaustive
 def test_debugging_flags(operands):
     A, B, d, e, _ = operands
     A, B = A.with_values(A.values), B.with_values(B.values)  # without the NaN in unused slots

@@ -50,6 +50,7 @@ def test_products_with_dense_operands(make, columns, dtype):
         assert_accurate(found, expected)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("make", TYPES)
 def test_reductions_and_exports(make):
     matrix = hub()
@@ -64,6 +65,7 @@ def test_reductions_and_exports(make):
     assert_accurate(jax.grad(lambda x: (A @ x).sum())(start), expected)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("make", TYPES)
 def test_products_of_two_matrices(make):
     column = scipy.sparse.csr_array(numpy.full((N, 1), 0.1, "float32"))
