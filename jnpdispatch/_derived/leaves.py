@@ -6,6 +6,7 @@ import jax
 import numpy
 
 _SPARE_AXES = 4  # and so the most batch axes of a vector
+_reshaped = jax.jit(jax.lax.reshape, static_argnums=1)  # a quicker call than the method
 
 
 class UnreadableLeaf(Exception):
@@ -126,7 +127,7 @@ def with_markers(leaf: Any, core_rank: int, had: int, wanted: int) -> Any:
         if isinstance(sharding, jax.NamedSharding):  # only batch axes are ever split
             sharding = sharding.update(spec=jax.P(*sharding.spec[: end - had]))
         return leaf.update(shape=shape, sharding=sharding)
-    if isinstance(leaf, jax.core.Tracer):
+    if isinstance(leaf, jax.core.Tracer | numpy.ndarray):
         return leaf.reshape(shape)
     with jax.core.eval_context():  # what is concrete stays so inside jit
-        return leaf.reshape(shape)
+        return _reshaped(leaf, shape)

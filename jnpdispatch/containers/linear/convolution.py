@@ -107,30 +107,23 @@ class Convolution(Part, kind="convolution"):
     def _made_finite(self) -> tuple[Convolution, jax.Array | int]:
         """With zeros for its inf and NaN, and a factor that is NaN for the rows that hold those.
 
-        Otherwise they would meet the zeros outside the operand, and spoil the other rows too.
+        Otherwise they would meet the zeros outside the operand, and spoil the other rows too. Each
+        weight of a small kernel is in all rows but a border, which does not repay the time.
         """
-        sizes = zip(self.kernel_shape, self.starts, self.outputs, self.inputs, strict=True)
-        is_in_every_row = all(k - 1 <= start <= n - m for k, start, m, n in sizes)
-        if self.wraps or is_in_every_row:
-            return self, 1
-        is_finite = jnp.isfinite(self.kernel)
-        is_spoilt = lax.cond(
-            is_finite.all(),
-            lambda: jnp.zeros(self.outputs, bool),
-            lambda: self._rows_holding(~jnp.isfinite(self.weights())),
+        is_small = all(
+            4 * k <= n for k, n in zip(self.kernel_shape, self.inputs, strict=True) if k > 1
         )
-        finite = dataclasses.replace(self, kernel=jnp.where(is_finite, self.kernel, 0))
-        return finite, jnp.where(is_spoilt, jnp.nan, 1.0)
-
-    def _rows_holding(self, is_chosen: jax.Array) -> jax.Array:
-        """Which results depend on any chosen weight. Each sees a box of the kernel."""
-        counts = is_chosen.astype("int32")
-        for axis, length in enumerate(self.kernel_shape):
-            totals = jnp.cumulative_sum(counts, axis=axis, include_initial=True)
-            stops = jnp.arange(self.outputs[axis]) + self.starts[axis] + 1
-            upper, lower = (jnp.clip(x, 0, length) for x in (stops, stops - self.inputs[axis]))
-            counts = jnp.take(totals, upper, axis) - jnp.take(totals, lower, axis)
-        return counts > 0
+        if self.wraps or is_small:
+            return self, 1
+        is_bad, is_spoilt = ~jnp.isfinite(self.weights()), jnp.asarray(True)
+        for axis, start in enumerate(self.starts):  # by the box round them, which is quick to find
+            taps = lax.broadcasted_iota("int32", self.kernel_shape, axis)
+            first = jnp.where(is_bad, taps, jnp.iinfo("int32").max).min()
+            last = jnp.where(is_bad, taps, -1).max()
+            highest_seen = lax.broadcasted_iota("int32", self.outputs, axis) + start
+            is_spoilt &= (first <= highest_seen) & (highest_seen - self.inputs[axis] < last)
+        kernel = jnp.where(jnp.isfinite(self.kernel), self.kernel, 0)
+        return dataclasses.replace(self, kernel=kernel), jnp.where(is_spoilt, jnp.nan, 1.0)
 
     def transposed(self) -> Convolution:
         starts = tuple(k - 1 - n for k, n in zip(self.kernel_shape, self.starts, strict=True))

@@ -95,7 +95,7 @@ class Part(_Pytree, abc.ABC):
 
     @functools.cached_property
     def extent(self) -> Extent:
-        inner = [part.extent for part in _held_parts(self)]
+        inner = [part.extent for part in self.children() or _held_parts(self)]
         # A product with a container that holds maps takes far more of the stack than one of ours.
         levels = _LEVELS_OF_A_CONTAINER if inner and isinstance(self, Applied) else 1
         return Extent(

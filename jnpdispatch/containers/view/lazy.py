@@ -43,8 +43,8 @@ class LazyArray(Mapped):
     @classmethod
     def _of(cls, scale: Any, formula: Formula, index_map: IndexMap) -> Self:
         scale = jnp.asarray(scale)
-        markers = [None] * extend.leaf_rank(len(index_map.shape))
-        return cls._holding([scale.astype(scale.dtype)[..., *markers]], formula, index_map)
+        shape = scale.shape + (1,) * extend.leaf_rank(len(index_map.shape))
+        return cls._holding([scale.astype(scale.dtype).reshape(shape)], formula, index_map)
 
     @classmethod
     def _leaf_axes(cls, static: Static) -> tuple[int, int]:

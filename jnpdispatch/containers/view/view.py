@@ -28,7 +28,7 @@ _MARKERS = (1,) * 8
 
 
 def _marked(base: jax.Array) -> jax.Array:
-    return base[(None,) * len(_MARKERS)]
+    return base.reshape(_MARKERS + base.shape)
 
 
 def checked_map(
