@@ -101,8 +101,12 @@ class Convolution(Part, kind="convolution"):
         if 0 in self.shape:
             return jnp.zeros((self.shape[0], *x.shape[1:]), x.dtype)
         part, marks = self._made_finite()
-        apply = part._by_sums if self.kernel.size <= _MOST_DIRECT_TERMS else part._by_fft
-        return transforming_columns(lambda x: (marks * apply(x.reshape(self.inputs))).ravel(), x)
+        return transforming_columns(
+            lambda x: (marks * part._on_grid(x.reshape(self.inputs))).ravel(), x
+        )
+
+    def _on_grid(self, x: jax.Array) -> jax.Array:
+        return self._by_sums(x) if self.kernel.size <= _MOST_DIRECT_TERMS else self._by_fft(x)
 
     def _made_finite(self) -> tuple[Convolution, jax.Array | int]:
         """With zeros for its inf and NaN, and a factor that is NaN for the rows that hold those.
@@ -115,15 +119,15 @@ class Convolution(Part, kind="convolution"):
         )
         if self.wraps or is_small:
             return self, 1
-        is_bad, is_spoilt = ~jnp.isfinite(self.weights()), jnp.asarray(True)
-        for axis, start in enumerate(self.starts):  # by the box round them, which is quick to find
-            taps = lax.broadcasted_iota("int32", self.kernel_shape, axis)
-            first = jnp.where(is_bad, taps, jnp.iinfo("int32").max).min()
-            last = jnp.where(is_bad, taps, -1).max()
-            highest_seen = lax.broadcasted_iota("int32", self.outputs, axis) + start
-            is_spoilt &= (first <= highest_seen) & (highest_seen - self.inputs[axis] < last)
-        kernel = jnp.where(jnp.isfinite(self.kernel), self.kernel, 0)
-        return dataclasses.replace(self, kernel=kernel), jnp.where(is_spoilt, jnp.nan, 1.0)
+        is_finite = jnp.isfinite(self.kernel)
+        counting = dataclasses.replace(self, kernel=(~is_finite).astype("float32"))
+        is_spoilt = lax.cond(
+            is_finite.all(),
+            lambda: jnp.zeros(self.outputs, bool),
+            lambda: counting._on_grid(jnp.ones(self.inputs, "float32")) > 0.5,
+        )
+        finite = dataclasses.replace(self, kernel=jnp.where(is_finite, self.kernel, 0))
+        return finite, jnp.where(is_spoilt, jnp.nan, 1.0)
 
     def transposed(self) -> Convolution:
         starts = tuple(k - 1 - n for k, n in zip(self.kernel_shape, self.starts, strict=True))
