@@ -97,10 +97,11 @@ def batch_shape(
     )
     if shape[-len(tail) :] != tail or repeats:
         raise _moved(name, f"from (..., {', '.join(map(str, tail))}) to {shape}")
-    if batch and ndim is not None and 0 != len(tail) - ndim < len(batch):
+    spare = 0 if ndim is None else len(tail) - ndim
+    if spare != 0 and len(batch) > max(spare, 0):
         raise MovedAxesError(
             f"This {name} has {len(batch)} batch axes, and with {ndim} of its own it can have "
-            f"{max(len(tail) - ndim, 0)}. Use np.to_dense(x)."
+            f"{max(spare, 0)}. Use np.to_dense(x)."
         )
     return batch
 

@@ -58,7 +58,7 @@ def pytree(
         allocate: Callable[..., T] = dict.__new__ if issubclass(cls, dict) else object.__new__
 
         def unflatten(static: Hashable, children: Any) -> T:
-            if rank is not None:
+            if rank is not None and isinstance(children[0], jax.core.Tracer):
                 check_mapped_axis(children[0], rank(static), cls.__name__)
             restore(blank := allocate(cls), static, children)
             return blank

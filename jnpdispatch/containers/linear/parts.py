@@ -272,7 +272,7 @@ class Stored(Applied, kind="stored"):
         if opened := self.opened():
             return opened.dense(dtype)
         try:
-            matrix = np.to_dense(self.matrix)
+            matrix = extend.values_of(self.matrix, WHO)
         except extend.DispatchError:  # its type has products, but no dense form
             return super().dense(dtype)
         matrix = jnp.asarray(matrix, dtype)

@@ -110,7 +110,7 @@ class SparseArray(SciPyMethods):
         pattern, leaf, _ = self._state
         if type(leaf) is Deferred:
             return leaf.batch
-        core = (*[1] * (leaves.markers(pattern) - 1), pattern.layout.size)
+        core = (1,) * (leaves.markers(pattern) - 1) + (pattern.layout.size,)
         return extend.batch_shape(leaf, core, self, len(pattern.shape))
 
     @property

@@ -22,15 +22,14 @@ _COMMON = ("axis", "keepdims", "where")
 _DIVIDING_BY_A_COUNT = ("mean", "var", "std", "nanmean", "nanvar", "nanstd", "average")
 
 
-def _of_one_wrapper(call: Call) -> Any:
+def _of_one_wrapper(call: Call, name: str) -> Any:
     """Only a wrapper, such as a masked array, knows which of its elements count."""
     call = aligned(call, (call.operand_names[0], "where", "weights"))
     flat, *others = map(ravel, call.operands)
     if extend.find_wrapper(flat) is None:
-        name = type(extend.find_wrapper(call.operands[0])).__name__
         raise call.error(
-            f"only {name} knows which of its elements count, and its blocks "
-            "cannot be joined into one. Give it rules for np.ravel and np.concatenate."
+            f"only {name} knows which of its elements count, and its blocks cannot be joined into "
+            "one. Give it rules for np.ravel and np.concatenate."
         )
     return call.apply([flat, *others])
 
@@ -48,11 +47,9 @@ def whole_vector(*names: str, options: tuple[str, ...] = ()) -> Callable[[Rule],
             if not isinstance(call.operands[0], BlockArray) and "where" in call.operand_names:
                 call = aligned(call, (call.operand_names[0], "where"))
             leading(call)
-            if (
-                call.name in _DIVIDING_BY_A_COUNT
-                and extend.find_wrapper(call.operands[0]) is not None
-            ):
-                return _of_one_wrapper(call)
+            needs_count = call.name in _DIVIDING_BY_A_COUNT
+            if needs_count and (wrapper := extend.find_wrapper(call.operands[0])) is not None:
+                return _of_one_wrapper(call, type(wrapper).__name__)
             result = rule(call)
             if result is NotImplemented or not call.options.keepdims:
                 return result
