@@ -13,7 +13,17 @@ from jnpdispatch import extend
 from jnpdispatch.extend import namespace as np
 
 from . import labels
-from .structure import abbreviate, as_block, in_order, listed, on_one_device, positions, summarize
+from .structure import (
+    HoldsBlocks,
+    abbreviate,
+    as_block,
+    check_nesting,
+    in_order,
+    listed,
+    on_one_device,
+    positions,
+    summarize,
+)
 
 
 def _flat_vector(x: BlockArray) -> Any:
@@ -33,7 +43,7 @@ class _Names:
     to_dense=_flat_vector,
     remedy="Use np.ravel(x) for the flat vector, or x.map(f) to work block by block.",
 )
-class BlockArray(extend.Operators):
+class BlockArray(extend.Operators, HoldsBlocks):
     """One vector, cut into shaped blocks.
 
     Args:
@@ -65,6 +75,7 @@ class BlockArray(extend.Operators):
             raise ValueError("A BlockArray needs at least one block.")
         if any(isinstance(block, str | bytes | Mapping | set) for block in self._blocks):
             raise TypeError("A BlockArray's blocks must be arrays, numbers or containers.")
+        check_nesting(self._blocks, "BlockArray")
         if any(
             isinstance(block, jax.Array) or extend.is_container(block) for block in self._blocks
         ):
@@ -78,6 +89,9 @@ class BlockArray(extend.Operators):
 
     def _restore(self, static: labels.Labels, blocks: Sequence[Any]) -> None:
         self._labels, self._blocks = static, tuple(blocks)
+
+    def _present(self) -> Sequence[Any]:
+        return self._blocks
 
     def _like(self, blocks: Iterable[Any]) -> Self:
         return self._unflatten(self._labels, blocks)

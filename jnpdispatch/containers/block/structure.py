@@ -15,6 +15,7 @@ T = TypeVar("T")
 
 _SEQUENCES = frozenset({list, tuple})
 _MOST_SHOWN = 6
+_MOST_DEPTH = 50  # each level takes many frames of Python's stack
 _NUMBERS = (float, complex, numpy.ndarray, numpy.generic)
 
 
@@ -26,6 +27,29 @@ def as_block(value: Any) -> Any:
     if extend.is_container(value):
         return value
     return np.asarray(value) if isinstance(value, (*_NUMBERS, list, tuple, range)) else value
+
+
+class HoldsBlocks:
+    """A base of both block types."""
+
+    __slots__ = ()
+
+    def _present(self) -> Sequence[Any]:
+        """Its blocks, without any zero ones."""
+        raise NotImplementedError
+
+
+def check_nesting(blocks: Iterable[Any], who: str) -> None:
+    """Refuse blocks that hold blocks, and so on, too many times."""
+    for _ in range(_MOST_DEPTH):
+        nested = {id(x): x for x in blocks if isinstance(x, HoldsBlocks)}
+        if not nested:
+            return
+        blocks = [block for x in nested.values() for block in x._present()]
+    raise ValueError(
+        f"{who}: blocks may be nested {_MOST_DEPTH} levels deep. To add a block to others, unpack "
+        "them, as in np.blockarray([*x.blocks, y])."
+    )
 
 
 def summarize(block: Any) -> str:

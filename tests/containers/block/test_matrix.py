@@ -150,3 +150,21 @@ def test_cholesky_and_triangular_solves(rng, dtype):
 def test_a_vector_times_a_batch():
     values = np.arange(48.0).reshape(3, 4, 4)
     assert_same(np.arange(4.0) @ np.BlockMatrix.partition(values, 3), np.arange(4.0) @ values)
+
+
+def test_lstsq_takes_a_block_array_as_one_vector():
+    M = np.BlockMatrix.partition(numpy.vander(numpy.arange(5, dtype="float32"), 3), (3, 2))
+    x = np.blockarray([np.array([1, -2], "float32"), np.array([3], "float32")])
+    found, _, rank, _ = np.linalg.lstsq(M, M @ x)
+    assert (found.shape, rank) == (x.shape, 3)
+    assert_same(found, x, 1e-4)
+
+
+@pytest.mark.parametrize("nest", [lambda x: np.BlockMatrix([[x]]), lambda x: np.blockarray([x])])
+def test_nesting_has_a_limit(nest):
+    x = np.ones((2, 2))
+    for _ in range(50):
+        x = nest(x)
+    assert np.to_dense(jax.jit(lambda x: x)(x)).sum() == 4
+    with pytest.raises(ValueError, match=r"nested 50 levels deep.*unpack"):
+        nest(x)

@@ -174,3 +174,15 @@ def test_memory_follows_the_operands():
     assert temporaries(np.trace, (low + w) @ (low + w)) < n * n  # a quarter of the dense matrix
     assert temporaries(np.trace, D.T @ D) < 8 * D.dtype.itemsize * D.shape[1]
     assert len(jax.jit(np.trace).lower(D.T @ D).as_text()) < 200_000  # and it holds no indices
+
+
+@pytest.mark.parametrize("seed", [*range(2), *map(slow, range(2, 8))])
+def test_solves_and_determinants_with_narrow_parts(seed):
+    a, dense = atom(numpy.random.default_rng(seed), None)
+    shift = numpy.float32(2 * abs(dense).sum(1).max() + 1)  # it makes the diagonal dominant
+    a, dense = a + shift * Z.eye(N, dtype="float32"), dense + shift * numpy.eye(N)
+    b = numpy.arange(1, 7, dtype="float32")
+    with np.options(densify="allow"):
+        x, (_, log) = jax.jit(lambda a: (np.linalg.solve(a, b), np.linalg.slogdet(a)))(a)
+    numpy.testing.assert_allclose(x, numpy.linalg.solve(dense, b), rtol=1e-4, atol=1e-4 / shift)
+    numpy.testing.assert_allclose(log, numpy.linalg.slogdet(dense)[1], rtol=1e-5)

@@ -18,7 +18,7 @@ from ...linear import LinearMap, conversion, parts
 from ...linear.spaces import Space
 from .. import labels
 from ..array import BlockArray
-from ..structure import abbreviate, as_block, in_order, summarize
+from ..structure import HoldsBlocks, abbreviate, as_block, check_nesting, in_order, summarize
 from . import marker
 from .jacobian import as_grid
 
@@ -95,7 +95,7 @@ def _as_matrix_block(value: Any) -> Any:
     to_coo=_to_coo,
     outranks=[BlockArray],
 )
-class BlockMatrix(extend.Operators):
+class BlockMatrix(extend.Operators, HoldsBlocks):
     """A matrix held as a grid of blocks.
 
     Args:
@@ -127,6 +127,7 @@ class BlockMatrix(extend.Operators):
             raise TypeError(
                 "A BlockMatrix's blocks must be matrices, and a BlockArray is a vector."
             )
+        check_nesting(present, "BlockMatrix")
         shapes = [[None if b is None else _shape(b) for b in row] for row in self._grid]
         self._sizes, self._names = extend.grid_sizes(shapes, "BlockMatrix"), UNNAMED
         if len(batches := {_shape(block)[:-2] for block in present}) > 1:

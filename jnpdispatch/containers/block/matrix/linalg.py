@@ -155,6 +155,21 @@ def solve(call: Call) -> Any:
     return by_name(call, matrix._names, b, solve_in_blocks)
 
 
+@rule("linalg.lstsq", note="is assembled, and a ``BlockArray`` is one vector.")
+def lstsq(call: Call) -> Any:
+    matrix, b = call.operands
+    if not (isinstance(matrix, BlockMatrix) and isinstance(b, BlockArray)):
+        return NotImplemented
+    others: list[Any] = []
+
+    def fit(b: BlockArray) -> Any:
+        flat = joined(as_blocks(call, b, matrix.row_sizes, "row"))
+        x, *others[:] = call.apply([assemble(matrix), flat])
+        return like_operand(as_blocks(call, x, matrix.column_sizes, "column"), b, matrix.row_sizes)
+
+    return by_name(call, matrix._names, b, fit), *others
+
+
 @rule("linalg.slogdet", note=_NOTE, explain=_explain)
 def slogdet(call: Call) -> Any:
     (matrix,), result = call.operands, call.abstract()
