@@ -23,7 +23,8 @@ _QUICK_COMPILES = [
     "--xla_llvm_disable_expensive_passes=true",
     "--xla_cpu_use_fusion_emitters=false" if version("jaxlib").startswith("0.10.") else "",
 ]
-_MOST_BYTES = 2_100_000_000
+# The sweeps reuse each other's programs, so they may keep more.
+_MOST_BYTES, _MOST_BYTES_IN_SWEEPS = 2_400_000_000, 4_500_000_000
 
 
 def pytest_addoption(parser):
@@ -120,10 +121,12 @@ def _resident_bytes():
 
 
 @pytest.fixture(autouse=True)
-def _release_programs():
+def _release_programs(request):
     """JAX keeps about a megabyte for each program, and Linux allows only 65,530 mappings."""
     yield
-    if sys.platform == "linux" and _resident_bytes() > _MOST_BYTES:
+    is_sweep = request.config.option.markexpr == "exhaustive"
+    most = _MOST_BYTES_IN_SWEEPS if is_sweep else _MOST_BYTES
+    if sys.platform == "linux" and _resident_bytes() > most:
         jax.clear_caches()
         gc.collect()
         if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc's

@@ -101,7 +101,7 @@ def lazy_oracle(x):
         for k, o in enumerate(offset)
     ]
     (leaf,), xp = jax.tree.leaves(x), module_for(x)
-    scale = xp.asarray(leaf).reshape(leaf.shape[:-2] + (1,) * len(shape))
+    scale = xp.asarray(leaf).reshape(x.shape[: x.ndim - len(shape)] + (1,) * len(shape))
     if kind == "arange":
         return xp.broadcast_to(numpy.asarray(start + step * at[0]).astype(x.dtype) * scale, x.shape)
     is_one = numpy.ones(shape, bool)
