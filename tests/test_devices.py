@@ -169,3 +169,16 @@ def test_columns_that_are_split_on_an_explicit_mesh(size):
     found = jax.jit(products)(A, split)
     assert_same(found, products(np.to_dense(A), X))
     assert {jax.typeof(x).sharding.spec for x in found} == {jax.P(None, "x")}
+
+
+@pytest.mark.devices(4)
+def test_a_batch_of_dense_blocks_on_an_explicit_mesh():
+    mesh = jax.make_mesh((4,), ("x",), axis_types=(jax.sharding.AxisType.Explicit,))
+
+    def totals(blocks):
+        return jax.vmap(np.sum)(np.BlockMatrix([[blocks, blocks]]))
+
+    with jax.set_mesh(mesh):
+        blocks = jax.device_put(numpy.ones((4, 2, 2), "float32"), jax.P("x"))
+        for run in totals, jax.jit(totals):
+            assert run(blocks).tolist() == [8] * 4

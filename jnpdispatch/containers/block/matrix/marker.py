@@ -32,10 +32,20 @@ def made_for(
     shape = first.shape[:-2] + _core_shape(heights)
     if isinstance(first, jax.ShapeDtypeStruct):
         return [jax.ShapeDtypeStruct(shape, first.dtype)]
-    if isinstance(first, jax.core.Tracer):
-        return [jnp.zeros_like(first, first.dtype, shape)]
-    with jax.core.eval_context(), jax.transfer_guard("allow"):
+    if any(map(jax.export.is_symbolic_dim, shape)):
         return [jnp.zeros(shape, first.dtype)]
+    # It is concrete, since JAX may flatten a pytree where nothing can be traced.
+    with jax.core.eval_context(), jax.transfer_guard("allow"):
+        return [jnp.zeros(shape, first.dtype, out_sharding=_batch_sharding(first))]
+
+
+def _batch_sharding(block: jax.Array) -> jax.NamedSharding | None:
+    """On an explicit mesh, ``vmap`` needs every leaf's batch axes to be split alike."""
+    sharding = jax.typeof(block).sharding
+    if not any(batch := sharding.spec[:-2]):
+        return None
+    sharding = sharding if isinstance(block, jax.core.Tracer) else block.sharding
+    return sharding.update(spec=jax.P(*batch))  # type: ignore[no-any-return, union-attr]
 
 
 def check(leaf: jax.Array, heights: Sequence[int]) -> None:
