@@ -177,3 +177,8 @@ def test_an_operator_knows_what_it_was_made_of(expression):
     if expression in ("A + B", "A @ B", "3 * A"):
         for rebuilt in pickle.loads(pickle.dumps(ours)), jax.tree.map(lambda x: x, ours):
             numpy.testing.assert_equal(matrices(rebuilt), matrices(ours))
+
+
+def test_a_matrix_that_is_added_to_itself_changes_its_sharers_once():
+    for found in after(sparse, jnp, "lil", "type(A)(A)", "A += A"):
+        assert_close(found.toarray(), 2 * DENSE)

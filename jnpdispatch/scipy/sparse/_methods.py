@@ -56,8 +56,11 @@ def _in_place(f: Binary, is_for: Callable[[Spelled, object], bool]) -> Method:
         # The real part of a complex matrix would need another operation than the whole.
         followers = [other for other in others if other.dtype == x.dtype]
         outdated = [other for other in others if other.dtype != x.dtype]
-        for matrix in x, *followers:
-            _indexing.replace(matrix, spell(as_sparse(f(matrix, operand)), kind_of(matrix)))
+        changed = [x, *followers]
+        # The operand may be one of them, so none changes until all results are known.
+        results = [spell(as_sparse(f(matrix, operand)), kind_of(matrix)) for matrix in changed]
+        for matrix, result in zip(changed, results, strict=True):
+            _indexing.replace(matrix, result)
         _sharing.outdate(outdated)
         if followers:
             _sharing.share(x, *followers)
