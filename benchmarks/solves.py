@@ -14,8 +14,8 @@ import scipy.sparse.linalg
 from jax.scipy.sparse.linalg import cg
 
 import jnpdispatch as np
-from jnpdispatch.containers.sparse.linalg import factorisers, factors
-from jnpdispatch.containers.sparse.linalg.factorisers import PACKAGES
+from jnpdispatch._solvers.direct import factorisers, factors
+from jnpdispatch._solvers.direct.factorisers import PACKAGES
 from jnpdispatch.scipy import sparse
 
 from .race import race, report, seconds, summarize

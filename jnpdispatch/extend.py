@@ -60,7 +60,7 @@ from ._namespace.functions import dispatchable
 from ._namespace.mirrored import getitem, update_at
 from ._namespace.mirrored import np as namespace
 from ._namespace.modules import mirror
-from ._namespace.support import support_matrix
+from ._namespace.support import has_rule, support_matrix
 from ._narrowing import check_fits
 from ._operators import Operators
 from ._options import get_options
@@ -196,6 +196,7 @@ __all__ = [
     "get_options",
     "getitem",
     "grid_sizes",
+    "has_rule",
     "info",
     "is_container",
     "is_placeholder",

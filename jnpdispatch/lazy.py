@@ -1,6 +1,6 @@
 """Matrices that are not stored: constants that are formulas, and maps known by their products."""
 
-from ._solvers.linalg import inv
+from ._solvers.solve import inv
 from .containers.linear import aslinear
 from .containers.linear.structured import (
     convolve,

@@ -1,13 +1,13 @@
 """Making, solving with, splitting and storing sparse arrays."""
 
+from ._jacobian.transforms import hessian, jacobian, jacobian_pattern
+from ._solvers.direct.solver import Solver, factorize
+from ._solvers.preconditioners.preconditioner import preconditioner
 from .containers.sparse.array import from_coo
 from .containers.sparse.construct import asarray, diags, eye, zeros
 from .containers.sparse.dynamic.array import DynamicArray
 from .containers.sparse.functions import batch, matmul, softmax
 from .containers.sparse.interop.files import load, save
-from .containers.sparse.jacobian.transforms import hessian, jacobian, jacobian_pattern
-from .containers.sparse.linalg.preconditioners import preconditioner
-from .containers.sparse.linalg.solve import Solver, factorize
 from .containers.sparse.sampling import extract, sampled_matmul
 from .containers.sparse.sharded import ShardedMatrix, shard
 

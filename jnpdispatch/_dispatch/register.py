@@ -258,15 +258,18 @@ def refuse(cls: TypeRef, /, *targets: Any, remedy: str, replace: bool = False) -
 
 
 def default(
-    *targets: Any, note: str, support: str = "keeps structure", needs: str | None = None
+    *targets: Any,
+    note: str,
+    support: str = "keeps structure",
+    needs: str | None = None,
+    explain: Callable[[Call], str | None] | None = None,
 ) -> Callable[[F], F]:
     """Register what every container does when its own rules pass a call on."""
 
     def decorate(handler: F) -> F:
+        new = Rule(handler, note, {}, support, needs=needs, explain=explain)
         with table.editing() as draft:
-            draft.defaults.update(
-                dict.fromkeys(as_targets(targets), Rule(handler, note, {}, support, needs=needs))
-            )
+            draft.defaults.update(dict.fromkeys(as_targets(targets), new))
         return handler
 
     return decorate

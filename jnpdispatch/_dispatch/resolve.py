@@ -62,7 +62,7 @@ def steps(
         for target in targets:
             if rule := default_for(snapshot, lineage, target):
                 reason = f"{handler_name(rule.handler)}, the default for every container"
-                yield Step(rule.handler, cls, reason)
+                yield Step(rule.handler, cls, reason, rule.explain)
     for other, *_ in lineages:
         if owner.to_coo and other.from_coo and other is not owner:
             yield _conversion_step(owner, owner.to_coo, other, other.from_coo)

@@ -14,6 +14,11 @@ class Support(NamedTuple):
     level: str  # "keeps structure", "densifies" or "refuses"
     rules: list[Rule]
 
+    @property
+    def keeps_structure(self) -> bool:
+        """By a rule of the type's own, and not by a default that goes through its other rules."""
+        return self.level == "keeps structure" and self.rules[0].needs is None
+
 
 def lineage_of(snapshot: Snapshot, kind: Kind) -> tuple[Kind, ...]:
     cls = find_class(kind.ref)
@@ -76,3 +81,19 @@ def support_matrix(
         for key, function in sorted(FUNCTIONS.items())
         if function.parameters.operands and (functions is None or key in functions)
     }
+
+
+def has_rule(x: object, function: str) -> bool:
+    """Whether ``x`` is a container whose type has a rule for a function, and stays as it is.
+
+    Args:
+      x: any value.
+      function: a name such as ``"linalg.solve"``.
+
+    Examples:
+      >>> np.extend.has_rule(np.sparse.eye(2), "transpose"), np.extend.has_rule(1.0, "transpose")
+      (True, False)
+    """
+    snapshot = table.current
+    lineage = snapshot.lineage(type(x))
+    return bool(lineage) and support(snapshot, lineage, FUNCTIONS[function]).keeps_structure

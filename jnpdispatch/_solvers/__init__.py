@@ -1,11 +1,10 @@
-"""Solvers of linear maps, as loops in the program, with their checks and derivatives.
+"""Everything that solves. Importing it registers the rules of ``np.linalg``.
 
-``linalg`` has the rules of ``np.linalg``, and ``routes`` picks a method by a map's structure.
-``square`` and ``least_squares`` scale a problem, run a loop through ``restarts`` until ``judge``
-accepts the answer, and state its derivative. ``eigen``, ``general_eigen`` and ``singular`` do the
-like for spectra. ``host`` runs SciPy's routines, for NumPy values, under the same judge.
+``np.linalg.solve(A, b)`` starts in ``solve.py``, for any type of ``A``. ``routes.py`` chooses the
+method, and each of its rules names the code that does the work. A result that rounding may have
+spoilt must pass ``judge.py``, and goes to ``rescue.py`` if it does not.
 """
 
-from . import linalg
+from . import solve
 
-__all__ = ["linalg"]
+__all__ = ["solve"]

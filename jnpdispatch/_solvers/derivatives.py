@@ -1,4 +1,4 @@
-"""What the solvers' derivative rules share."""
+"""The one implicit derivative of a solve, and what the other derivative rules share."""
 
 import dataclasses
 import functools
@@ -8,6 +8,7 @@ from typing import NoReturn, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy
+from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from jnpdispatch import extend
@@ -17,6 +18,26 @@ from jnpdispatch.containers.sparse.kernels import checks
 from .vectors import Linear
 
 T = TypeVar("T")
+
+
+def implicitly(
+    product: Callable[[T], T], b: T, solve: Callable[[T], T], solve_transposed: Callable[[T], T]
+) -> T:
+    """``solve(b)``, with the derivatives of the exact solution: ``A @ dx = db - dA @ x``.
+
+    They come from ``product`` alone. So a solve may use any guess, loop or callback, and JAX never
+    looks inside it. The result is linear in ``b``, and has derivatives of every order.
+
+    Args:
+      product: multiplies by the matrix. It closes over the values that are differentiated in.
+      b: the right-hand side.
+      solve: undoes ``product``.
+      solve_transposed: undoes its transpose, for reverse mode.
+    """
+    x: T = lax.custom_linear_solve(
+        product, b, lambda _, b: solve(b), lambda _, b: solve_transposed(b)
+    )
+    return x
 
 
 def moves(tangent: object) -> bool:

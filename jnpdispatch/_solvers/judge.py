@@ -1,16 +1,132 @@
-"""The one judge of success. It goes by the true residual, and takes NumPy's arrays or JAX's.
+"""The only tests of success. Each goes by the true residual, and never by a method's own flag.
 
-A loop's own residual drifts from the true one, and SciPy's flags often mean something weaker.
+``np.linalg.solve`` promises the accuracy of a dense solve, which is the first part of this file.
+The solvers with SciPy's names promise a tolerance on a norm, which is the second.
 """
 
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy
 from jax.typing import ArrayLike
+from numpy.typing import NDArray
 
 from jnpdispatch.containers.linear.probing import probe
+from jnpdispatch.containers.sparse.assembly import Values
 
-from .vectors import Linear, epsilon, module_of, norm
+from .vectors import Linear, epsilon, module_of, norm, probe_like, squares, sums
+
+# As good as a dense solve
+#
+# A dense solve leaves in each row a residual of about ``eps`` times the terms of that row, which
+# we call its noise. So a residual is compared with the noise, and not with ``b``.
+
+_MOST_RESIDUAL = 2.5  # times the noise
+_MOST_ERROR = 12  # times the error that the noise would cause
+_SMALL_SHARE = 0.05
+_NO_DIGITS = 0.3  # the relative error from which a result is NaN
+_MOST_IN_ANY_ROW = 8  # for a sparse solve, times the noise
+# Solving for these multiples of b gives one solution several times, each rounded in another way.
+MULTIPLES = 1.0, 0.83, 0.71, 0.57
+
+
+class Errors(NamedTuple):
+    """For each row: what a solution leaves over, and about what a dense solve would."""
+
+    residual: jax.Array
+    noise: jax.Array
+
+
+def errors_of(a: Linear, b: jax.Array, x: jax.Array, seed: ArrayLike) -> Errors:
+    """Take two products. With random signs, the terms of a row add up and do not cancel."""
+    terms = abs(a(x * probe_like(x, seed))) * 3**0.5  # a probe's mean square is a third
+    return Errors(b - a(x), epsilon(x.dtype) * (terms + abs(b)))
+
+
+def is_accurate(
+    errors: Errors, b: jax.Array, x: jax.Array, change: jax.Array, row_sizes: jax.Array
+) -> jax.Array:
+    """Whether ``x`` is about as accurate as a dense solve's.
+
+    Args:
+      errors: those of ``x``.
+      b: the right-hand side.
+      x: the solution, scaled so that its squares are in range.
+      change: the last correction to ``x``, which at first is all of it.
+      row_sizes: about the size of each row of the matrix.
+    """
+    residual, noise = errors
+    # As it is, the system hides its small rows. With rows of one size, it may hide large columns.
+    weightings = 1 / row_sizes.max(), 1 / row_sizes
+    terms = [squares(weights * v) for weights in weightings for v in (residual, noise, b)]
+    # Along x lies the error of a formula that has got a small eigenvalue wrong. No norm shows it.
+    weighted = x.conj() * weightings[0]
+    along = weighted * residual, squares(weighted * noise), weighted * b
+    *totals, of_r, of_noise, of_b, of_change, of_x = sums(
+        *terms, *along, squares(change), squares(x)
+    )
+    views = jnp.stack([*totals, squares(of_r), of_noise, squares(of_b)]).reshape(3, 3)
+    residuals, noises, sides = views.T
+    is_noise = residuals <= _MOST_RESIDUAL**2 * noises
+    # A singular system has huge solutions whose residuals are noise. They never settle.
+    is_clear = noises <= _SMALL_SHARE**2 * sides
+    has_settled = of_change <= _SMALL_SHARE**2 * of_x
+    is_good = (is_noise & is_clear).all() | (is_noise[:2].all() & has_settled)
+    return is_good & jnp.isfinite(of_x)
+
+
+def has_the_error_of_noise(change: jax.Array, of_noise: jax.Array, size: jax.Array) -> jax.Array:
+    """Whether a solution is as accurate as a dense one, though its residual is too large.
+
+    That happens where products are by the FFT, whose rounding spreads over all rows.
+
+    Args:
+      change: the norm of the correction that its residual called for.
+      of_noise: the norm of the correction that its noise would call for.
+      size: the norm of the solution.
+    """
+    allowed = _MOST_ERROR * jnp.maximum(of_noise, 2 * epsilon(size.dtype) * size)
+    return (change <= allowed) & (change <= _SMALL_SHARE * size)
+
+
+def has_digits(corrections: Values, solutions: Values) -> jax.Array:
+    """Whether a factorisation's solution has a digit right, which a singular system's has not.
+
+    Args:
+      corrections: what refinement adds to each of the solutions.
+      solutions: a column for each of the ``MULTIPLES``, whose rounding errors may not all cancel.
+    """
+    return abs(corrections).max(0).mean() <= _NO_DIGITS * abs(solutions).max(0).mean()
+
+
+class SparseVerdict(NamedTuple):
+    is_accurate: bool  # in every row, so that no scaling of rows or columns matters
+    is_stable: bool  # in norm, which is all that partial pivoting promises
+    may_be_singular: NDArray  # for each column
+
+
+def of_sparse_solve(
+    residual: NDArray, terms: NDArray, b: NDArray, row_sizes: NDArray, precision: float
+) -> SparseVerdict:
+    """Judge a solution on the host, where the terms of each row are known exactly.
+
+    Args:
+      residual: ``b - A @ x``, for finite columns ``b``.
+      terms: ``abs(A) @ abs(x)``.
+      b: the right-hand sides.
+      row_sizes: the sum of each row of ``abs(A)``, as a column.
+      precision: the relative error that one rounding may make.
+    """
+    residual, b = abs(residual), abs(b)
+    allowed = _MOST_IN_ANY_ROW * precision * (terms + b) + numpy.finfo(float).tiny
+    is_accurate = bool((residual <= allowed).all())
+    is_stable = is_accurate or bool((residual.max(0) <= 32 * allowed.max(0)).all())
+    cancels = (terms / row_sizes).max(0) > 1e9 * (b / row_sizes).max(0)
+    return SparseVerdict(is_accurate, is_stable, cancels)
+
+
+# Within a tolerance. These take NumPy's arrays too.
 
 _ROUNDINGS = 8
 
@@ -89,7 +205,7 @@ def are_eigenpairs(
 def are_triplets(
     adjoint: Linear, u: jax.Array, s: jax.Array, v: jax.Array, tolerance: ArrayLike
 ) -> jax.Array:
-    """The same for singular values, where ``A @ v = s * u`` holds by construction."""
+    """Whether ``adjoint(u) = s * v`` for each column. ``A @ v = s * u`` holds by construction."""
     sample = probe(len(u), u.dtype, xp=module_of(u))
     residuals = norm(adjoint(u) - s * v)
     # For a singular value of zero, nothing determines u.

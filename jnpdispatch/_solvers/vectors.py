@@ -1,4 +1,4 @@
-"""Sizes and scales of vectors. The judge's helpers take NumPy's arrays as well as JAX's."""
+"""Sizes and scales of vectors. Those that the judge uses take NumPy's arrays as well as JAX's."""
 
 from collections.abc import Callable
 from types import ModuleType
@@ -7,12 +7,20 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 import numpy
+from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jnpdispatch.containers.linear.probing import probe
 
 Linear = Callable[[jax.Array], jax.Array]
 T = TypeVar("T")
+
+MOST_STEPS = 2**30  # of any loop, so that its counter fits 32 bits
+
+
+def same(x: jax.Array) -> jax.Array:
+    """The identity. Loops test for this very function, to leave out a preconditioner's work."""
+    return x
 
 
 def module_of(x: ArrayLike) -> ModuleType:
@@ -24,8 +32,18 @@ def epsilon(dtype: DTypeLike) -> float:
 
 
 def dot(x: jax.Array, y: jax.Array) -> jax.Array:
-    """Of two vectors, or of each pair of columns."""
+    """The inner product of two vectors, or of each pair of columns."""
     return (x.conj() * y).sum(0)
+
+
+def squares(x: jax.Array) -> jax.Array:
+    return (x.conj() * x).real
+
+
+def sums(*terms: jax.Array) -> list[jax.Array]:
+    """The sum of each vector, to a few digits. It is one pass, and one kernel to compile."""
+    zeros = [numpy.zeros((), x.dtype) for x in terms]
+    return list(lax.reduce(list(terms), zeros, lambda a, b: list(map(lax.add, a, b)), (0,)))
 
 
 def length(x: jax.Array) -> jax.Array:
@@ -33,21 +51,32 @@ def length(x: jax.Array) -> jax.Array:
     return jnp.sqrt(dot(x, x).real)
 
 
+def power_of_two(size: jax.Array) -> jax.Array:
+    """A power of two just below each size, so that dividing by it rounds nothing.
+
+    It is 1 where the size is zero or not finite.
+    """
+    rounded = lax.reduce_precision(0.7 * size, jnp.finfo(size.dtype).nexp, 0)
+    return jnp.where((rounded > 0) & (rounded < jnp.inf), rounded, 1)
+
+
 def magnitude(x: jax.Array) -> jax.Array:
-    """A power of two near the largest element, or 1. Dividing by it rounds nothing."""
-    xp, largest = module_of(x), abs(x).max(initial=0)
-    largest = xp.where((largest > 0) & xp.isfinite(largest), largest, 1)
-    return largest / (2 * xp.frexp(largest)[0])  # type: ignore[no-any-return]
+    """A power of two near the largest element, or 1."""
+    return power_of_two(abs(x).max(initial=0))
 
 
 def norm(x: jax.Array) -> jax.Array:
-    """That of a vector or of each column, at any scale."""
-    scaled = x / (scale := magnitude(x))
+    """The norm of a vector or of each column, at any scale."""
+    if isinstance(x, jax.Array):
+        scale = magnitude(x)
+    else:
+        scale = abs(x).max(initial=0) or 1
+    scaled = x / scale
     return scale * dot(scaled, scaled).real ** 0.5
 
 
 def probe_like(x: jax.Array, seed: ArrayLike = 0) -> jax.Array:
-    """Sharded as ``x`` is."""
+    """A vector in no special direction, which is sharded as ``x`` is."""
     return jnp.zeros_like(x) + probe(len(x), x.dtype, seed)
 
 
@@ -62,6 +91,20 @@ def over(a: jax.Array, b: jax.Array) -> jax.Array:
     return a * jnp.where(b == 0, 0, 1 / b)
 
 
+@jax.custom_jvp
+def reciprocal(x: jax.Array) -> jax.Array:
+    """``1 / x``. JAX's own derivative squares ``x``, which halves the range of scales."""
+    return 1 / x
+
+
+reciprocal.defjvps(lambda change, result, _: -(change * result) * result)
+
+
+def number(x: jax.Array | int, dtype: DTypeLike) -> jax.Array:
+    """``x`` in the precision of ``dtype``, and complex only if it was."""
+    return jnp.asarray(x, dtype if jnp.iscomplexobj(x) else jnp.finfo(dtype).dtype)
+
+
 def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
     is_sharded_sum = jax.typeof(a).sharding.spec[-1] is not None
     return jnp.matmul(a, b, precision="highest", out_sharding=jax.P() if is_sharded_sum else None)
@@ -72,14 +115,5 @@ def is_finite(x: jax.Array) -> jax.Array:
 
 
 def nan_unless(is_sound: jax.Array, results: T) -> T:
-    """A product and not a selection, so that derivatives are NaN too."""
+    """``results``, or NaN. It is a product and not a selection, so that derivatives are NaN too."""
     return jax.tree.map(lambda x: x * jnp.where(is_sound, 1, jnp.nan).astype(x.dtype), results)  # type: ignore[no-any-return]
-
-
-@jax.custom_batching.custom_vmap
-def batch_max(x: jax.Array) -> jax.Array:
-    """One value for a whole batch, since a batched ``cond`` would run both of its branches."""
-    return x
-
-
-batch_max.def_vmap(lambda _, __, batch: (batch_max(batch.max()), False))

@@ -15,7 +15,7 @@ import scico.optimize.admm
 from jax.typing import DTypeLike
 
 from .. import extend
-from .._solvers.linalg import inv
+from .._solvers.solve import inv
 from ..containers.block import BlockArray
 from ..containers.block.labels import conflict
 from ..containers.linear import LinearMap, aslinear, conversion

@@ -51,6 +51,10 @@ class Convolution(Part, kind="convolution"):
         """Those along which it mixes elements, counted from the end."""
         return tuple(i for i in range(-len(self.inputs), 0) if self.kernel_shape[i] > 1)
 
+    @property
+    def is_by_fft(self) -> bool:
+        return self.kernel.size > _MOST_DIRECT_TERMS
+
     def weights(self) -> jax.Array:
         return jnp.flip(self.kernel) if self.is_flipped else jnp.asarray(self.kernel)
 
@@ -106,7 +110,7 @@ class Convolution(Part, kind="convolution"):
         )
 
     def _on_grid(self, x: jax.Array) -> jax.Array:
-        return self._by_sums(x) if self.kernel.size <= _MOST_DIRECT_TERMS else self._by_fft(x)
+        return self._by_fft(x) if self.is_by_fft else self._by_sums(x)
 
     def _made_finite(self) -> tuple[Convolution, jax.Array | int]:
         """With zeros for its inf and NaN, and a factor that is NaN for the rows that hold those.

@@ -8,14 +8,6 @@ from .map import LinearMap
 from .parts import Matrix, Part
 
 
-def has_own(matrix: Matrix, *functions: str) -> bool:
-    """Whether it is a container whose type has a rule for each function."""
-    if not extend.is_container(matrix):
-        return False
-    levels = extend.support_matrix([type(matrix)], functions)
-    return all(levels[name].get(type(matrix).__name__) == "keeps structure" for name in functions)
-
-
 def matrix_of(part: Part) -> Matrix | None:
     """The matrix, if that is all that the part is, and it need not be made dense for that."""
     function: str | None
@@ -27,7 +19,7 @@ def matrix_of(part: Part) -> Matrix | None:
         return None
     if matrix is None or function is None:
         return matrix
-    is_kept = not extend.is_container(matrix) or has_own(matrix, function)
+    is_kept = not extend.is_container(matrix) or extend.has_rule(matrix, function)
     return getattr(np, function)(matrix) if is_kept else None
 
 

@@ -3,6 +3,5 @@
 from . import pytree, rules, sharded
 from .array import SparseArray
 from .interop import files, foreign
-from .linalg import solve
 
 __all__ = ["SparseArray"]

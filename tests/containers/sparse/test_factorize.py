@@ -15,7 +15,8 @@ import scipy.sparse
 import scipy.sparse.linalg
 
 import jnpdispatch as np
-from jnpdispatch.containers.sparse.linalg import determinant, factorisers, factors
+from jnpdispatch._solvers.direct import factorisers, factors
+from jnpdispatch._solvers.direct import sparse_determinant as determinant
 from tests.helpers import assert_identical, assert_same
 
 pytestmark = pytest.mark.usefixtures("never_densify")

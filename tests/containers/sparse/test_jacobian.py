@@ -15,8 +15,7 @@ from jax.interpreters import ad, batching, mlir
 
 import jnpdispatch as np
 from jnpdispatch import extend
-from jnpdispatch._jaxpr import parameters
-from jnpdispatch.containers.sparse.jacobian import (
+from jnpdispatch._jacobian import (
     colouring,
     detection,
     interpreter,
@@ -25,6 +24,7 @@ from jnpdispatch.containers.sparse.jacobian import (
     rounding,
     transforms,
 )
+from jnpdispatch._jaxpr import parameters
 from jnpdispatch.scipy.sparse.linalg import expm_multiply
 from jnpdispatch.sparse import DynamicArray, hessian, jacobian, jacobian_pattern
 from tests.helpers import assert_same, dense, holey

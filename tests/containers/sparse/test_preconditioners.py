@@ -15,7 +15,7 @@ import scipy.sparse.linalg
 from jax.scipy.sparse.linalg import cg
 
 import jnpdispatch as np
-from jnpdispatch.containers.sparse.linalg import preconditioners
+from jnpdispatch._solvers.preconditioners import preconditioner as preconditioners
 from tests.helpers import assert_identical, assert_same
 
 pytestmark = pytest.mark.usefixtures("never_densify")

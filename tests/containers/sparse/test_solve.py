@@ -12,7 +12,7 @@ import pytest
 import scipy.sparse.linalg
 
 import jnpdispatch as np
-from jnpdispatch.containers.sparse.linalg import factors
+from jnpdispatch._solvers.direct import factors
 from tests.helpers import assert_same, check, holey
 
 pytestmark = pytest.mark.usefixtures("never_densify")

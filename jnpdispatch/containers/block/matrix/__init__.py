@@ -1,6 +1,7 @@
 """The ``BlockMatrix`` type and its rules."""
 
-from . import linalg, rules
+from jnpdispatch.containers.block.matrix import rules
+
 from .array import BlockMatrix
 
 __all__ = ["BlockMatrix"]

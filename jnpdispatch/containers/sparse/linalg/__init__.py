@@ -1,1 +1,1 @@
-"""Direct solves, determinants and preconditioners."""
+"""Only the names that pickles of version 0.5 and earlier hold. The code is in ``_solvers``."""

@@ -9,10 +9,15 @@ from typing import Any
 import jax
 import numpy
 import scipy.sparse.linalg
+from numpy.typing import NDArray
 
 from jnpdispatch import extend
 from jnpdispatch._errors import warn_at_caller
-from jnpdispatch._solvers.components import by_components
+from jnpdispatch._solvers.direct import superlu
+from jnpdispatch._solvers.direct.components import by_components
+from jnpdispatch._solvers.direct.factors import Settings
+from jnpdispatch._solvers.direct.solver import Solver, solver_for, with_entries
+from jnpdispatch._solvers.direct.superlu import Options
 from jnpdispatch.containers.linear import LinearMap, conversion
 from jnpdispatch.containers.linear.spaces import Space, Vector, has_blocks
 from jnpdispatch.containers.linear.stored import stored_matrix
@@ -25,15 +30,12 @@ from jnpdispatch.containers.sparse.dynamic.array import (
     has_traced_indices,
     is_any_sparse,
 )
-from jnpdispatch.containers.sparse.linalg import factorisers
-from jnpdispatch.containers.sparse.linalg.factors import Method
-from jnpdispatch.containers.sparse.linalg.solve import Solver, solver_for, with_entries
 from jnpdispatch.extend import namespace as np
 
 from .._base import from_scipy, involves_jax, spell, to_scipy
 from .._convert import Kind, SciPyMatrix, as_sparse, kind_of, pruned
 from .._mirror import FORWARDED, Namesake, falls_through, mirrors
-from . import _judged, _operands
+from . import _operands
 from ._hooks import dense
 from ._operands import Operand
 from ._operator import LinearOperator
@@ -42,10 +44,10 @@ _SOURCE = scipy.sparse.linalg
 _RUNS = (
     "It runs under ``jit`` and ``vmap``, where a singular matrix gives NaN, and has derivatives."
 )
-_SUBSTITUTION = Method(options=(("permc_spec", "NATURAL"), ("diag_pivot_thresh", 0.0)))
+_SUBSTITUTION = Settings(options=(("permc_spec", "NATURAL"), ("diag_pivot_thresh", 0.0)))
 
 
-Options = tuple[tuple[str, Any], ...]
+Product = Callable[[NDArray], NDArray]
 
 
 def _is_ours(values: Sequence[object]) -> bool:
@@ -96,14 +98,14 @@ def _sides(a: Operand, b: Vector) -> Values:
 
 def _is_singular(solver: Solver) -> bool:
     found = solver._keeper.factors
-    return found is not None and found.lu is None and solver._matrix.shape[0] > 0
+    return found is not None and found.is_singular and solver._matrix.shape[0] > 0
 
 
 def _factorised(
-    matrix: SparseArray | DynamicArray, who: str, method: Method | None = None
+    matrix: SparseArray | DynamicArray, who: str, settings: Settings | None = None
 ) -> Solver:
     with staying_concrete(matrix):
-        return solver_for(matrix, method or Method(), who)
+        return solver_for(matrix, settings or Settings(), who)
 
 
 def _check_rows(who: str, matrix: SparseArray | DynamicArray | SuperLU, b: Values) -> None:
@@ -186,6 +188,13 @@ def _factor(name: str) -> property:
     )
 
 
+def _in_parts(product: Product, x: NDArray, dtype: numpy.dtype[Any]) -> NDArray:
+    """A real operator's product, for a vector that may be complex."""
+    if numpy.iscomplexobj(x) and dtype.kind != "c":
+        return _in_parts(product, x.real, dtype) + 1j * _in_parts(product, x.imag, dtype)
+    return numpy.asarray(product(x.astype(dtype)))
+
+
 class _IncompleteLU:
     """SciPy's own factors, which take JAX's arrays too."""
 
@@ -199,9 +208,9 @@ class _IncompleteLU:
         if not involves_jax([rhs]) or trans not in ("N", "T", "H"):
             return self._scipys.solve(rhs, trans)
 
-        def solve(trans: str) -> _judged.Product:
+        def solve(trans: str) -> Product:
             exact = functools.partial(self._scipys.solve, trans=trans)
-            return lambda b: _judged.in_parts(exact, numpy.asarray(b), self._dtype)
+            return lambda b: _in_parts(exact, numpy.asarray(b), self._dtype)
 
         inverse = LinearOperator(self.shape, solve("N"), solve("H"), dtype=self._dtype)
         return (inverse if trans == "N" else getattr(inverse, trans)) @ rhs
@@ -223,13 +232,13 @@ class SuperLU(metaclass=Namesake):
     def _solver(self) -> Solver:
         with jax.core.eval_context():
             matrix = sparse_operand(self._on_host, who := "sparse.linalg.splu")
-            return _factorised(matrix, who, Method(options=self._options))
+            return _factorised(matrix, who, Settings(options=self._options))
 
     @functools.cached_property
     def _scipys(self) -> scipy.sparse.linalg.SuperLU:
         """The factors in SciPy's own ordering, which may be slower than the one that solves."""
         matrix = to_scipy(self._solver._matrix, "SuperLU's L, U, perm_r, perm_c or nnz").tocsc()
-        if (lu := factorisers.superlu(matrix, **_keywords(self._options))) is None:
+        if (lu := superlu.splu(matrix, **superlu.keywords(self._options))) is None:
             raise RuntimeError("Factor is exactly singular")
         return lu
 
@@ -256,13 +265,9 @@ class SuperLU(metaclass=Namesake):
 extend.pytree(SuperLU, flatten=lambda x: ((x._solver,), x._options), restore=SuperLU._restore)
 
 
-def _keywords(options: Options) -> dict[str, object]:
-    return {key: dict(x) if key == "options" else x for key, x in options}
-
-
 def _by_scipy(matrix: object, options: Options) -> SuperLU:
     new = object.__new__(SuperLU)
-    new._scipys, new._options = _SOURCE.splu(matrix, **_keywords(options)), options
+    new._scipys, new._options = _SOURCE.splu(matrix, **superlu.keywords(options)), options
     new._on_host = scipy.sparse.csc_array(matrix, copy=True)
     return new
 
@@ -274,7 +279,7 @@ def splu(*args: object, **kwargs: object) -> SuperLU:
     options = tuple((key, tuple(x.items()) if key == "options" else x) for key, x in given.items())
     if not _is_ours([matrix]):
         return _by_scipy(matrix, options)
-    solver = _factorised(sparse_operand(matrix, who), who, Method(options=options))
+    solver = _factorised(sparse_operand(matrix, who), who, Settings(options=options))
     if _is_singular(solver):
         raise RuntimeError(f"{who}: Factor is exactly singular, or its values are not finite.")
     return SuperLU(solver, options)

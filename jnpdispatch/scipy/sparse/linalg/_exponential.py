@@ -9,7 +9,7 @@ import numpy
 import scipy.sparse.linalg
 from jax.typing import ArrayLike
 
-from jnpdispatch._solvers import exponential
+from jnpdispatch._solvers.spectra import exponential
 from jnpdispatch.containers.linear.map import LinearMap, compiled
 from jnpdispatch.containers.linear.spaces import Vector, has_blocks
 from jnpdispatch.containers.sparse import construct
@@ -20,10 +20,10 @@ from jnpdispatch.containers.sparse.dynamic.array import is_any_sparse
 from .._base import spell, to_scipy
 from .._convert import Kind, as_sparse, kind_of
 from .._mirror import falls_through, mirrors
-from . import _judged, _operands
+from . import _in_scipy, _operands
 from ._direct import sparse_operand, sparse_result
 from ._hooks import dense
-from ._judged import Arguments
+from ._in_scipy import Arguments
 from ._operands import Operand
 
 _SOURCE, _WHO = scipy.sparse.linalg, "sparse.linalg.expm_multiply"
@@ -43,10 +43,15 @@ def _multiply(a: Operand, b: Values, interval: Arguments, trace: complex | None)
         found = compiled(exponential.in_closed_form, *arguments)
         if found is not None:
             return found if interval else found[0]
-    if a.is_concrete and not is_traced(b, interval):
+    if b.size and a.is_concrete and not is_traced(b, interval):
         with jax.core.eval_context():
             times = {key: numpy.asarray(x).item() for key, x in interval.items()}
-            result = _judged.exponential(a.on_host(dtype), numpy.asarray(b), times, trace)
+            matrix, wide = a.on_host(dtype), numpy.promote_types(dtype, float)
+            if isinstance(matrix, scipy.sparse.linalg.LinearOperator):
+                trace = trace or 0  # it only saves time, and SciPy's estimate of it is random
+            else:
+                matrix = matrix.astype(numpy.promote_types(matrix.dtype, float))
+            result = _in_scipy.exponential(matrix, numpy.asarray(b, wide), times, trace)
         return _operands.as_results(result, dtype)
     traced = a.as_map(dtype)
     results = exponential.evolved(traced, jnp.asarray(b, traced.dtype), _moments(interval, dtype))
@@ -68,7 +73,7 @@ def expm_multiply(
     if interval and (start is None or stop is None):
         raise TypeError(f"{_WHO}: an interval of times needs both start and stop.")
     if _operands.are_numpys([A, B, start, stop, traceA]):
-        return _judged.exponential(A, B, interval, traceA)
+        return _in_scipy.exponential(A, B, interval, traceA)
     a, is_sparse = Operand(A, _WHO), is_any_sparse(B) and B.ndim == 2 and not interval
     inputs, trace = a.spaces()[1], None if is_traced(traceA) else traceA
     apply = functools.partial(_multiply, a, interval=interval, trace=trace)

@@ -1,25 +1,28 @@
-"""SciPy's names for the iterative solvers of square systems. ``_solvers/square.py`` runs them."""
+"""SciPy's names for the iterative solvers of square systems. ``_solvers/named.py`` runs them."""
 
 import inspect
+import textwrap
 import types
 
 import jax.numpy as jnp
 import numpy
 from jax.typing import ArrayLike
 
-from jnpdispatch._solvers import square
+from jnpdispatch._solvers import named
+from jnpdispatch._solvers.iterative.gmres import Cycles
+from jnpdispatch._solvers.iterative.square import Loop, Tolerances
 from jnpdispatch.containers.linear import aslinear
 from jnpdispatch.containers.sparse.array import is_traced
 from jnpdispatch.containers.sparse.assembly import Values
 from jnpdispatch.containers.view.constants import eye
 
 from .._mirror import Function, label, mirrors
-from . import _judged, _operands
-from ._judged import PRECONDITIONERS, Arguments
+from . import _in_scipy, _operands
+from ._in_scipy import Arguments
 from ._operands import Operand
 from ._operator import LinearOperator
 
-# The loop of _solvers/krylov.py that serves each name.
+# The loop of _solvers/iterative that serves each name.
 LOOPS = {
     "cg": "cg",
     "minres": "minres",
@@ -32,35 +35,48 @@ LOOPS = {
     "lgmres": "gmres",
     "gcrotmk": "gmres",
 }
+_PRECONDITIONERS = "M", "M1", "M2"
 _FOR_NUMPY = "callback", "show", "check", "CU", "outer_v"  # they print, or are changed in place
-_NOTE = """On JAX values it is a loop in the program, and under a transform ``info`` is an array.
-``info`` is zero only if the true residual is small. Derivatives in ``A`` and ``b`` are those of the
-exact solution, by a second solve, and are NaN if that fails."""
+_NOTE = """On JAX values it is {loop}, as a loop in the program, and under a transform ``info`` is an
+array. ``info`` is zero only if the true residual is small. Derivatives in ``A`` and ``b`` are those
+of the exact solution, by a second solve, and are NaN if that fails."""
+_DESCRIPTIONS = {
+    "cg": "the method of conjugate gradients",
+    "minres": "MINRES",
+    "bicg": "BiCG, with GMRES if that breaks down",
+    "bicgstab": "BiCGStab, with GMRES if that breaks down",
+    "gmres": "restarted GMRES",
+    "lgmres": "LGMRES, which is restarted GMRES that also searches along earlier corrections",
+}
+_DESCRIPTIONS["gcrotmk"] = _DESCRIPTIONS["lgmres"]
 
 
-def _method(name: str, given: Arguments) -> square.Method:
-    shown = given.get("callback_type", "legacy")
+def _loop(name: str, given: Arguments) -> Loop:
+    shown, callback = given.get("callback_type", "legacy"), given.get("callback")
     if shown not in ("x", "pr_norm", "legacy"):
         raise ValueError(f"gmres: callback_type must be 'x', 'pr_norm' or 'legacy', not {shown!r}.")
-    restart, kept = {
-        "lgmres": (given.get("inner_m", 30), given.get("outer_k", 3)),
-        "gcrotmk": (given.get("m", 20), given.get("k", given.get("m", 20))),
-    }.get(name, (given.get("restart", 20), 0))
-    shows_residual = name == "gmres" and shown != "x"
-    return square.Method(
-        LOOPS[name], int(restart), int(kept), given.get("callback"), shows_residual
-    )
+    if name == "lgmres":
+        cycles = Cycles(int(given.get("inner_m", 30)), int(given.get("outer_k", 3)))
+    elif name == "gcrotmk":
+        restart = int(given.get("m", 20))
+        cycles = Cycles(restart, int(given.get("k", restart)))
+    else:  # with a callback of the legacy type, SciPy's maxiter counts steps and not cycles
+        counts_steps = name == "gmres" and shown == "legacy" and bool(callback)
+        cycles = Cycles(
+            int(given.get("restart", 20)), counts_steps=counts_steps and "maxiter" in given
+        )
+    return Loop(LOOPS[name], cycles, callback, shows_residual=name == "gmres" and shown != "x")
 
 
 def _system(
     a: Operand, others: dict[str, Operand], shift: ArrayLike | None, dtype: jnp.dtype
-) -> square.System:
+) -> named.System:
     matrix, m = a.as_flat_map(dtype), None
     if shift is not None:
         matrix -= shift * aslinear(eye(a.shape[0], dtype=dtype))
     for x in others.values():  # qmr's two are the factors of one
         m = x.as_flat_map(dtype) if m is None else x.as_flat_map(dtype) @ m
-    return square.System(matrix, m)
+    return named.System(matrix, m)
 
 
 def _check_tolerances(who: str, rtol: float, atol: float, b: Values, dtype: jnp.dtype) -> None:
@@ -78,7 +94,9 @@ def solver(source: types.ModuleType, name: str) -> Function:
     who, parameters = label(source, name), inspect.signature(getattr(source, name)).parameters
     defaults = {n: parameters[n].default for n in ("rtol", "atol") if n in parameters}
 
-    @mirrors(source, _NOTE, name)
+    loop = _DESCRIPTIONS.get(name, _DESCRIPTIONS[LOOPS[name]])
+
+    @mirrors(source, textwrap.fill(_NOTE.format(loop=loop), 100), name)
     def solve(*args: object, **kwargs: object) -> tuple[object, object]:
         given = defaults | _operands.given(name, args, kwargs)
         if "M" in parameters and "M" not in given and hasattr(matrix := given["A"], "psolve"):
@@ -88,9 +106,9 @@ def solver(source: types.ModuleType, name: str) -> Function:
         if isinstance(start := given.get("x0"), str) and start != "Mb":
             raise ValueError(f"{who}: x0 must be a vector or 'Mb', not {start!r}.")
         if _operands.are_numpys(given.values()):
-            return _judged.solve(name, given)
+            return _in_scipy.solve(name, given)
         a, sides, start = Operand(given.pop("A"), who), given.pop("b"), given.pop("x0", None)
-        others, (outputs, inputs) = _operands.helpers(given, PRECONDITIONERS, a), a.spaces()
+        others, (outputs, inputs) = _operands.helpers(given, _PRECONDITIONERS, a), a.spaces()
         b = _operands.flat_vector(sides, outputs, who, "b")
         dtype = _operands.working_dtype(a, b)
         is_given = not (start is None or isinstance(start, str))
@@ -102,17 +120,14 @@ def solver(source: types.ModuleType, name: str) -> Function:
         is_for_numpy = any(given.get(key, False) is not False for key in _FOR_NUMPY)
         if _operands.runs_in_scipy(a, others, (b, x0, numbers), dtype, is_for_numpy):
             given |= {"A": a, "b": b, "x0": start if is_from_m else x0} | others
-            found, info = _judged.solve(name, _operands.on_host(given, dtype))
+            found, info = _in_scipy.solve(name, _operands.on_host(given, dtype))
             return _operands.shaped_solution(_operands.as_results(found, dtype), a, sides), info
-        system, method = _system(a, others, given.get("shift"), dtype), _method(name, given)
+        system = _system(a, others, given.get("shift"), dtype)
         dtype = jnp.result_type(*(x.dtype for x in system if x is not None))
         b, x0 = jnp.asarray(b, dtype), None if x0 is None else jnp.asarray(x0, dtype)
-        maxiter = given.get("maxiter")
-        counts_inner_steps = method.shows_residual and given.get("callback_type") != "pr_norm"
-        if method.callback and maxiter and counts_inner_steps:
-            maxiter = -(-maxiter // method.restart)
         x0 = system.m @ b if is_from_m and system.m is not None else x0
-        x, code = square.solve(method, system, b, x0, square.Limits(rtol, atol, maxiter))
+        tolerances = Tolerances(rtol, atol, _operands.most_steps(given.get("maxiter")))
+        x, code = named.solve(_loop(name, given), system, b, x0, tolerances)
         return _operands.shaped_solution(x, a, sides), code if is_traced(code) else int(code)
 
     return solve

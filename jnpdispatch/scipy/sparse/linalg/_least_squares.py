@@ -1,4 +1,4 @@
-"""SciPy's ``lsqr`` and ``lsmr``. ``_solvers/least_squares.py`` runs them."""
+"""SciPy's ``lsqr`` and ``lsmr``. ``_solvers/iterative/least_squares.py`` runs them."""
 
 import inspect
 import types
@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy
 
-from jnpdispatch._solvers import least_squares
+from jnpdispatch._solvers.iterative import least_squares
 from jnpdispatch.containers.sparse.array import is_traced
 from jnpdispatch.containers.sparse.assembly import Values
 
 from .._mirror import Function, label, mirrors
-from . import _judged, _operands
-from ._judged import Arguments
+from . import _in_scipy, _operands
+from ._in_scipy import Arguments
 from ._operands import Operand
 
 _NOTE = """On JAX values it is a loop in the program. ``istop`` is 1 only if the true residual is
@@ -28,14 +28,14 @@ def _in_loop(
     dtype, real = matrix.dtype, jnp.finfo(matrix.dtype).dtype
     x0 = jnp.zeros(a.shape[1], dtype) if x0 is None else jnp.asarray(x0, dtype)
     damp = jnp.asarray(damp, real) if is_traced(damp) or damp else None
-    most = given.get("maxiter" if is_lsmr else "iter_lim")
-    limits = least_squares.Limits(
+    most = _operands.most_steps(given.get("maxiter" if is_lsmr else "iter_lim"))
+    limits = least_squares.StoppingRule(
         jnp.maximum(given["atol"], given["btol"]),
         given["atol"],
         jnp.where(given["conlim"] > 0, given["conlim"], jnp.inf),
         (min(a.shape) if is_lsmr else 2 * a.shape[1]) if most is None else most,
     )
-    method = least_squares.Method(a.who, is_lsmr, bool(given.get("calc_var")))
+    method = least_squares.Variant(a.who, is_lsmr, bool(given.get("calc_var")))
     problem = least_squares.Problem(matrix, jnp.asarray(b, dtype), x0, damp)
     x, istop, steps, residual, undamped, slope, size, found = least_squares.solve(
         method, problem, limits
@@ -54,7 +54,7 @@ def solver(source: types.ModuleType, name: str) -> Function:
     def solve(*args: object, **kwargs: object) -> tuple[object, ...]:
         given = defaults | _operands.given(name, args, kwargs)
         if _operands.are_numpys(given.values()):
-            return _judged.least_squares(name, given)
+            return _in_scipy.least_squares(name, given)
         a, sides, start = Operand(given.pop("A"), who, False), given.pop("b"), given.pop("x0")
         outputs, inputs = a.spaces()
         b = _operands.flat_vector(sides, outputs, who, "b")
@@ -64,7 +64,7 @@ def solver(source: types.ModuleType, name: str) -> Function:
             _operands.check_tolerance(who, max(given["atol"], given["btol"]), dtype)
         if _operands.runs_in_scipy(a, {}, (b, x0, given), dtype, bool(given.get("show"))):
             given = _operands.on_host(given | {"A": a, "b": b, "x0": x0}, dtype)
-            x, *others = _operands.as_results(_judged.least_squares(name, given), dtype)
+            x, *others = _operands.as_results(_in_scipy.least_squares(name, given), dtype)
         else:
             x, *others = _in_loop(name, a, b, x0, given, dtype)
         others = [y if numpy.ndim(y) or is_traced(x) else numpy.asarray(y).item() for y in others]

@@ -7,11 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy
 import scipy.sparse.linalg
+from jax.typing import ArrayLike
 from numpy.typing import NDArray
 
 from jnpdispatch import extend
 from jnpdispatch._errors import warn_at_caller
-from jnpdispatch._solvers import host
+from jnpdispatch._solvers.spectra import arpack
+from jnpdispatch._solvers.vectors import MOST_STEPS
 from jnpdispatch.containers.linear import LinearMap, conversion, function
 from jnpdispatch.containers.linear.map import inexact
 from jnpdispatch.containers.linear.spaces import Space, Vector, has_blocks, result_space
@@ -26,13 +28,18 @@ from .._convert import is_matrix_of_blocks, plain
 from .._dense import array_of
 from .._mirror import arguments
 from ._hooks import dense
-from ._judged import Arguments
+from ._in_scipy import Arguments
 from ._operator import LinearOperator, MatrixLinearOperator, aslinearoperator
 
 
 def given(name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> Arguments:
     found = arguments(scipy.sparse.linalg, name, args, kwargs)
     return {key: x for key, x in found.items() if x is not None or key in ("A", "b", "atol")}
+
+
+def most_steps(limit: ArrayLike | None) -> ArrayLike | None:
+    """A user's limit on a loop, such as ``10**10``, within what its counter can hold."""
+    return limit if limit is None or is_traced(limit) else int(min(limit, MOST_STEPS))  # type: ignore[arg-type, type-var]
 
 
 def are_numpys(values: Iterable[object]) -> bool:
@@ -100,13 +107,15 @@ class Operand:
     def needs_numpy(self, dtype: jnp.dtype) -> bool:
         return isinstance(self.given, LinearOperator) and function.calls_host(self.as_map(dtype))
 
-    def on_host(self, dtype: jnp.dtype) -> host.Operand:
+    def on_host(self, dtype: jnp.dtype) -> Any:
+        """A matrix or an operator that SciPy takes."""
         x = self.given
         if not involves_jax([x]):
             return x
         if is_any_sparse(x) or isinstance(x, jax.Array):
-            build, arrays = host.parcel(plain(x))
-            return build(*map(numpy.asarray, arrays))
+            build, arrays = arpack.parcel(plain(x))
+            matrix = build(*map(numpy.asarray, arrays))
+            return matrix.astype(dtype if self.dtype.kind == "c" else jnp.finfo(dtype).dtype)
         products = aslinearoperator(self.as_map(dtype))
         return LinearOperator(self.shape, products.matvec, products.rmatvec, dtype=products.dtype)
 

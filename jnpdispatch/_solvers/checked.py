@@ -1,0 +1,169 @@
+"""The inverses whose results must pass the judge: formulas that rounding may spoil, and loops."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from jnpdispatch.containers.linear.conversion import flat
+from jnpdispatch.containers.linear.map import compiled
+from jnpdispatch.containers.linear.parts import STATIC, Held, Part, by_columns, lacks_adjoint
+from jnpdispatch.extend import accumulator
+
+from . import derivatives, judge, rescue, scaling
+from .inverses import Inverse
+from .iterative import precision
+from .iterative.gmres import Cycles
+from .iterative.precision import Attempt, Loops
+from .iterative.square import Loop, default_steps
+from .scaling import ScaledSystem
+from .vectors import Linear, nan_unless, squares, sums
+
+_MOST_REFINEMENTS = 5
+
+
+class _Judged(Inverse):
+    """An inverse that holds its matrix. Its derivative is implicit, so it meets only that."""
+
+    matrix: Part
+
+    @abc.abstractmethod
+    def solve(self, b: jax.Array) -> jax.Array:
+        """The solution for one vector, or NaN."""
+
+    def times(self, x: jax.Array) -> jax.Array:
+        wide = x.astype(accumulator(x.dtype))
+        solve = type(self).solve
+        of_vector = functools.partial(
+            derivatives.implicitly,
+            derivatives.transposable(flat(self.matrix, wide.dtype)._times),
+            solve=lambda b: compiled(solve, self, b),
+            solve_transposed=lambda b: compiled(solve, self.transposed(), b),
+        )
+        return by_columns(of_vector, wide).astype(x.dtype)
+
+    def undone(self) -> Part:
+        return self.matrix
+
+
+class _Refinement(NamedTuple):
+    x: jax.Array
+    residual: jax.Array
+    last_change: jax.Array  # the square of its norm
+    steps: jax.Array
+    is_solved: jax.Array
+    is_gaining: jax.Array
+
+
+def _refined(system: ScaledSystem, guess: Linear) -> Attempt:
+    """Apply the guess to the residual, until the judge is content or it gains too little."""
+
+    def step(now: _Refinement) -> _Refinement:
+        change = guess(now.residual * system.gain)
+        x = now.x + change
+        errors = judge.errors_of(system.a, system.b, x, now.steps)
+        is_solved = judge.is_accurate(errors, system.b, x, change, system.row_sizes)
+        (size,) = sums(squares(change))
+        is_gaining = size < now.last_change / 4
+        return _Refinement(x, errors.residual, size, now.steps + 1, is_solved, is_gaining)
+
+    def goes_on(now: _Refinement) -> jax.Array:
+        return ~now.is_solved & now.is_gaining & (now.steps <= _MOST_REFINEMENTS)
+
+    start = _Refinement(
+        x=jnp.zeros_like(system.b),
+        residual=system.b,
+        last_change=jnp.full_like(system.unit, jnp.inf),
+        steps=jnp.int32(0),
+        is_solved=jnp.array(False),
+        is_gaining=jnp.array(True),
+    )
+    end = lax.while_loop(goes_on, step, start)
+    return Attempt(end.x * system.unit, end.is_solved)
+
+
+class Checked(_Judged, kind="checked"):
+    """An inverse by a formula whose premises only the values can tell, or that rounding may spoil.
+
+    If the sizes of the matrix's rows and columns are not given, each solve finds them.
+    """
+
+    guess: Part
+    row_sizes: jax.Array | None = None
+    column_sizes: jax.Array | None = None
+
+    @classmethod
+    def surveyed(cls, matrix: Part, guess: Part, dtype: DTypeLike) -> Checked:
+        """With those sizes found once, since that takes several products."""
+        fixed, dtype = lax.stop_gradient(matrix), accumulator(dtype)
+        rows = scaling.row_sizes(fixed, dtype)
+        columns = None if lacks_adjoint(fixed) else scaling.row_sizes(fixed.transposed(), dtype)
+        return cls(matrix.shape, matrix, guess, rows, columns)
+
+    def solve(self, b: jax.Array) -> jax.Array:
+        if self.row_sizes is None:
+            row_sizes = scaling.row_sizes(self.matrix, b.dtype)
+        else:
+            row_sizes = self.row_sizes.astype(b.real.dtype)
+        a, guess = (flat(part, b.dtype)._times for part in (self.matrix, self.guess))
+        first = _refined(ScaledSystem.of(a, b, row_sizes), guess)
+        system = rescue.System(self.matrix, rescue.compact_loop(len(b)), self.guess, row_sizes)
+        return rescue.of_solve(system, b, first)
+
+    def transposed(self) -> Part:
+        return self.flipped(
+            matrix=self.matrix.transposed(),
+            guess=self.guess.transposed(),
+            row_sizes=self.column_sizes,
+            column_sizes=self.row_sizes,
+        )
+
+    def children(self) -> Sequence[Part]:
+        return [self.matrix, self.guess]
+
+    def held(self) -> Sequence[Held]:
+        return [(x, self.shape[:1]) for x in (self.row_sizes, self.column_sizes) if x is not None]
+
+    @classmethod
+    def of_fields(cls, fields: Mapping[str, object]) -> Self:
+        # Version 0.5 stored the matrix's norm, which tells nothing of its small rows.
+        return super().of_fields({name: x for name, x in fields.items() if name != "gain"})
+
+
+class Iterated(_Judged, kind="iterated"):
+    """An inverse by a loop. ``loop`` is ``"gmres"`` if nothing is known of the matrix."""
+
+    loop: str = dataclasses.field(metadata=STATIC)
+
+    def _loops(self) -> Loops:
+        size = self.shape[0]
+        if not rescue.is_small(self.matrix):
+            # The rescue is a loop too, so it takes its turn in the same rounds.
+            hermitian = Loop("minres" if self.loop == "minres" else "cg")
+            return Loops(hermitian, rescue.sturdy_gmres(size), default_steps(size))
+        # A loop gets about as long as the dense rescue would take.
+        if self.loop == "gmres":
+            return Loops(None, Loop("gmres", Cycles(30, kept=3)), 2 + size // 32)
+        return Loops(Loop(self.loop), None, 20 + 2 * size)
+
+    def solve(self, b: jax.Array) -> jax.Array:
+        first = precision.solve(flat(self.matrix, b.dtype)._times, b, self._loops())
+        if rescue.is_small(self.matrix):
+            return rescue.of_solve(rescue.System(self.matrix), b, first)
+        return nan_unless(first.is_solved, first.x)
+
+    def transposed(self) -> Part:
+        if self.loop != "gmres" and lacks_adjoint(self.matrix):  # it is assumed to be Hermitian
+            return self.flipped(matrix=self.matrix.conjugated())
+        return self.flipped(matrix=self.matrix.transposed())
+
+    def children(self) -> Sequence[Part]:
+        return [self.matrix]

@@ -1,0 +1,1 @@
+"""Factorisations, dense and sparse, and the determinants that come from them."""

@@ -1,0 +1,45 @@
+"""Determinants as ``slogdet`` gives them, and their algebra."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+
+class Slogdet(NamedTuple):
+    sign: jax.Array
+    logabsdet: jax.Array
+
+    def determinant(self) -> jax.Array:
+        return self.sign * jnp.exp(self.logabsdet)
+
+
+def _unit(x: jax.Array) -> jax.Array:
+    return x / jnp.where(x == 0, 1, abs(x)) if jnp.iscomplexobj(x) else jnp.sign(x)
+
+
+def of_values(values: jax.Array) -> Slogdet:
+    """The determinant of a diagonal matrix with these values."""
+    sign = _unit(lax.stop_gradient(_unit(values)).prod())
+    if jnp.iscomplexobj(values):  # a sum of many angles is too coarse for the value
+        angle = jnp.angle(values).sum()
+        sign *= jnp.exp(1j * (angle - lax.stop_gradient(angle)))
+    return Slogdet(sign, jnp.log(abs(values)).sum())
+
+
+def product(powers: Iterable[tuple[Slogdet, int]]) -> Slogdet:
+    """The product of determinants, each to its power."""
+    sign, logabsdet = jnp.asarray(1.0), jnp.asarray(0.0)
+    for found, power in powers:
+        sign *= lax.integer_pow(found.sign.conj() if power < 0 else found.sign, abs(power))
+        logabsdet += power * found.logabsdet
+    return Slogdet(_unit(sign), logabsdet)
+
+
+def moved(found: Slogdet, change: jax.Array) -> Slogdet:
+    """The tangent of ``found``, given the change in the determinant's complex logarithm."""
+    if jnp.iscomplexobj(found.sign):
+        return Slogdet(1j * change.imag * found.sign, change.real)
+    return Slogdet(jnp.zeros_like(found.sign), change.real)

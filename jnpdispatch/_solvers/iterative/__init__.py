@@ -1,0 +1,1 @@
+"""Loops that need only products: Krylov methods, and least squares."""

@@ -1,0 +1,1 @@
+"""Approximate inverses: the inverse diagonal, and algebraic multigrid."""

@@ -1,0 +1,1 @@
+"""The formulas behind the routes: transforms, Kronecker factors, low rank and blocks."""
