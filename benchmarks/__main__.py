@@ -9,6 +9,7 @@ import jnpdispatch as np
 
 from . import (
     blocks,
+    compiling,
     dispatch,
     eager,
     gpu,
@@ -37,6 +38,7 @@ SUITES = {
     "solves": solves.run,
     "iterations": solves.run_iterations,
     "loops": loops.run,
+    "compiling": compiling.run,
     "repeats": loops.run_repeats,
     "stiff": stiff.run,
     "structured": structured.run,

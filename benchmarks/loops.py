@@ -64,6 +64,15 @@ def race_minres(label, matrix, b):
     )
 
 
+def race_gmres(label, matrix, b):
+    return race_loop(
+        f"gmres on {label}",
+        lambda A, b: linalg.gmres(A, b, rtol=TOLERANCE)[0],
+        lambda: theirs.gmres(matrix, b, rtol=TOLERANCE)[0],
+        *(matrix, b, lambda x: residual(matrix, x, b) <= 1.01 * TOLERANCE),
+    )
+
+
 def race_lsmr(label, matrix, b):
     options = {"atol": TOLERANCE, "btol": TOLERANCE}
     slope = numpy.linalg.norm(matrix.T @ (b - matrix @ theirs.lsmr(matrix, b, **options)[0]))
@@ -93,6 +102,12 @@ def shifted(matrix):
     return matrix - 0.002 * scipy.sparse.eye_array(matrix.shape[0])
 
 
+def convected(matrix):
+    """An implicit step of convection and diffusion, which is not symmetric."""
+    upwind = scipy.sparse.diags_array([-0.5, 0.55], offsets=[-1, 0], shape=matrix.shape)
+    return matrix + upwind
+
+
 def regularised(matrix):
     return scipy.sparse.vstack([matrix, 0.2 * scipy.sparse.eye_array(matrix.shape[0])])
 
@@ -100,6 +115,7 @@ def regularised(matrix):
 def run():
     races = {
         "minres": (race_minres, shifted, 0.7),
+        "gmres": (race_gmres, convected, 0.5),
         "lsmr": (race_lsmr, regularised, 0.7),
         "eigsh": (race_eigsh, lambda matrix: matrix, 1),
     }

@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import itertools
 import math
+import time
 import unittest.mock
 
 import jax
@@ -14,13 +15,14 @@ import scipy.sparse.linalg
 from jax.scipy.sparse.linalg import cg
 
 import jnpdispatch as np
-from jnpdispatch._solvers.direct import factorisers, factors
-from jnpdispatch._solvers.direct.factorisers import PACKAGES
+from jnpdispatch._solvers.direct import keeping, packages
+from jnpdispatch._solvers.direct.packages import PACKAGES
 from jnpdispatch.scipy import sparse
 
 from .race import race, report, seconds, summarize
 
 TOLERANCE = 1e-8
+_SPINNING = 0.5  # seconds
 INSTALLED = [method for method, package in PACKAGES.items() if importlib.util.find_spec(package)]
 
 
@@ -34,11 +36,17 @@ def residual(matrix, x, b):
 
 
 def best_of(contenders, rounds, check=lambda _: True):
-    """For calls that take seconds, which ``race`` would repeat too often."""
+    """For calls that take long, which ``race`` would repeat too often.
+
+    Each is timed by itself, since the idle threads of a BLAS spin for a while and take a core.
+    """
     times, results = {name: [] for name in contenders}, []
-    for _, (name, f) in itertools.product(range(rounds), contenders.items()):
-        times[name].append(seconds(lambda f=f: results.append(jax.block_until_ready(f()))))
-        assert check(results.pop()), name
+    for name, f in contenders.items():
+        time.sleep(_SPINNING)
+        for _ in range(rounds):
+            times[name].append(seconds(lambda f=f: results.append(jax.block_until_ready(f()))))
+        assert all(map(check, results)), name
+        results.clear()
     return {name: min(found) for name, found in times.items()}
 
 
@@ -48,7 +56,7 @@ def run_direct(label, shape, speedup):
     timed = functools.partial(best_of, check=lambda x: residual(matrix, x, b) < 1e-10)
 
     def afresh():
-        factors._known.clear()  # every ordering, and the way to all factors
+        keeping._known.clear()  # every ordering, and the way to all factors
         return np.sparse.asarray(matrix)
 
     def refactor(solver):
@@ -56,7 +64,7 @@ def run_direct(label, shape, speedup):
         return solver.refactor(scale * matrix.data)(scale * b)
 
     def without_packages():
-        with unittest.mock.patch.object(factorisers, "is_installed", lambda _: False):
+        with unittest.mock.patch.object(packages, "is_installed", lambda _: False):
             return np.linalg.solve(afresh(), b)
 
     contenders = {
@@ -70,8 +78,8 @@ def run_direct(label, shape, speedup):
         rows = {"refactor": functools.partial(refactor, solver)}
         if method != "superlu":
             rows["factorize"] = lambda m=method: np.sparse.factorize(afresh(), "pos", method=m)(b)
-        for name, time in timed(rows, 1).items():
-            report(f"{label}: {name}, {method}", times | {"ours": time})
+        for name, taken in timed(rows, 1).items():
+            report(f"{label}: {name}, {method}", times | {"ours": taken})
     summarize(f"solve on {label}", [ratios], "spsolve", 1 / speedup)
 
 

@@ -150,6 +150,27 @@ def maps():
     }
 
 
+def inverses():
+    """Matrices for each route of ``np.lazy.inv``, and maps that hold the inverse, by name."""
+    Z, steps = np.lazy, numpy.arange(1, 13, dtype="float32")
+    line, thin = numpy.diag(steps[:4]) + 1, numpy.sin(steps)[:, None]
+    wrapped = Z.convolve(numpy.array([1, 4, 2], "float32"), 12, "wrap")
+    separable = Z.kronsum(line, line[1:, 1:])
+    matrices = {
+        "FFT": wrapped,
+        "factors": Z.diag(steps) @ wrapped @ Z.diag(steps[::-1]),
+        "kron": Z.kron(line, line[1:, 1:]),
+        "eigenvectors": separable,
+        "factors with eigenvectors": 2 * separable @ wrapped,
+        "Woodbury": Z.diag(steps) + Z.low_rank(thin, thin**2),
+        "Woodbury and eigenvectors": separable + Z.low_rank(thin, thin**2),
+        "sparse": Z.aslinear(np.sparse.diags([steps, steps[1:]], [0, 1])),
+        "loop": wrapped + Z.diag(steps),
+    }
+    found = {name: Z.inv(A) for name, A in matrices.items()}
+    return found | {f"{name}, transposed": x.T @ Z.diag(steps) for name, x in found.items()}
+
+
 def savable():
     """What ``np.savez`` is given."""
     values = numpy.array([[0, 1.5], [2, 0]], "float32")
@@ -188,7 +209,7 @@ def training_state():
     return containers() | others
 
 
-def checkpoints(state, prefix="checkpoints"):
+def checkpoints(state, prefix="checkpoints", by_flax=True):
     """Each file of each library's checkpoint, by its path."""
     import equinox
     import flax.serialization
@@ -199,8 +220,9 @@ def checkpoints(state, prefix="checkpoints"):
         folder = Path(name)
         with orbax.checkpoint.StandardCheckpointer() as checkpointer:
             checkpointer.save(folder / "orbax", state)
-        flax.training.checkpoints.save_checkpoint(folder / "flax", state, step=0)
-        (folder / "flax.msgpack").write_bytes(flax.serialization.to_bytes(state))
+        if by_flax:  # which could not save a map before version 0.6
+            flax.training.checkpoints.save_checkpoint(folder / "flax", state, step=0)
+            (folder / "flax.msgpack").write_bytes(flax.serialization.to_bytes(state))
         equinox.tree_serialise_leaves(folder / "leaves.eqx", state)
         if np.__version__ != "0.4.0":
             spec = np.interop.checkpoints.serialise_spec(state)
@@ -278,6 +300,14 @@ def write_reshaped(path):
     save(path, members)
 
 
+def write_inverses(path):
+    """``data/inverses-0.5.0.zip``, with commit cf06492 installed."""
+    state = inverses()
+    members = checkpoints(state, by_flax=False) | {"all.pickle": pickle.dumps(state)}
+    np.savez(stream := io.BytesIO(), **state)
+    save(path, members | {"all.npz": stream.getvalue()})
+
+
 def save(path, members):
     with zipfile.ZipFile(path, "x") as archive:
         for name, content in members.items():
@@ -286,4 +316,5 @@ def save(path, members):
 
 if __name__ == "__main__":
     jax.config.update("jax_traceback_in_locations_limit", 0)  # else exports hold file paths
-    (write_reshaped if Path(sys.argv[1]).name.startswith("reshaped") else write)(sys.argv[1])
+    writers = {"release": write, "reshaped": write_reshaped, "inverses": write_inverses}
+    writers[Path(sys.argv[1]).name.partition("-")[0]](sys.argv[1])

@@ -160,6 +160,24 @@ def test_the_rest_of_what_was_stored_with_such_leaves():
         np.interop.checkpoints.call_old(exported, state | {"row": state["row"][::-1]})
 
 
+def test_inverses_whose_leaves_have_changed(tmp_path):
+    zipfile.ZipFile(Path(__file__).parent / "data/inverses-0.5.0.zip").extractall(tmp_path)
+    folder, state = tmp_path / "checkpoints", released.inverses()
+    blank, b = jax.tree.map(np.ones_like, state), np.cos(np.arange(12, dtype="float32"))
+    restores = (
+        lambda target: equinox.tree_deserialise_leaves(folder / "leaves.eqx", target),
+        lambda target: orbax.checkpoint.StandardCheckpointer().restore(folder / "orbax", target),
+    )
+    restored = [np.interop.checkpoints.restore_old(f, blank, "0.5") for f in restores]
+    pickled = pickle.loads((tmp_path / "all.pickle").read_bytes())
+    for name, x in state.items():
+        for found in pickled, np.load(tmp_path / "all.npz"), *restored:
+            assert_same(found[name] @ b, x @ b)
+    for restore in restores:
+        with pytest.raises(Exception, match=r"Error at leaf|changed shape|do not match"):
+            restore(blank)
+
+
 def test_names_and_arguments(release):
     today = released.public_names()
     for name, parameters in json.loads((release / "names.json").read_text()).items():

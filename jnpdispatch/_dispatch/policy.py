@@ -34,6 +34,15 @@ def check_limit(who: object, operands: Sequence[object], dense: jax.ShapeDtypeSt
         raise DensifyError(with_origin(f"{who}: {reason}"))
 
 
+def report(message: str) -> None:
+    """Raise, warn or keep quiet about something that is made dense, as the options say."""
+    policy = get_options()["densify"]
+    if policy == "raise":
+        raise DensifyError(with_origin(message))
+    if policy != "allow" and witness.get() is None:
+        warn_at_caller(DensifyWarning(with_origin(message)))
+
+
 def check_policy(who: object, operands: Sequence[object], x: object) -> None:
     """Raise or warn, before anything is allocated, if a container should not be made dense.
 
@@ -45,19 +54,15 @@ def check_policy(who: object, operands: Sequence[object], x: object) -> None:
     """
     dense, kind = describe(x), table.kind_of(type(x))
     check_limit(who, operands, dense)
-    policy, tell = get_options()["densify"], witness.get()
+    tell = witness.get()
     is_wrapper = kind is not None and kind.layer == "wrapper"
     is_costly = kind is not None and kind.warns and not _has_dense(operands, dense.size)
-    if policy != "allow" and (is_wrapper or is_costly):
+    if is_wrapper or is_costly:
         loss = ", and so loses its meaning" if is_wrapper else ""
-        message = with_origin(
+        report(
             f"{who}: this makes a {type(x).__name__} of shape {dense.shape} dense{loss}. Call "
             "np.to_dense on it first, or use np.options(densify='allow')."
         )
-        if policy == "raise":
-            raise DensifyError(message)
-        if tell is None:
-            warn_at_caller(DensifyWarning(message))
     if tell is not None:
         tell(x)
 

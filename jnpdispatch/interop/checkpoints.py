@@ -18,6 +18,7 @@ import numpy
 from jax.tree_util import KeyPath
 
 from .._derived.nodes import DIGEST_MARK, NODES, UseInteropCheckpointsCallOld
+from .._solvers import migration
 
 __all__ = ["call_old", "deserialise_spec", "restore_old", "serialise_spec"]
 
@@ -88,7 +89,8 @@ def restore_old(restore: Callable[[Any], Any], target: Tree, version: str = "0.4
       version: that of the jnpdispatch that wrote it: ``"0.5"``, or ``"0.4"`` for any before.
 
     Returns:
-      A pytree like ``target``, with the values that were saved.
+      A pytree like ``target``, with the values that were saved. An inverse of
+      ``np.lazy.inv`` comes back as an equal map, whose leaves may differ from the target's.
 
     Examples:
       >>> from jnpdispatch.interop.checkpoints import restore_old
@@ -98,6 +100,7 @@ def restore_old(restore: Callable[[Any], Any], target: Tree, version: str = "0.4
     """
     if version not in ("0.4", "0.5"):
         raise ValueError(f"restore_old: version must be '0.4' or '0.5', not {version!r}.")
+    target = migration.as_stored(target)
     stored = _as_stored(target, has_digests=version == "0.5")
     leaves, structure = jax.tree.flatten(stored)
     restored = jax.tree.leaves(restore(stored))
@@ -110,7 +113,7 @@ def restore_old(restore: Callable[[Any], Any], target: Tree, version: str = "0.4
                 "the version= that wrote it, or if that is 0.6 or later, restore it directly."
             )
     result: Tree = _as_today(jax.tree.unflatten(structure, restored))
-    return result
+    return migration.as_today(result)
 
 
 def call_old(exported: jax.export.Exported, *args: Any, **kwargs: Any) -> Any:

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import lineax
 from jax import lax
 
+from ..containers.linear.parts import Matrix
 from ..containers.linear.spaces import Vector
 from .lineax import Direct
 
@@ -58,18 +59,20 @@ class Sparse(diffrax.AbstractAdaptiveSolver, diffrax.AbstractWrappedSolver):  # 
     Args:
       solver: one of diffrax's with a single tableau, such as ``diffrax.Kvaerno5()``.
       method: as for :func:`jnpdispatch.sparse.factorize`.
+      pattern: that of the vector field's Jacobian, as for ``interop.lineax.Direct``.
     """
 
     solver: Any
 
-    def __init__(self, solver: Any, method: str = "auto") -> None:
+    def __init__(self, solver: Any, method: str = "auto", *, pattern: Matrix | None = None) -> None:
         if not isinstance(solver, diffrax.AbstractDIRK):
             raise TypeError(
                 "interop.diffrax.Sparse takes an implicit Runge-Kutta solver, such as Kvaerno5, "
                 f"and not a {type(solver).__name__}. For another, pass linear_solver="
                 "interop.lineax.Direct() to its root finder."
             )
-        self.solver = equinox.tree_at(lambda s: s.root_finder.linear_solver, solver, Direct(method))
+        direct = Direct(method, pattern=pattern)
+        self.solver = equinox.tree_at(lambda s: s.root_finder.linear_solver, solver, direct)
 
     term_structure = property(lambda self: self.solver.term_structure)
     interpolation_cls = property(lambda self: self.solver.interpolation_cls)

@@ -9,13 +9,18 @@ import equinox
 import jax
 import jax.numpy as jnp
 import lineax
+import numpy
 
 from .. import sparse
+from .._dispatch import policy
 from ..containers.linear import LinearMap
 from ..containers.linear.conversion import as_map
 from ..containers.linear.map import inexact
+from ..containers.linear.parts import Matrix
 from ..containers.linear.spaces import Space, Vector, dense
 from ..containers.linear.stored import stored_matrix
+from ..containers.sparse.array import SparseArray
+from ..containers.sparse.pattern import Pattern
 from ..extend import namespace as np
 
 __all__ = ["Direct", "operator", "preconditioner"]
@@ -33,6 +38,7 @@ _DEFINITE = frozenset({lineax.positive_semidefinite_tag, lineax.negative_semidef
 
 
 _WHO = "interop.lineax.operator"
+_SMALL = 64  # rows of a Jacobian that costs little even if it is full
 Dtypes = tuple[jnp.dtype, ...]
 
 
@@ -158,7 +164,34 @@ def _untagged(x: Any) -> Any:
     return _untagged(x.operator) if isinstance(x, lineax.TaggedLinearOperator) else x
 
 
-def _entries(operator: Any) -> Any:
+def _with_diagonal(pattern: Matrix) -> Pattern:
+    """An implicit step adds the identity to the Jacobian whose pattern the user knows."""
+    with jax.core.eval_context():
+        matrix = sparse.asarray(pattern)
+    if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
+        raise ValueError(
+            f"interop.lineax.Direct: pattern= must be a square matrix, with a row and a column for "
+            f"each unknown, and not of the shape {matrix.shape}."
+        )
+    size, (rows, columns) = matrix.shape[0], matrix._pattern.coords
+    keys = numpy.union1d(rows.astype("int64") * size + columns, numpy.arange(size) * (size + 1))
+    return Pattern.of_keys(keys, matrix.shape).interned
+
+
+def _check_sparse(jacobian: SparseArray) -> None:
+    """A traced index might point anywhere, so its row of the Jacobian is found to be full."""
+    size = jacobian.shape[1]
+    # One of several fields may fill only its own block.
+    most_in_a_row = min(size / 2, max(256, size / 16))
+    if size > _SMALL and jacobian.nnz > most_in_a_row * size:
+        policy.report(
+            f"interop.lineax.Direct: this Jacobian of shape {jacobian.shape} seems to have "
+            f"{jacobian.nnz:,} entries, as it does if the equation has index arrays. Pass its "
+            "pattern=. If it is dense, use lineax.LU."
+        )
+
+
+def _entries(operator: Any, pattern: Pattern | None = None) -> Any:
     """A stored matrix, or else the operator's sparse Jacobian, from a few of its products."""
     ours = _untagged(operator)
     if isinstance(ours, _Operator) and (matrix := stored_matrix(ours.matrix)) is not None:
@@ -169,10 +202,15 @@ def _entries(operator: Any) -> Any:
     def product(x: jax.Array, operator: Any) -> jax.Array:
         return outputs.flat(operator.mv(_cast(inputs, dtypes, x)), _WHO)
 
+    origin = jnp.zeros(inputs.size, jnp.finfo(inexact(*dtypes)).dtype)
+    if pattern is not None:
+        with jax.core.eval_context():
+            marks = sparse.from_coo(numpy.ones(pattern.nnz, bool), pattern.coords, pattern.shape)
+        return sparse.jacobian(product, pattern=marks)(origin, operator)
     # As an argument, its values do not decide the pattern, which must last from step to step.
-    return sparse.jacobian(product)(
-        jnp.zeros(inputs.size, jnp.finfo(inexact(*dtypes)).dtype), operator
-    )
+    jacobian = sparse.jacobian(product)(origin, operator)
+    _check_sparse(jacobian)
+    return jacobian
 
 
 def _inverse(operator: Any, inverse: object, tags: Iterable[object] = ()) -> _Operator:
@@ -202,15 +240,29 @@ class Direct(lineax.AbstractLinearSolver):  # type: ignore[misc]
 
     Args:
       method: as for ``factorize``.
+      pattern: a sparse or dense matrix with at least the Jacobian's entries off the diagonal. It is
+        needed if the equation has index arrays, since those libraries trace them.
+        ``np.sparse.jacobian_pattern`` finds it.
+
+    Examples:
+      >>> import lineax
+      >>> from jnpdispatch.interop.lineax import Direct, operator
+      >>> A = operator(np.sparse.diags([2.0, 1.0], [0, 1], (2, 2)))
+      >>> print(lineax.linear_solve(A, np.array([4.0, 4.0]), Direct()).value)
+      [1. 2.]
     """
 
     method: str = equinox.field(static=True, default="auto")
+    pattern: Pattern | None = equinox.field(static=True, default=None)
+
+    def __init__(self, method: str = "auto", *, pattern: Matrix | None = None) -> None:
+        self.method = method
+        self.pattern = None if pattern is None else _with_diagonal(pattern)
 
     def init(self, operator: Any, options: dict[str, Any]) -> Any:
         assume_a = "pos" if lineax.is_positive_semidefinite(operator) else None
-        return _inverse(
-            operator, sparse.factorize(_entries(operator), assume_a, method=self.method)
-        )
+        matrix = _entries(operator, self.pattern)
+        return _inverse(operator, sparse.factorize(matrix, assume_a, method=self.method))
 
     def compute(self, state: Any, vector: Any, options: dict[str, Any]) -> Any:
         return state.mv(vector), lineax.RESULTS.successful, {}
