@@ -16,18 +16,20 @@ from jax.typing import DTypeLike
 from jnpdispatch.containers.linear.conversion import flat
 from jnpdispatch.containers.linear.map import compiled
 from jnpdispatch.containers.linear.parts import STATIC, Held, Part, by_columns, lacks_adjoint
+from jnpdispatch.containers.linear.simplify import terms
 from jnpdispatch.extend import accumulator
 
 from . import derivatives, judge, rescue, scaling
 from .inverses import Inverse
 from .iterative import precision
-from .iterative.gmres import Cycles
 from .iterative.precision import Attempt, Loops
-from .iterative.square import Loop, default_steps
+from .iterative.square import default_steps
 from .scaling import ScaledSystem
+from .structured import woodbury
 from .vectors import Linear, nan_unless, squares, sums
 
 _MOST_REFINEMENTS = 5
+_DEPTH_IF_SMALL = 32
 
 
 class _Judged(Inverse):
@@ -63,14 +65,15 @@ class _Refinement(NamedTuple):
     is_gaining: jax.Array
 
 
-def _refined(system: ScaledSystem, guess: Linear) -> Attempt:
+def _refined(scaled: ScaledSystem, guess: Linear, fills_in: bool) -> Attempt:
     """Apply the guess to the residual, until the judge is content or it gains too little."""
 
     def step(now: _Refinement) -> _Refinement:
+        system = scaled.at_step(now.steps)
         change = guess(now.residual * system.gain)
         x = now.x + change
         errors = judge.errors_of(system.a, system.b, x, now.steps)
-        is_solved = judge.is_accurate(errors, system.b, x, change, system.row_sizes)
+        is_solved, _ = judge.of_solve(errors, system.b, x, change, system.row_sizes, fills_in)
         (size,) = sums(squares(change))
         is_gaining = size < now.last_change / 4
         return _Refinement(x, errors.residual, size, now.steps + 1, is_solved, is_gaining)
@@ -79,15 +82,15 @@ def _refined(system: ScaledSystem, guess: Linear) -> Attempt:
         return ~now.is_solved & now.is_gaining & (now.steps <= _MOST_REFINEMENTS)
 
     start = _Refinement(
-        x=jnp.zeros_like(system.b),
-        residual=system.b,
-        last_change=jnp.full_like(system.unit, jnp.inf),
+        x=jnp.zeros_like(scaled.b),
+        residual=scaled.b,
+        last_change=jnp.full_like(scaled.unit, jnp.inf),
         steps=jnp.int32(0),
         is_solved=jnp.array(False),
         is_gaining=jnp.array(True),
     )
     end = lax.while_loop(goes_on, step, start)
-    return Attempt(end.x * system.unit, end.is_solved)
+    return Attempt(end.x * scaled.unit, end.is_solved)
 
 
 class Checked(_Judged, kind="checked"):
@@ -114,8 +117,10 @@ class Checked(_Judged, kind="checked"):
         else:
             row_sizes = self.row_sizes.astype(b.real.dtype)
         a, guess = (flat(part, b.dtype)._times for part in (self.matrix, self.guess))
-        first = _refined(ScaledSystem.of(a, b, row_sizes), guess)
-        system = rescue.System(self.matrix, rescue.compact_loop(len(b)), self.guess, row_sizes)
+        is_full = any(map(woodbury.as_update, terms(self.matrix)))
+        fills_in = is_full and not rescue.is_small(self.matrix)
+        first = _refined(ScaledSystem.of(a, b, row_sizes), guess, fills_in)
+        system = rescue.System(self.matrix, rescue.reserve_depth(len(b)), self.guess, row_sizes)
         return rescue.of_solve(system, b, first)
 
     def transposed(self) -> Part:
@@ -139,20 +144,22 @@ class Checked(_Judged, kind="checked"):
 
 
 class Iterated(_Judged, kind="iterated"):
-    """An inverse by a loop. ``loop`` is ``"gmres"`` if nothing is known of the matrix."""
+    """An inverse by a loop. ``loop`` is ``"cg"``, ``"minres"``, or ``"gmres"`` for any matrix.
+
+    Files hold that last word. The loop is GCR, which is a form of GMRES.
+    """
 
     loop: str = dataclasses.field(metadata=STATIC)
 
     def _loops(self) -> Loops:
-        size = self.shape[0]
+        size, hermitian = self.shape[0], None if self.loop == "gmres" else self.loop
         if not rescue.is_small(self.matrix):
             # The rescue is a loop too, so it takes its turn in the same rounds.
-            hermitian = Loop("minres" if self.loop == "minres" else "cg")
-            return Loops(hermitian, rescue.sturdy_gmres(size), default_steps(size))
+            return Loops(default_steps(size), rescue.working_depth(size), hermitian)
         # A loop gets about as long as the dense rescue would take.
-        if self.loop == "gmres":
-            return Loops(None, Loop("gmres", Cycles(30, kept=3)), 2 + size // 32)
-        return Loops(Loop(self.loop), None, 20 + 2 * size)
+        if hermitian:
+            return Loops(20 + 2 * size, hermitian=hermitian)
+        return Loops(40 + size, _DEPTH_IF_SMALL)
 
     def solve(self, b: jax.Array) -> jax.Array:
         first = precision.solve(flat(self.matrix, b.dtype)._times, b, self._loops())

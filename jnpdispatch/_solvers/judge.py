@@ -9,6 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy
+from jax import lax
 from jax.typing import ArrayLike
 from numpy.typing import NDArray
 
@@ -22,9 +23,9 @@ from .vectors import Linear, epsilon, module_of, norm, probe_like, squares, sums
 # A dense solve leaves in each row a residual of about ``eps`` times the terms of that row, which
 # we call its noise. So a residual is compared with the noise, and not with ``b``.
 
-_MOST_RESIDUAL = 2.5  # times the noise
+_MOST_RESIDUAL, _MOST_IF_FILLED = 2.5, 8  # times the noise
 _MOST_ERROR = 12  # times the error that the noise would cause
-_SMALL_SHARE = 0.05
+_SMALL_SHARE, _SETTLED = 0.05, 0.01
 _NO_DIGITS = 0.3  # the relative error from which a result is NaN
 _MOST_IN_ANY_ROW = 8  # for a sparse solve, times the noise
 # Solving for these multiples of b gives one solution several times, each rounded in another way.
@@ -44,9 +45,19 @@ def errors_of(a: Linear, b: jax.Array, x: jax.Array, seed: ArrayLike) -> Errors:
     return Errors(b - a(x), epsilon(x.dtype) * (terms + abs(b)))
 
 
-def is_accurate(
-    errors: Errors, b: jax.Array, x: jax.Array, change: jax.Array, row_sizes: jax.Array
-) -> jax.Array:
+class Verdict(NamedTuple):
+    is_accurate: jax.Array
+    is_regular: jax.Array  # the matrix does not seem singular
+
+
+def of_solve(
+    errors: Errors,
+    b: jax.Array,
+    x: jax.Array,
+    change: jax.Array,
+    row_sizes: jax.Array,
+    fills_in: bool = False,
+) -> Verdict:
     """Whether ``x`` is about as accurate as a dense solve's.
 
     Args:
@@ -55,10 +66,16 @@ def is_accurate(
       x: the solution, scaled so that its squares are in range.
       change: the last correction to ``x``, which at first is all of it.
       row_sizes: about the size of each row of the matrix.
+      fills_in: whether its dense factors would have long rows, which round more.
     """
     residual, noise = errors
     # As it is, the system hides its small rows. With rows of one size, it may hide large columns.
-    weightings = 1 / row_sizes.max(), 1 / row_sizes
+    # Between the two lies the scaling that suits a matrix whose columns are scaled as its rows are.
+    weightings = (
+        1 / row_sizes.max(),
+        1 / row_sizes,
+        lax.rsqrt(row_sizes) * lax.rsqrt(row_sizes.max()),
+    )
     terms = [squares(weights * v) for weights in weightings for v in (residual, noise, b)]
     # Along x lies the error of a formula that has got a small eigenvalue wrong. No norm shows it.
     weighted = x.conj() * weightings[0]
@@ -66,14 +83,19 @@ def is_accurate(
     *totals, of_r, of_noise, of_b, of_change, of_x = sums(
         *terms, *along, squares(change), squares(x)
     )
-    views = jnp.stack([*totals, squares(of_r), of_noise, squares(of_b)]).reshape(3, 3)
+    views = jnp.stack([*totals, squares(of_r), of_noise, squares(of_b)]).reshape(4, 3)
     residuals, noises, sides = views.T
-    is_noise = residuals <= _MOST_RESIDUAL**2 * noises
-    # A singular system has huge solutions whose residuals are noise. They never settle.
+    is_noise = residuals <= (_MOST_IF_FILLED if fills_in else _MOST_RESIDUAL) ** 2 * noises
     is_clear = noises <= _SMALL_SHARE**2 * sides
-    has_settled = of_change <= _SMALL_SHARE**2 * of_x
-    is_good = (is_noise & is_clear).all() | (is_noise[:2].all() & has_settled)
-    return is_good & jnp.isfinite(of_x)
+    # Where the noise is near b, the system may be singular, with huge solutions whose residuals
+    # are noise. Those do not settle, and they leave the part of b that lies along them.
+    has_settled = (
+        (of_change <= _SETTLED**2 * of_x)
+        & (residuals[0] <= sides[0] / 4)
+        & (residuals[-1] <= _SMALL_SHARE**2 * sides[-1])
+    )
+    is_good = (is_noise & is_clear).all() | (is_noise[:-1].all() & has_settled)
+    return Verdict(is_good & jnp.isfinite(of_x), is_clear[:-1].all() | has_settled)
 
 
 def has_the_error_of_noise(change: jax.Array, of_noise: jax.Array, size: jax.Array) -> jax.Array:
@@ -97,7 +119,7 @@ def has_digits(corrections: Values, solutions: Values) -> jax.Array:
       corrections: what refinement adds to each of the solutions.
       solutions: a column for each of the ``MULTIPLES``, whose rounding errors may not all cancel.
     """
-    return abs(corrections).max(0).mean() <= _NO_DIGITS * abs(solutions).max(0).mean()
+    return abs(corrections).mean() <= _NO_DIGITS * abs(solutions).mean()
 
 
 class SparseVerdict(NamedTuple):

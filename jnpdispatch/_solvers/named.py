@@ -89,7 +89,7 @@ def _as_asked(
 def _solved_or_nan(loop: Loop, system: System, b: jax.Array, rtol: ArrayLike) -> jax.Array:
     x, info = iterate(loop, system.products(), b, None, Tolerances(rtol))
     guess = None if system.m is None else system.m._part
-    in_need = rescue.System(system.a._part, rescue.sturdy_gmres(len(b)), guess, rtol=rtol)
+    in_need = rescue.System(system.a._part, rescue.working_depth(len(b)), guess, rtol=rtol)
     return rescue.of_solve(in_need, b, Attempt(x, info == 0)) if len(b) else x
 
 

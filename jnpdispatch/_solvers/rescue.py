@@ -4,9 +4,9 @@ A small matrix is made dense and factorised. A large one gets one loop, and NaN 
 Neither runs unless it is needed, and under ``vmap`` it runs for one matrix at a time.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jnpdispatch.containers.linear.conversion import flat
 from jnpdispatch.containers.linear.convolution import Convolution
 from jnpdispatch.containers.linear.function import Function
-from jnpdispatch.containers.linear.parts import Part
+from jnpdispatch.containers.linear.parts import STATIC, Part
 
 from .batches import item_by_item, when_needed
 from .direct import dense, determinants
@@ -25,33 +25,27 @@ from .direct.determinants import Slogdet
 from .inverses import stored
 from .iterative import precision
 from .iterative.gathering import whole
-from .iterative.gmres import Cycles
 from .iterative.precision import Attempt, Loops
-from .iterative.square import Loop, default_steps
+from .iterative.square import default_steps
 from .vectors import is_finite, nan_unless
 
-T = TypeVar("T")
-
 DENSE_UP_TO = 2048  # rows
-_RESTART, _LONGEST = 30, 200  # steps in a cycle of GMRES
-_ELEMENTS_OF_A_BASIS, _ELEMENTS_IN_RESERVE = 2**22, 2**19
+_USUAL_DEPTH, _MOST_DEPTH = 16, 200  # directions that the loop keeps
+_ELEMENTS_AT_WORK, _ELEMENTS_IN_RESERVE = 2**21, 2**19  # of those directions
 
 
 def is_small(matrix: Part) -> bool:
     return matrix.shape[0] <= DENSE_UP_TO
 
 
-def sturdy_gmres(size: int, most_elements: int = _ELEMENTS_OF_A_BASIS) -> Loop:
-    """GMRES whose cycles grow while they gain little, as far as memory allows."""
-    longest = int(numpy.clip(most_elements // max(size, 1), _RESTART, _LONGEST))
-    return Loop("gmres", Cycles(_RESTART, kept=3, longest=longest))
+def working_depth(size: int) -> int:
+    """The depth for a loop that is likely to run, which is more where that takes little memory."""
+    return int(numpy.clip(_ELEMENTS_AT_WORK // max(size, 1), _USUAL_DEPTH, _MOST_DEPTH))
 
 
-def compact_loop(size: int) -> Loop:
+def reserve_depth(size: int) -> int:
     """For a formula that seldom fails. XLA reserves a loop's memory even if it never runs."""
-    if size * _RESTART <= _ELEMENTS_IN_RESERVE:
-        return sturdy_gmres(size, _ELEMENTS_IN_RESERVE)
-    return Loop("bicgstab")
+    return int(numpy.clip(_ELEMENTS_IN_RESERVE // max(size, 1), 1, _MOST_DEPTH))
 
 
 def densified(matrix: Part, dtype: DTypeLike) -> jax.Array:
@@ -77,11 +71,13 @@ def densified(matrix: Part, dtype: DTypeLike) -> jax.Array:
     return lax.map(column, jnp.arange(size)).T  # type: ignore[no-any-return]
 
 
-class System(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class System:
     """What the rescue of a solve has to go by. Only a large matrix needs more than ``matrix``."""
 
     matrix: Part
-    loop: Loop | None = None
+    depth: int = dataclasses.field(default=0, metadata=STATIC)  # of the loop
     guess: Part | None = None  # a preconditioner
     row_sizes: jax.Array | None = None
     rtol: ArrayLike | None = None  # if less than full precision is enough
@@ -91,7 +87,7 @@ def _by_loop(system: System, b: jax.Array, first: Attempt) -> jax.Array:
     def run() -> jax.Array:
         a = flat(system.matrix, b.dtype)._times
         guess = None if system.guess is None else flat(system.guess, b.dtype)._times
-        loops = Loops(None, system.loop, default_steps(len(b)))
+        loops = Loops(default_steps(len(b)), system.depth)
         found = precision.solve(a, b, loops, guess, system.row_sizes, system.rtol)
         return nan_unless(found.is_solved, found.x)
 

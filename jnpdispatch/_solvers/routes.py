@@ -369,9 +369,7 @@ def _sparse(part: Part, question: Question) -> Route | None:
 
 def _by_loop(part: Part, question: Question) -> Route:
     loop = _LOOPS[question.assume_a]
-    name = "cg if it is Hermitian, and else gmres"
-    if question.assume_a or rescue.is_small(part):
-        name = loop
+    name = loop if question.assume_a else "gcr"
     return Route(
         f"a checked loop, {name}", lambda: Iterated(part.shape, part, loop), NotImplemented
     )

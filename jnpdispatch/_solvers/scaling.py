@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy
 from jax import lax
 from jax.typing import DTypeLike
 
@@ -13,7 +14,7 @@ from jnpdispatch.containers.linear.parts import Part
 from jnpdispatch.containers.linear.probing import probe
 from jnpdispatch.containers.linear.simplify import terms
 
-from .vectors import Linear, dot, epsilon, magnitude, power_of_two, probe_like
+from .vectors import Linear, epsilon, magnitude, power_of_two, probe_like, sums
 
 _PROBES = 3  # With fewer, too many rows would seem small by chance.
 _EVEN = 16  # Rows within this factor of the usual size are as even as probes can tell.
@@ -28,20 +29,12 @@ class Survey(NamedTuple):
 
 def survey(a: Linear, like: jax.Array) -> Survey:
     """Survey the matrix of ``a``, whose operands are like ``like``."""
-
-    def step(seed: jax.Array, now: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        sizes, asymmetry, expected = now
-        image = a(probe_like(like, seed))
-        # For a Hermitian matrix, p @ (A @ q) is the conjugate of q @ (A @ p).
-        found = dot(probe_like(like, seed - 1), image)
-        asymmetry += jnp.where(seed > 1, abs(found - expected), 0)
-        return jnp.maximum(sizes, abs(image)), asymmetry, dot(image, probe_like(like, seed + 1))
-
-    zero = jnp.zeros((), like.dtype)
-    start = jnp.zeros_like(like.real), zero.real, zero
-    sizes, asymmetry, _ = lax.fori_loop(1, _PROBES + 1, step, start)
-    rounding = 100 * epsilon(like.dtype) * len(like) ** 0.5 * sizes.mean()
-    return Survey(sizes, asymmetry <= rounding)
+    probes = jax.vmap(functools.partial(probe_like, like))(numpy.arange(1, _PROBES + 1))
+    images = jax.vmap(a)(probes)
+    sizes = functools.reduce(jnp.maximum, abs(images))
+    # For a Hermitian matrix, p @ (A @ q) is the conjugate of q @ (A @ p).
+    asymmetry, total = sums(probes[0] * images[1] - images[0].conj() * probes[1], sizes)
+    return Survey(sizes, abs(asymmetry) <= 100 * epsilon(like.dtype) * total / len(like) ** 0.5)
 
 
 def row_sizes(part: Part, dtype: DTypeLike) -> jax.Array:
@@ -69,20 +62,34 @@ class ScaledSystem(NamedTuple):
     So no square is out of range. The scales are powers of two, which round nothing.
     """
 
-    a: Linear
-    b: jax.Array
-    row_sizes: jax.Array
-    gain: jax.Array  # what the matrix was divided by
+    given_a: Linear
+    given_b: jax.Array
+    given_row_sizes: jax.Array
+    gain: jax.Array  # what the matrix is divided by
     unit: jax.Array  # what the solution must be multiplied by
 
     @classmethod
     def of(cls, a: Linear, b: jax.Array, row_sizes: jax.Array) -> "ScaledSystem":
-        is_empty = row_sizes == 0
-        logs = jnp.log(jnp.where(is_empty, 1, row_sizes))
-        gain = power_of_two(jnp.exp(logs.mean()))
-        row_sizes = jnp.where(is_empty, 1, row_sizes / gain)
-        unit = magnitude(b / gain / row_sizes)
-        return cls(lambda x: a(x) * (1 / gain), b / gain / unit, row_sizes, gain, unit)
+        (logs,) = sums(jnp.log(jnp.where(row_sizes == 0, 1, row_sizes)))
+        gain = power_of_two(jnp.exp(logs / len(b)))
+        system = cls(a, b, row_sizes, gain, jnp.ones_like(gain))
+        return system._replace(unit=magnitude(system.b / system.row_sizes))
+
+    def a(self, x: jax.Array) -> jax.Array:
+        return self.given_a(x) * (1 / self.gain)
+
+    @property
+    def b(self) -> jax.Array:
+        return self.given_b * (1 / self.gain) * (1 / self.unit)
+
+    @property
+    def row_sizes(self) -> jax.Array:
+        return jnp.where(self.given_row_sizes == 0, 1, self.given_row_sizes * (1 / self.gain))
+
+    def at_step(self, step: jax.Array) -> "ScaledSystem":
+        """The same, for a loop's body. XLA would otherwise keep each scaled vector in memory."""
+        _, b, row_sizes = lax.optimization_barrier((step, self.given_b, self.given_row_sizes))
+        return self._replace(given_b=b, given_row_sizes=row_sizes)
 
     def balancing(self) -> jax.Array:
         """A weight for each row that brings it near the others. It is 1 for all but the outliers.

@@ -16,6 +16,7 @@ Linear = Callable[[jax.Array], jax.Array]
 T = TypeVar("T")
 
 MOST_STEPS = 2**30  # of any loop, so that its counter fits 32 bits
+_SHORT = 4096  # XLA leaves longer sums to a library, which has nothing to compile
 
 
 def same(x: jax.Array) -> jax.Array:
@@ -44,6 +45,13 @@ def sums(*terms: jax.Array) -> list[jax.Array]:
     """The sum of each vector, to a few digits. It is one pass, and one kernel to compile."""
     zeros = [numpy.zeros((), x.dtype) for x in terms]
     return list(lax.reduce(list(terms), zeros, lambda a, b: list(map(lax.add, a, b)), (0,)))
+
+
+def dots(*pairs: tuple[jax.Array, jax.Array]) -> list[jax.Array]:
+    """The inner product of each pair of vectors, in the way that compiles soonest."""
+    if len(pairs[0][0]) <= _SHORT:
+        return sums(*(x.conj() * y for x, y in pairs))
+    return [dot(x, y) for x, y in pairs]
 
 
 def length(x: jax.Array) -> jax.Array:
@@ -86,7 +94,7 @@ def normalised(f: Linear, like: jax.Array) -> tuple[Linear, jax.Array]:
     return lambda x: f(x) * (1 / gain), gain
 
 
-def over(a: jax.Array, b: jax.Array) -> jax.Array:
+def over(a: ArrayLike, b: jax.Array) -> jax.Array:
     """``a / b``, or zero where ``b`` is."""
     return a * jnp.where(b == 0, 0, 1 / b)
 

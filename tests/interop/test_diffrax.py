@@ -66,3 +66,25 @@ def test_a_step_onto_a_jump_with_adjoints_that_set_the_kind_of_scan(adjoint):
 
     derivative = jax.jacfwd if adjoint is diffrax.ForwardMode else jax.grad
     assert_same(jax.jit(derivative(final))(1.0), jnp.array(0.78))
+
+
+@pytest.mark.exhaustive
+def test_steps_on_an_unstructured_mesh_take_a_pattern(size=90):
+    heads, tails = jnp.arange(size), (jnp.arange(size) ** 2 + 1) % size
+
+    def slope(t, u, rate):
+        flows = rate * (u[heads] - u[tails])
+        return (-(u**3)).at[heads].add(-flows).at[tails].add(flows)
+
+    def energy(rate, solver):
+        start, controller = jnp.cos(jnp.arange(size)), diffrax.PIDController(1e-5, 1e-6)
+        term = diffrax.ODETerm(slope)
+        found = diffrax.diffeqsolve(
+            term, solver, 0, 1, 0.1, start, rate, stepsize_controller=controller
+        )
+        return (found.ys**2).sum()
+
+    pattern = np.sparse.jacobian_pattern(lambda u: slope(0, u, 1.0), jnp.zeros(size))
+    solvers = Sparse(diffrax.Kvaerno3(), pattern=pattern), diffrax.Kvaerno3()
+    ours, dense = (jax.jit(jax.value_and_grad(energy), static_argnums=1)(2.0, x) for x in solvers)
+    assert_same(ours, dense, 1e-3)

@@ -174,3 +174,46 @@ def test_preconditioners(sign, tag):
     assert found.stats["num_steps"] < solve(b).stats["num_steps"] / 3
     assert_same(found.value, np.linalg.solve(K, b), 2e-3)
     assert_same(jax.grad(lambda c: solve(c, preconditioner=M).value @ b)(b), found.value, 2e-3)
+
+
+def on_a_graph(size):
+    """The residual of a nonlinear network, which gathers by index arrays, and its pattern."""
+    heads, tails = numpy.arange(2 * size) % size, (numpy.arange(2 * size) ** 2 + 1) % size
+
+    def residual(u, load):
+        flows = jnp.tanh(u[heads] - u[tails])
+        return (u - load * jnp.cos(jnp.arange(size))).at[heads].add(flows).at[tails].add(-flows)
+
+    return residual, np.sparse.jacobian_pattern(residual, jnp.zeros(size), 1.0)
+
+
+def total_of_root(residual, size, solver, load):
+    newton = optimistix.Newton(1e-6, 1e-6, linear_solver=solver)
+    adjoint = optimistix.ImplicitAdjoint(solver)
+    root = optimistix.root_find(residual, newton, jnp.zeros(size), load, adjoint=adjoint)
+    return (root.value**2).sum()
+
+
+def test_newtons_method_with_index_arrays_takes_a_pattern():
+    residual, pattern = on_a_graph(300)
+    total = functools.partial(total_of_root, residual, 300)
+    ours, dense = (
+        jax.value_and_grad(functools.partial(total, solver))
+        for solver in (glue.Direct(pattern=pattern), lx.LU())
+    )
+    assert_same(jax.jit(ours)(0.5), jax.jit(dense)(0.5), 1e-4)
+    assert "[300,300]" not in primitives(ours, 0.5) and "90000" not in primitives(ours, 0.5)
+    with pytest.raises(np.DensifyError, match=r"Direct.*90,000 entries.*pattern="):
+        total(glue.Direct(), 0.5)
+
+
+def test_a_pattern_must_fit():
+    operator = lx.FunctionLinearOperator(lambda x: 3 * x + x[::-1], B)
+    with pytest.raises(ValueError, match=r"pattern= must be a square matrix"):
+        glue.Direct(pattern=numpy.ones((2, 3)))
+    with pytest.raises(ValueError, match=r"pattern= has the shape \(2, 2\)"):
+        lx.linear_solve(operator, B, glue.Direct(pattern=numpy.eye(2)))
+    with pytest.raises(Exception, match="pattern= lacks an entry"):
+        jax.block_until_ready(lx.linear_solve(operator, B, glue.Direct(pattern=numpy.eye(N))))
+    off_diagonal = glue.Direct(pattern=numpy.eye(N)[::-1])
+    assert_same(operator.mv(lx.linear_solve(operator, B, off_diagonal).value), B)

@@ -205,10 +205,16 @@ def errors(found, exact):
     return ((difference**2).sum(0) / (exact**2).sum(0)).astype(float) ** 0.5
 
 
+def roundings(rng, matrix, dtype):
+    """Multiples of the matrix in this dtype, with their scales. Several even out LAPACK's luck."""
+    scales = [1, *rng.uniform(0.6, 0.9, 7 if len(matrix) < 100 else 2)]
+    return (((scale * matrix).astype(dtype), scale) for scale in scales)
+
+
 def dense_errors(rng, matrix, b, exact):
-    """The errors of LAPACK's solve in the dtype of ``b``. A second rounding evens out its luck."""
+    """The errors of LAPACK's solve in the dtype of ``b``."""
     found = []
-    for scale in 1, rng.uniform(0.6, 0.9):
-        factors = scipy.linalg.lu_factor((scale * matrix).astype(b.dtype))
-        found.append(errors(scale * scipy.linalg.lu_solve(factors, b).astype(exact.dtype), exact))
-    return numpy.maximum(*found)
+    for rounded, scale in roundings(rng, matrix, b.dtype):
+        x = scipy.linalg.lu_solve(scipy.linalg.lu_factor(rounded), b)
+        found.append(errors(scale * x.astype(exact.dtype), exact))
+    return numpy.max(found, 0)

@@ -225,7 +225,8 @@ def test_an_update_may_make_a_singular_matrix_regular(x64):
     assert "Woodbury's identity and the cosine" in route_of(large)
     close(solve(large, b), numpy.linalg.solve(make(DENSE, 600), b))
     close(slogdet(small), numpy.linalg.slogdet(make(DENSE, 60)))
-    assert numpy.isnan(slogdet(large)[1])  # the lemma needs the rest to be regular
+    close(slogdet(large), numpy.linalg.slogdet(make(DENSE, 600)))
+    assert numpy.isnan(slogdet(make(LAZY, 2060))[1])  # the lemma needs the rest to be regular
 
 
 def test_the_determinant_lemma(rng, x64):
@@ -281,7 +282,8 @@ def test_eigenvalues_of_a_large_product_are_right_or_nan(rng, x64):
     a, b = rng.normal(size=(2, 24, 24))
     found = np.linalg.eigvalsh(L.kron(a + a.T, b + b.T))
     close(found, numpy.linalg.eigvalsh(numpy.kron(a + a.T, b + b.T)))
-    assert numpy.isnan(np.linalg.eigvalsh(L.kron(a, b))).all()
+    close(np.linalg.eigvalsh(L.kron(a, b)), jnp.linalg.eigvalsh(numpy.kron(a, b)))
+    assert numpy.isnan(np.linalg.eigvalsh(L.kron(a, b, np.eye(4) + 1))).all()
 
 
 def test_a_shift_of_eigsh_keeps_the_route(x64):
@@ -301,7 +303,7 @@ def test_a_triangular_block_matrix_is_solved_block_by_block(rng):
             [None, None, corner],
         ]
     )
-    assert "block by block" in route_of(matrix)
+    assert "its diagonal blocks in turn" in route_of(matrix)
     close(matrix @ solve(matrix, b), b, 1e-5)
     sign, log = slogdet(matrix)
     close([sign, log], [-1, n * numpy.log(2) + slogdet(smooth)[1] + numpy.log(6)], 1e-5)

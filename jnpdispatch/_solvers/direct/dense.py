@@ -143,22 +143,20 @@ def refined_solve(matrix: jax.Array, sides: jax.Array) -> jax.Array:
     """
     weights = 1 / power_of_two(abs(matrix).max(1, keepdims=True))
     matrix = weights * matrix
-    factors, _, rows = lax.linalg.lu(matrix)
-    multiples = numpy.array(judge.MULTIPLES, weights.dtype)
+    size, multiples = len(matrix), numpy.array(judge.MULTIPLES, weights.dtype)
+    b = (weights[..., None] * sides.T[..., None] * multiples).reshape(size, -1)
 
-    def solve(b: jax.Array) -> jax.Array:
-        b = weights * b[:, None] * multiples
+    def step(_: jax.Array, now: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        x = now[0] + now[1]
+        # Beside the matrix, the residuals are pivoted and eliminated with it. That factorises
+        # twice, in a rescue that seldom runs, but it is half as much to compile.
+        factors = lax.linalg.lu(jnp.hstack([matrix, b - matmul(matrix, x)]))[0]
+        return x, lax.linalg.triangular_solve(factors[:, :size], factors[:, size:], left_side=True)
 
-        def step(_: jax.Array, now: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            x = now[0] + now[1]
-            residual = (b - matmul(matrix, x)).at[rows].get(mode="promise_in_bounds")
-            halfway = _substitute(factors, residual, is_lower=True, is_transposed=False)
-            return x, _substitute(factors, halfway, is_lower=False, is_transposed=False)
-
-        x, correction = lax.fori_loop(0, 2, step, (jnp.zeros_like(b), jnp.zeros_like(b)))
-        return nan_unless(judge.has_digits(correction, x), (x + correction)[:, 0])
-
-    return jax.vmap(solve)(sides)
+    found = lax.fori_loop(0, 2, step, (jnp.zeros_like(b), jnp.zeros_like(b)))
+    x, corrections = (columns.reshape(size, len(sides), len(multiples)) for columns in found)
+    has_digits = jax.vmap(judge.has_digits, 1)(corrections, x)
+    return nan_unless(has_digits, (x + corrections)[..., 0]).T
 
 
 def _inverse(factors: jax.Array, rows: jax.Array) -> jax.Array:

@@ -75,3 +75,7 @@ def row(matrix: jax.Array, index: jax.Array | int) -> jax.Array:
         matrix, index, keepdims=False, allow_negative_indices=False
     )
     return found
+
+
+def with_row(matrix: jax.Array, index: jax.Array | int, new: jax.Array) -> jax.Array:
+    return lax.dynamic_update_index_in_dim(matrix, new, index, 0, allow_negative_indices=False)

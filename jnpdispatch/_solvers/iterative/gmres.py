@@ -8,7 +8,7 @@ from jax import lax
 
 from ..vectors import epsilon, length, matmul, over
 from . import bases
-from .bases import Remainder, row
+from .bases import Remainder, row, with_row
 from .krylov import Task, balanced
 from .restarts import Run
 
@@ -23,7 +23,6 @@ class Cycles(NamedTuple):
 
     restart: int = 20  # the steps of a cycle
     kept: int = 0  # earlier corrections, along which each cycle searches too, as LGMRES does
-    longest: int = 0  # if more than restart, a cycle that gains little is followed by a longer one
     counts_steps: bool = False  # whether the task's limit is on steps, and not on cycles
 
 
@@ -44,14 +43,9 @@ class _State(NamedTuple):
     size: jax.Array  # of the residual
     basis: jax.Array  # only its memory is used again
     earlier: jax.Array
-    restart: jax.Array
     least_kept: jax.Array
     is_stuck: jax.Array
     steps: jax.Array
-
-
-def _with_row(matrix: jax.Array, index: jax.Array | int, new: jax.Array) -> jax.Array:
-    return lax.dynamic_update_index_in_dim(matrix, new, index, 0, allow_negative_indices=False)
 
 
 def _extended(cycle: _Cycle, found: Remainder) -> _Cycle:
@@ -69,8 +63,8 @@ def _extended(cycle: _Cycle, found: Remainder) -> _Cycle:
     upper, lower = row(cycle.rotation, j), places == j + 1
     turned = jnp.stack([cosine.conj() * upper + sine * lower, cosine * lower - sine * upper])
     return _Cycle(
-        _with_row(cycle.basis, j + 1, over(found.vector, below)),
-        _with_row(cycle.triangle, j, jnp.where(places == j, pivot, column)),
+        with_row(cycle.basis, j + 1, over(found.vector, below)),
+        with_row(cycle.triangle, j, jnp.where(places == j, pivot, column)),
         lax.dynamic_update_slice_in_dim(cycle.rotation, turned, j, 0, allow_negative_indices=False),
         j + is_useful,
         jnp.where(is_useful, cycle.remaining * sine, cycle.remaining),
@@ -90,13 +84,13 @@ def _best_weights(cycle: _Cycle) -> tuple[jax.Array, jax.Array]:
 def gmres(task: Task, cycles: Cycles) -> Run:
     """Preconditioned from the right, so that its residual is that of the task."""
     (m, _), dtype, size = balanced(task), task.b.dtype, len(task.b)
-    longest = min(max(cycles.restart, cycles.longest), size)
+    restart = min(cycles.restart, size)
     kept = 0 if cycles.restart >= size else cycles.kept
-    rows = longest + kept + 1
+    rows = restart + kept + 1
     is_wide = rows >= _WIDE and jax.default_backend() == "cpu"
 
     def arnoldi(now: _State) -> _Cycle:
-        most = now.restart + kept
+        most: jax.Array | int = restart + kept
         if cycles.counts_steps:
             most = jnp.minimum(most, task.most_steps - now.steps)
 
@@ -106,8 +100,8 @@ def gmres(task: Task, cycles: Cycles) -> Run:
         def step(cycle: _Cycle) -> _Cycle:
             search = m(row(cycle.basis, cycle.used))
             if kept:
-                earlier = row(now.earlier, cycle.used - now.restart)
-                search = jnp.where(cycle.used < now.restart, search, earlier)
+                earlier = row(now.earlier, cycle.used - restart)
+                search = jnp.where(cycle.used < restart, search, earlier)
             operands = cycle.basis, cycle.used + 1, task.a(search)
             if is_wide:
                 found = bases.orthogonalised_in_turn(*operands)
@@ -118,17 +112,17 @@ def gmres(task: Task, cycles: Cycles) -> Run:
                 task.show_residual(now.size * cycle.remaining)
             return cycle
 
-        basis, eye = _with_row(now.basis, 0, now.residual / now.size), jnp.eye(rows, dtype=dtype)
+        basis, eye = with_row(now.basis, 0, now.residual / now.size), jnp.eye(rows, dtype=dtype)
         start = _Cycle(basis, eye, eye, jnp.int32(0), jnp.ones_like(now.size), jnp.array(False))
         return lax.while_loop(goes_on, step, start)
 
     def one_cycle(now: _State) -> _State:
         end = arnoldi(now)
         weights, in_residual = (now.size * x for x in _best_weights(end))
-        change = m(matmul(weights * (jnp.arange(rows) < now.restart), end.basis))
+        change = m(matmul(weights * (jnp.arange(rows) < restart), end.basis))
         earlier = now.earlier
         if kept:
-            change += matmul(lax.dynamic_slice_in_dim(weights, now.restart, kept), earlier)
+            change += matmul(lax.dynamic_slice_in_dim(weights, restart, kept), earlier)
             earlier = jnp.concatenate([over(change, length(change))[None], earlier[:-1]])
         residual = matmul(in_residual, end.basis)
         new_size = length(residual)
@@ -140,16 +134,14 @@ def gmres(task: Task, cycles: Cycles) -> Run:
             new_size > 1.01 * now.size * end.remaining
         )
         has_gained = new_size < now.size * (1 - epsilon(dtype) ** 0.5)
-        is_slow = new_size > now.size / 2
         return _State(
             x=x,
             residual=jnp.where(new_size <= now.size, residual, now.residual),
             size=jnp.minimum(new_size, now.size),
             basis=end.basis,
             earlier=earlier,
-            restart=jnp.minimum(now.restart * (1 + is_slow), longest),
             least_kept=jnp.where(was_careless, bases.LEAST_KEPT, now.least_kept),
-            is_stuck=~has_gained & ~was_careless & (now.restart == longest),
+            is_stuck=~has_gained & ~was_careless,
             steps=now.steps + (jnp.maximum(end.used, 1) if cycles.counts_steps else 1),
         )
 
@@ -163,7 +155,6 @@ def gmres(task: Task, cycles: Cycles) -> Run:
         size=first_size,
         basis=zeros * jnp.ones((rows, 1), dtype),
         earlier=zeros * jnp.ones((kept, 1), dtype),
-        restart=jnp.int32(min(cycles.restart, size)),
         least_kept=jnp.full_like(first_size, _LEAST_KEPT_AT_FIRST),
         is_stuck=jnp.array(False),
         steps=jnp.int32(0),

@@ -159,11 +159,7 @@ def _unless_diverged(task: Task, first_size: jax.Array, end: _State) -> Run:
     run = _result(task, end)
     is_broken = ~run.has_converged & (run.steps < task.most_steps)
     is_worse = is_broken & (end.size > 10 * first_size)
-    return run._replace(
-        x=jnp.where(is_worse, 0, run.x),
-        gives_up=is_worse & (task.attempt > 0),
-        can_resume=is_broken & ~is_worse,
-    )
+    return run._replace(x=jnp.where(is_worse, 0, run.x), gives_up=is_worse & (task.attempt > 0))
 
 
 def bicg(task: Task) -> Run:

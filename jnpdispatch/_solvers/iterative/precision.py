@@ -4,6 +4,7 @@ Each round solves for the true residual of the last, which mends the drift of a 
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -14,25 +15,32 @@ from jax.typing import ArrayLike
 from .. import judge, scaling
 from ..batches import batch_max
 from ..scaling import ScaledSystem
-from ..vectors import Linear, epsilon, magnitude, norm, probe_like, same, squares, sums
+from ..vectors import Linear, epsilon, norm, probe_like, same, squares, sums
 from . import krylov
+from .gcr import gcr
 from .restarts import Run
-from .square import Loop
 
 _MOST_ROUNDS = 8
-# Counted in rounds that converged. The second only removes drift, so it needs few digits. If the
-# residual is still too large after the third, the fourth solves for the noise, for comparison.
-_SHORT_ROUND, _TRIAL_ROUND = 1, 3
+# Counted in rounds that converged. If the residual is still too large after three, the fourth
+# solves for the noise, for comparison.
+_TRIAL_ROUND = 3
+_LOOSEST = 1e-3  # tolerance of a round
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Loops:
-    """The loops to use, of which at least one is given. Each run may take ``most_steps``."""
+    """The loops to use.
 
-    hermitian: Loop | None  # comes first, if the matrix seems Hermitian
-    general: Loop | None
+    Args:
+      most_steps: of each run.
+      depth: that of the general loop, GCR. With zero there is none.
+      hermitian: ``"cg"`` or ``"minres"``, to come first if the matrix seems Hermitian.
+    """
+
     most_steps: int
+    depth: int = 0
+    hermitian: str | None = None
 
 
 class Attempt(NamedTuple):
@@ -43,74 +51,73 @@ class Attempt(NamedTuple):
 class _State(NamedTuple):
     x: jax.Array
     wanted: jax.Array  # what the next round solves for
+    noise: jax.Array  # the norm of that of x, with the rows balanced
     rounds: jax.Array
     converged: jax.Array  # how many of the rounds
-    has_first_choice: jax.Array  # the Hermitian loop, or the guess, has not failed yet
+    has_first_choice: jax.Array  # the guess, or the matrix's symmetry, has not failed yet
     last_change: jax.Array
     of_noise: jax.Array  # the norm of the trial round's solution
     is_solved: jax.Array
     has_failed: jax.Array
 
 
-def _run(
-    loop: Loop, most_steps: int, system: ScaledSystem, now: _State, guess: Linear | None
+def _balanced_run(
+    loop: Callable[[krylov.Task], Run],
+    task: krylov.Task,
+    weights: jax.Array,
+    is_hermitian: jax.Array | bool,
 ) -> Run:
-    """One round, on the system with its rows balanced. Otherwise large rows would hide the rest."""
-    size, eps = len(system.b), epsilon(system.b.dtype)
-    # A loop leaves its residual in the worst direction, whereas rounding spreads it over all.
-    tolerance = jnp.where(
-        now.converged == _SHORT_ROUND, min(1e-3, size**-0.5), eps * min(0.5, 4 * size**-0.5)
-    )
-    weights = system.balancing()
-    scale = magnitude(weights * now.wanted)
-    b = now.wanted / scale
-    target = tolerance * jnp.sqrt(sums(squares(weights * b))[0])
-    if loop.name in ("cg", "minres"):
+    """Run a loop on the system with its rows balanced. Otherwise large rows would hide the rest."""
+    left, right = weights, jnp.ones((), weights.dtype)
+    if is_hermitian is not False:
         roots = jnp.sqrt(weights)  # on both sides, so that the matrix stays Hermitian
-        task = krylov.Task(
-            a=lambda x: roots * system.a(roots * x),
-            m=same,
-            b=roots * b,
-            target=target / roots.max(),
-            most_steps=jnp.int32(most_steps),
-            attempt=now.rounds,
-            most_residual=jnp.sqrt(sums(squares(roots * b))[0] / eps),
-        )
-        found = loop.run(task)
-        return found._replace(x=scale * roots * found.x)
+        left, right = jnp.where(is_hermitian, roots, left), jnp.where(is_hermitian, roots, right)
+    balanced = task._replace(
+        a=lambda x: left * task.a(right * x),
+        m=same if task.m is same else lambda x: task.m(x / left),
+        b=left * task.b,
+        target=task.target / right.max(),
+        most_residual=task.most_residual / right.min(),
+    )
+    found = loop(balanced)
+    return found._replace(x=right * found.x, steps=jnp.int32(0))  # loops count in different types
 
-    def m(x: jax.Array) -> jax.Array:
-        if guess is None:
-            return x
-        return lax.cond(  # type: ignore[no-any-return]
-            batch_max(now.has_first_choice), lambda: guess(x * (system.gain / weights)), lambda: x
-        )
 
+def _run(loops: Loops, system: ScaledSystem, now: _State, guess: Linear | None) -> Run:
+    """The loop of one round."""
+    eps, weights = epsilon(system.b.dtype), system.balancing()
+    of_wanted = jnp.sqrt(sums(squares(weights * now.wanted))[0])
+    # A loop leaves its residual in the worst direction, whereas rounding spreads it over all.
+    target = 0.7 * jnp.maximum(now.noise, eps * of_wanted) / len(weights) ** 0.5
     task = krylov.Task(
-        a=lambda x: weights * system.a(m(x)),
+        a=system.a,
         m=same,
-        b=weights * b,
-        target=target,
-        most_steps=jnp.int32(most_steps),
+        b=now.wanted,
+        target=jnp.minimum(target, _LOOSEST * of_wanted),
+        most_steps=jnp.int32(loops.most_steps),
         attempt=now.rounds,
+        most_residual=of_wanted / eps**0.5,
     )
-    found = loop.run(task)
-    return found._replace(x=scale * m(found.x))
 
+    def by_hermitian_loop() -> Run:
+        loop = krylov.cg if loops.hermitian == "cg" else krylov.minres
+        return _balanced_run(loop, task, weights, True)
 
-def _first_choice(loops: Loops, system: ScaledSystem, now: _State, guess: Linear | None) -> Run:
-    def by(loop: Loop) -> Run:
-        found = _run(loop, loops.most_steps, system, now, guess)
-        return found._replace(steps=jnp.int32(0))  # the loops count in different types
+    def by_general_loop() -> Run:
+        is_hermitian = now.has_first_choice if guess is None and not loops.hermitian else False
+        given = task
+        if guess is not None:
+            is_guessed = batch_max(now.has_first_choice)
+            given = task._replace(m=lambda x: lax.cond(is_guessed, guess, same, x * system.gain))
+        return _balanced_run(
+            lambda x: gcr(x, loops.depth, is_hermitian), given, weights, is_hermitian
+        )
 
-    hermitian, general = loops.hermitian, loops.general
-    if hermitian is None or general is None:
-        only = hermitian or general
-        assert only is not None
-        return by(only)
-    return lax.cond(  # type: ignore[no-any-return]
-        batch_max(~now.has_first_choice), lambda: by(general), lambda: by(hermitian)
-    )
+    if not loops.hermitian:
+        return by_general_loop()
+    if not loops.depth:
+        return by_hermitian_loop()
+    return lax.cond(batch_max(~now.has_first_choice), by_general_loop, by_hermitian_loop)  # type: ignore[no-any-return]
 
 
 def solve(
@@ -128,53 +135,64 @@ def solve(
       b: the right-hand side.
       loops: the methods.
       guess: an approximate inverse for the general loop, which goes on without it if that fails.
-      row_sizes: those of the matrix, if they are known. The Hermitian loop then gets no turn.
+      row_sizes: those of the matrix, if they are known. It is then not tested for symmetry.
       rtol: a residual that is this small beside ``b`` is enough, however the rows are scaled.
     """
     has_first_choice = jnp.array(guess is not None)
     if row_sizes is None:
         row_sizes, seems_hermitian = scaling.survey(a, b)
-        if loops.hermitian is not None and loops.general is not None:
+        if loops.depth and guess is None:
             has_first_choice = seems_hermitian
-    system = ScaledSystem.of(a, b, row_sizes)
+    scaled = ScaledSystem.of(a, b, row_sizes)
 
     def one_round(now: _State) -> _State:
-        found = _first_choice(loops, system, now, guess)
+        system = scaled.at_step(now.rounds)
+        found = _run(loops, system, now, guess)
         of_change, of_x = map(jnp.sqrt, sums(squares(found.x), squares(now.x + found.x)))
         has_converged = found.has_converged & jnp.isfinite(of_change)
         is_trial = now.converged == _TRIAL_ROUND
-        is_resumed = found.can_resume & jnp.isfinite(of_change)
-        change = jnp.where((has_converged | is_resumed) & ~is_trial, found.x, 0)
+        change = jnp.where(has_converged & ~is_trial, found.x, 0)
         x = now.x + change
         errors = judge.errors_of(system.a, system.b, x, now.rounds)
         of_noise = jnp.where(is_trial, of_change, now.of_noise)
         last_change = jnp.where(is_trial, now.last_change, of_change)
-        is_solved = ~is_trial & judge.is_accurate(errors, system.b, x, change, system.row_sizes)
-        is_solved |= (now.converged >= _TRIAL_ROUND) & judge.has_the_error_of_noise(
-            last_change, of_noise, of_x
+        verdict = judge.of_solve(errors, system.b, x, change, system.row_sizes)
+        is_as_good = judge.has_the_error_of_noise(last_change, of_noise, of_x) & verdict.is_regular
+        is_solved = has_converged & (
+            (verdict.is_accurate & ~is_trial) | (is_as_good & (now.converged >= _TRIAL_ROUND))
         )
-        is_solved &= has_converged
         if rtol is not None:
             is_solved |= norm(errors.residual) <= rtol * norm(system.b)
         converged = now.converged + has_converged
         noise = errors.noise * jnp.sign(probe_like(x, _MOST_ROUNDS))
-        goes_on = has_converged | is_resumed
         return _State(
             x=x,
             wanted=jnp.where(converged == _TRIAL_ROUND, noise, errors.residual),
+            noise=jnp.sqrt(sums(squares(system.balancing() * noise))[0]),
             rounds=now.rounds + 1,
             converged=converged,
-            has_first_choice=now.has_first_choice & goes_on,
+            has_first_choice=now.has_first_choice & has_converged,
             last_change=last_change,
             of_noise=of_noise,
             is_solved=is_solved,
-            has_failed=~(now.has_first_choice | goes_on) | (converged > _TRIAL_ROUND + 1),
+            has_failed=~(now.has_first_choice | has_converged) | (converged > _TRIAL_ROUND + 1),
         )
 
     def goes_on(now: _State) -> jax.Array:
         return ~now.is_solved & ~now.has_failed & (now.rounds < _MOST_ROUNDS)
 
-    none, zero, no = jnp.int32(0), jnp.zeros_like(system.unit), jnp.array(False)
-    start = _State(jnp.zeros_like(b), system.b, none, none, has_first_choice, zero, zero, no, no)
+    none, zero, no = jnp.int32(0), jnp.zeros_like(scaled.unit), jnp.array(False)
+    start = _State(
+        x=jnp.zeros_like(b),
+        wanted=scaled.b,
+        noise=zero,
+        rounds=none,
+        converged=none,
+        has_first_choice=has_first_choice,
+        last_change=zero,
+        of_noise=zero,
+        is_solved=no,
+        has_failed=no,
+    )
     end = lax.while_loop(goes_on, one_round, start)
-    return Attempt(end.x * system.unit, end.is_solved)
+    return Attempt(end.x * scaled.unit, end.is_solved)

@@ -25,7 +25,6 @@ class Run(NamedTuple):
     has_converged: jax.Array
     notes: tuple[jax.Array, ...] = ()  # estimates that a caller reports
     gives_up: jax.Array | bool = False
-    can_resume: jax.Array | bool = False  # it broke down, but a run from here may get further
 
 
 class Progress(NamedTuple):

@@ -50,12 +50,15 @@ def _from_eigenpairs(
     value, slopes = determinants.of_values(whole), _Given(in_matrices, in_scales, in_shift)
     if not jnp.iscomplexobj(given.shift):
         value, slopes = jax.tree.map(jnp.real, (value, slopes))
-    of_entries = sum(squares(in_matrices[i] * given.matrices[i]).sum() for i in values) ** 0.5
+    # The dense matrix has many copies of each entry, whose roundings are independent.
+    copies = {axis: whole.size / layout.grid[axis] for axis in values}
+    effects = (squares(in_matrices[i] * given.matrices[i]).sum() / copies[i] for i in values)
+    of_entries = sum(effects) ** 0.5
     noise = epsilon(dtype) * (abs(jnp.log(abs(whole))).sum() + whole.size**0.5 + of_entries)
     return _Found(value, slopes, jnp.zeros_like(noise), noise), in_values
 
 
-def _if_hermitian(layout: Layout, given: _Given, vectors: Factors) -> _Found:
+def _if_hermitian(layout: Layout, given: _Given, vectors: Factors, is_strict: bool) -> _Found:
     """In the basis of the vectors, the factors' diagonals are better eigenvalues than LAPACK's.
 
     What is left off those diagonals changes the logarithm only to second order. That is the doubt.
@@ -63,7 +66,7 @@ def _if_hermitian(layout: Layout, given: _Given, vectors: Factors) -> _Found:
     adjoints = {axis: v.conj().T for axis, v in vectors.items()}
     turned = {i: matmul(adjoints[i], matmul(given.matrices[i], vectors[i])) for i in vectors}
     values = {axis: matrix.diagonal().real for axis, matrix in turned.items()}
-    found, _ = _from_eigenpairs(layout, given, values, vectors, adjoints)
+    found, in_values = _from_eigenpairs(layout, given, values, vectors, adjoints)
     doubt = found.doubt
     for axis, matrix in turned.items():
         top = abs(values[axis]).max() + jnp.finfo(matrix.dtype).tiny  # keeps squares in range
@@ -76,6 +79,8 @@ def _if_hermitian(layout: Layout, given: _Given, vectors: Factors) -> _Found:
         sensitivities = jnp.sqrt(lines.sum(1))
         couplings = squares(jnp.tril(matrix, -1) / top)
         doubt += (sensitivities[:, None] * couplings * sensitivities).sum()
+        if is_strict:  # a value's rounding counts where the sum cancels it
+            doubt += epsilon(matrix.dtype) * squares(values[axis] * in_values[axis]).sum() ** 0.5
     return found._replace(doubt=doubt)
 
 
@@ -109,7 +114,7 @@ def _with_slopes(layout: Layout, is_strict: bool, given: _Given) -> tuple[Slogde
     found = lax.cond(
         batch_max(~are_hermitian),
         lambda: _in_general(layout, given, is_strict),
-        lambda: _if_hermitian(layout, given, vectors),
+        lambda: _if_hermitian(layout, given, vectors, is_strict),
     )
     return nan_unless(found.doubt <= _MOST_DOUBT * found.noise, (found.value, found.slopes))
 

@@ -15,8 +15,7 @@ import scipy.sparse
 import scipy.sparse.linalg
 
 import jnpdispatch as np
-from jnpdispatch._solvers.direct import factorisers, factors
-from jnpdispatch._solvers.direct import sparse_determinant as determinant
+from jnpdispatch._solvers.direct import factors, keeping, superlu
 from tests.helpers import assert_identical, assert_same
 
 pytestmark = pytest.mark.usefixtures("never_densify")
@@ -82,8 +81,14 @@ def backward_error(matrix, x, b):
     return abs(matrix @ x - b).max() / (abs(matrix).sum(1).max() * abs(x).max()) / eps
 
 
-def lu_of(solver):
-    return solver._keeper.factors.lu
+def factoriser_of(solver):
+    """The name of the one that was kept."""
+    kept = solver._keeper.factors._quick
+    return {"_Factors": "Symmetric"}.get(name := type(kept).__name__, name[1:-7])
+
+
+def fill_of(factorisation):
+    return factorisation._lu.nnz
 
 
 @pytest.fixture
@@ -125,12 +130,12 @@ def test_the_chosen_method_is_the_one_used(x64, method):
     matrix, b = poisson(), numpy.ones(SIZE)
     solver = factorize(matrix, "pos", method=method)
     for twin, scale in (solver, 1), (solver.refactor(2 * matrix.data), 2):
-        assert type(lu_of(twin)).__name__ == kind
+        assert factoriser_of(twin) == kind
         assert backward_error(scale * matrix, twin(b), b) < 4
         assert "_pivoted" not in vars(twin._keeper.factors)
     loaded = pickle.loads(pickle.dumps(solver))
     assert_same(jax.jit(lambda s: s(b))(loaded), solver(b), 1e-13)
-    assert loaded._method == solver._method
+    assert loaded._settings == solver._settings
     assert_same(solver.slogdet(), jnp.linalg.slogdet(matrix.toarray()), 1e-13)
 
 
@@ -140,7 +145,7 @@ def test_a_missing_package_is_named(monkeypatch, method, package):
     with pytest.raises(ImportError, match=rf"factorize.* needs {package}.*jnpdispatch\[{method}\]"):
         factorize(np.sparse.eye(3), method=method)
     with pytest.raises(ImportError, match=f"needs {package}"):  # as when it is unpickled
-        np.sparse.Solver(np.sparse.eye(3), factors.Method(method))(np.ones(3))
+        np.sparse.Solver(np.sparse.eye(3), factors.Settings(method))(np.ones(3))
 
 
 @pytest.mark.parametrize(
@@ -149,12 +154,15 @@ def test_a_missing_package_is_named(monkeypatch, method, package):
     ids=["definite", "scaled", "indefinite", "regularised saddle"],
 )
 def test_symmetry_is_noticed_and_saves_fill(x64, matrix):
-    assert lu_of(factorize(matrix)).nnz < 0.75 * scipy.sparse.linalg.splu(matrix.tocsc()).nnz
+    assert (
+        fill_of(factorize(matrix)._keeper.factors._quick)
+        < 0.75 * scipy.sparse.linalg.splu(matrix.tocsc()).nnz
+    )
 
 
 def test_pivots_that_cancel_exactly_do_not_fill_in():
     definite, cancelling = (poisson(40, shift).tocsc() for shift in (0, 2))
-    fills = [factorisers.Symmetric(matrix, None, False).nnz for matrix in (definite, cancelling)]
+    fills = [fill_of(superlu.Symmetric(x).factorise(x, False)) for x in (definite, cancelling)]
     assert fills[1] < 1.1 * fills[0]
 
 
@@ -167,7 +175,7 @@ def test_a_full_row_avoids_the_quadratic_ordering(splu_calls):
 def test_each_quick_solution_is_checked(x64, monkeypatch):
     matrix, b = poisson(), numpy.ones(SIZE)
     solver = factorize(matrix)
-    monkeypatch.setattr(factorisers.Symmetric, "solve", lambda _, b, trans: b / 4)
+    monkeypatch.setattr(solver._keeper.factors._quick, "solve", lambda b, is_transposed: b / 4)
     assert backward_error(matrix, solver(b), b) < 4
 
 
@@ -294,7 +302,7 @@ def test_factors_are_freed_by_the_thread_that_made_them(monkeypatch):
             freed.set()
 
     monkeypatch.setattr(scipy.sparse.linalg, "splu", Made)
-    held = [factorisers.SuperLU(None)]
+    held = [superlu.Splu(None)]
     threading.Thread(target=held.clear).start()
     assert freed.wait(30) and seen[0] == seen[1]
 
@@ -363,10 +371,10 @@ def test_selected_inverses_from_a_matrix_s_own_ordering(x64, name):
     A = S(MATRICES[name])
     for scale in 1, 2:  # the second reuses the ordering
         values, dense = scale * numpy.asarray(A.values), scale * MATRICES[name].toarray()
-        found = factors.find(A._pattern, values, factors.Method())
-        (weights,) = determinant._host_weights(A.coords, found, values)
+        found = keeping.find(A._pattern, values, factors.Settings())
+        weights = found.inverse_at(*map(numpy.asarray, A.coords[::-1]))
         assert_same(weights, numpy.linalg.inv(dense).T[A.coords], 1e-9)
-        sign, size = determinant._host_slogdet(found, values)
+        sign, size = found.slogdet()
         numpy.testing.assert_allclose([sign, size], numpy.linalg.slogdet(dense), 1e-11)
 
 
@@ -435,7 +443,7 @@ def test_the_default_is_the_best_that_is_installed(x64, monkeypatch, absent, nam
     for package in absent:
         monkeypatch.setitem(sys.modules, package, None)
     solver = factorize(7 * A)
-    assert type(lu_of(solver)).__name__ == kind and word in np.explain(np.linalg.solve, A, b)
+    assert factoriser_of(solver) == kind and word in np.explain(np.linalg.solve, A, b)
     assert backward_error(7 * MATRICES[name], solver(b), b) < 50
 
 

@@ -12,7 +12,7 @@ import pytest
 import scipy.sparse.linalg
 
 import jnpdispatch as np
-from jnpdispatch._solvers.direct import factors
+from jnpdispatch._solvers.direct import factors, keeping
 from tests.helpers import assert_same, check, holey
 
 pytestmark = pytest.mark.usefixtures("never_densify")
@@ -98,7 +98,7 @@ def made(monkeypatch):
             super().__init__(*args)
             references.append(weakref.ref(self))
 
-    monkeypatch.setattr(factors, "Factors", Factors)
+    monkeypatch.setattr(keeping, "Factors", Factors)
     return references
 
 
