@@ -75,10 +75,7 @@ def magnitude(x: jax.Array) -> jax.Array:
 
 def norm(x: jax.Array) -> jax.Array:
     """The norm of a vector or of each column, at any scale."""
-    if isinstance(x, jax.Array):
-        scale = magnitude(x)
-    else:
-        scale = abs(x).max(initial=0) or 1
+    scale = magnitude(x) if isinstance(x, jax.Array) else abs(x).max(initial=0) or 1
     scaled = x / scale
     return scale * dot(scaled, scaled).real ** 0.5
 

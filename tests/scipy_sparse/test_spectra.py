@@ -218,7 +218,7 @@ def test_failure_to_converge():
         with pytest.raises(linalg.ArpackNoConvergence):
             f(a, **options)
         assert jnp.isnan(jax.jit(lambda a, f=f: f(a, **options)[1])(a)).all()
-    with pytest.raises(RuntimeError, match="is an eigenvalue"):
+    with pytest.raises(RuntimeError, match="exactly singular"):  # as SciPy's
         linalg.eigsh(sparse.diags_array(numpy.arange(9.0)), 2, sigma=3)
 
 

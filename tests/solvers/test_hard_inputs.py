@@ -78,7 +78,7 @@ def test_inpainting_a_large_hole():
 
 def test_exponentials_whose_squarings_would_magnify_rounding():
     stiff = 1e6 * Z.kronsum(-differences(20), -differences(20))
-    assert error(linalg.expm_multiply(stiff, np.ones(400)), numpy.ones(400)) < 1e-5
+    assert error(linalg.expm_multiply(stiff, np.ones(400)), numpy.ones(400)) < 2e-5  # eps / gap
     cancelling = Z.kronsum(100 * np.eye(3), -100 * np.eye(3))
     assert error(linalg.expm_multiply(cancelling, np.ones(9)), numpy.ones(9)) < 1e-5
 

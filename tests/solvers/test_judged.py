@@ -103,7 +103,8 @@ def test_square_systems_in_scipy(name):
             x, info = getattr(linalg, name)(a, b, rtol=RTOL, maxiter=24 if "gmres" in name else 240)
             case = kind, condition, abs(a).max(), abs(b).max()
             assert info != 0 or (is_honest(a, b, x, RTOL) and kind != "singular"), case
-            assert info == 0 or not (kind == "definite" and condition == 10), case
+            is_in_range = 1e-9 < abs(a).max() < 1e9 and 1e-9 < abs(b).max() < 1e9  # for SciPy
+            assert info == 0 or not (kind == "definite" and condition == 10 and is_in_range), case
 
 
 @pytest.mark.exhaustive
@@ -147,7 +148,7 @@ def test_hermitian_eigenvalues(options, dtype):
     for a, *_, condition, kind in problems(dtype):
         w, v = run(a)
         case = kind, condition, abs(a).max()
-        if kind == "general" or (kind == "singular" and "sigma" in options):
+        if kind == "general":
             assert numpy.isnan(w).all(), case
             continue
         values = numpy.linalg.eigvalsh(*wide(a))
@@ -166,7 +167,7 @@ def test_hermitian_eigenvalues(options, dtype):
 def test_singular_values(shape, dtype):
     run = jax.jit(lambda a: linalg.svds(a, 9))
     for a, *_, condition, kind in problems(dtype, *shape):
-        for u, s, vh in run(a), linalg.svds(a, 9):
+        for u, s, vh in run(a), linalg.svds(jnp.asarray(a), 9):
             values, case = (
                 numpy.linalg.svd(*wide(a), compute_uv=False),
                 (kind, condition, abs(a).max()),

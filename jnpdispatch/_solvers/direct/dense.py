@@ -86,7 +86,8 @@ Factors = tuple[jax.Array, jax.Array, jax.Array]  # L and U in one array, the sw
 @jax.custom_jvp
 def _lu(matrix: jax.Array) -> Factors:
     """``lax.linalg.lu``, whose own derivative has triangular solves that may hang."""
-    return lax.linalg.lu(matrix)
+    factors, swaps, rows = lax.linalg.lu(matrix)
+    return factors, swaps, rows
 
 
 @_lu.defjvp

@@ -51,7 +51,7 @@ _latest: list[tuple[weakref.ref[object], Pattern, Factors]] = []  # at most one
 def find(
     pattern: Pattern, values: NDArray, settings: Settings, keeper: Keeper | None = None
 ) -> Factors:
-    """The factors of a matrix, which are made unless they still live. ``keeper`` then holds them."""
+    """The factors of a matrix, made anew unless they still live. ``keeper`` then holds them."""
     given, last = _Given(settings, values.dtype, values.tobytes()), keeper and keeper.last
     # A program's next solve nearly always has the same values, and hashing them is slow.
     if last and last[0] is pattern and last[1] == given:

@@ -184,7 +184,7 @@ def factorize(matrix: Matrix, assume_a: str | None = None, *, method: str = "aut
 
 
 def with_entries(matrix: Matrix, who: str) -> Matrix:
-    """The matrix as a sparse one if it can list its entries, and else dense, under the densify policy."""
+    """A sparse matrix if it can list its entries, and else a dense one, as the policy allows."""
     if conversion.is_operator(matrix):
         matrix = conversion.as_map(matrix, who)
     if hasattr(matrix, "grid_shape"):

@@ -69,7 +69,7 @@ def finder(
 def _solve_each(
     find: Callable[..., Factors], transposed: bool, b: NDArray, *sent: NDArray
 ) -> NDArray:
-    """Solve a batch on the host. Its arrays have leading axes of length one where it shares them."""
+    """Solve a batch on the host. An array that it shares has leading axes of length one."""
     matrices = numpy.broadcast_shapes(*(x.shape[:-1] for x in sent))
     b = numpy.broadcast_to(b, numpy.broadcast_shapes(matrices, b.shape[:-2]) + b.shape[-2:])
     solved = numpy.empty(b.shape, b.dtype)

@@ -11,12 +11,22 @@ from jnpdispatch.containers.linear.parts import lacks_adjoint
 
 from .. import derivatives, judge
 from ..iterative.gathering import gathered
-from ..vectors import dot, magnitude, nan_unless, normalised, same
+from ..vectors import dot, magnitude, nan_unless, norm, normalised, same
 from . import eigenvectors, lanczos, pencils
 from .arnoldi import Operator
 from .pencils import Limits, Pencil, Request
 
 Pairs = tuple[jax.Array, jax.Array]
+
+
+def _purified(pencil: Pencil, vectors: jax.Array, images: jax.Array) -> jax.Array:
+    """Of each vector and its image under the operator, the one with the smaller residual.
+
+    The loop cannot see what a singular ``M`` does not, and one more product removes that.
+    """
+    values = pencil.quotients(vectors)
+    before, after = (norm(pencil.a._times(v) - values * pencil.mass(v)) for v in (vectors, images))
+    return jnp.where(after < before, images, vectors)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -30,7 +40,10 @@ def _pairs(request: Request, pencil: Pencil, start: jax.Array, limits: Limits) -
     search = lanczos.Search(request.k, request.which, ncv, is_inverse)
     tol, most = jnp.asarray(limits.tol, gain.dtype), jnp.asarray(limits.maxiter)
     found = lanczos.eigenpairs(search, Operator(times, weigh), start / magnitude(start), tol, most)
-    v = found.vectors.T / jnp.sqrt(abs(dot(found.vectors.T, weigh(found.vectors.T))) * mass)
+    v = found.vectors.T
+    if is_inverse and pencil.m is not None:
+        v = _purified(pencil, v, times(v) / found.values)
+    v /= jnp.sqrt(abs(dot(v, weigh(v))) * mass)
     w = pencil.quotients(v).real
     if is_inverse:  # the factors know a tiny value better than a product does
         w = jnp.where(sigma == 0, 1 / (gain * found.values), w)

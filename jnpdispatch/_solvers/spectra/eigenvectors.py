@@ -8,10 +8,12 @@ from jax import lax
 
 from jnpdispatch.containers.linear.probing import probe
 
-from .. import rescue
 from ..derivatives import implicitly, transposable, unless
 from ..iterative import square
+from ..iterative.gmres import Cycles
 from ..vectors import Linear, dot, epsilon, is_finite, matmul, nan_unless, norm
+
+_CYCLES = Cycles(60, kept=3)  # long ones, since the shifted matrix is indefinite
 
 
 def _deflated_solve(
@@ -47,7 +49,7 @@ def _deflated_solve(
             rest = z - (along := known(z))
             return without_images(a(rest) - w[i] * m(rest)) + gain * m(along)
 
-        sturdy, b = rescue.sturdy_gmres(len(g)), without_images(g)
+        sturdy, b = square.Loop("gmres", _CYCLES), without_images(g)
         tolerances = square.Tolerances(eps**0.75)
         if inverse is None:
             minres, products = square.Loop("minres"), square.Products(shifted)

@@ -52,7 +52,7 @@ def _prepared(matrix: jax.Array) -> _Factor:
 
 
 def _exponential_less_identity(matrix: jax.Array) -> jax.Array:
-    """``expm(matrix) - I``, by scaling and squaring. Adding ``I`` earlier would round small rates."""
+    """``expm(matrix) - I``, by scaling and squaring. With ``I``, small rates would be rounded."""
     size = abs(lax.stop_gradient(matrix)).sum(0).max()
     needed = jnp.nan_to_num(jnp.ceil(jnp.log2(4 * size)), nan=0).clip(0, _MOST_SQUARINGS)
     count = batch_max(needed.astype("int32"))

@@ -293,7 +293,7 @@ def test_operators_compose_with_sparse_matrices():
         (lambda a: aslinear(S(a)) / 2 + S(a / 2), "sparse factorisation"),
         (lambda a: aslinear(np.BlockMatrix.partition(S(a), 4), 6, 6), "sparse factorisation"),
         (lambda a: aslinear(np.BlockMatrix.partition(a, 4), 6, 6), "dense factorisation"),
-        (of_function, "loop, gmres"),
+        (of_function, "loop, gcr"),
         (lambda a: aslinear(of_function(a), assume_a="pos"), "loop, cg"),  # which is wrong
         (lambda a: aslinear(of_function(a), assume_a="her"), "loop, minres"),
     ],

@@ -180,7 +180,8 @@ def test_files_and_pickles():
 
 
 def test_what_was_stored_still_opens():
-    kept = np.load(Path(__file__).parents[2] / "data" / "maps.npz")
+    folder = Path(__file__).parents[2] / "data"
+    kept = dict(np.load(folder / "maps.npz")) | dict(np.load(folder / "maps-0.6.0.npz"))
     maps = {name: a for name, a in kept.items() if isinstance(a, np.LinearMap)}
     pickled = pickle.loads(numpy.asarray(kept["pickle"]).tobytes())
     for name, a in [*maps.items(), *pickled.items()]:

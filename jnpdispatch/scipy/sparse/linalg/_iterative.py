@@ -37,9 +37,9 @@ LOOPS = {
 }
 _PRECONDITIONERS = "M", "M1", "M2"
 _FOR_NUMPY = "callback", "show", "check", "CU", "outer_v"  # they print, or are changed in place
-_NOTE = """On JAX values it is {loop}, as a loop in the program, and under a transform ``info`` is an
-array. ``info`` is zero only if the true residual is small. Derivatives in ``A`` and ``b`` are those
-of the exact solution, by a second solve, and are NaN if that fails."""
+_NOTE = """On JAX values it is {loop}, as a loop in the program, and under a transform ``info`` is
+an array. ``info`` is zero only if the true residual is small. Derivatives in ``A`` and ``b`` are
+those of the exact solution, by a second solve, and are NaN if that fails."""
 _DESCRIPTIONS = {
     "cg": "the method of conjugate gradients",
     "minres": "MINRES",
