@@ -10,6 +10,7 @@ import jnpdispatch as np
 from . import (
     blocks,
     compiling,
+    direct,
     dispatch,
     eager,
     gpu,
@@ -35,7 +36,8 @@ SUITES = {
     "gpu": gpu.run,
     "growth": growth.run,
     "graphs": graphs.run,
-    "solves": solves.run,
+    "direct": direct.run,
+    "multigrid": solves.run,
     "iterations": solves.run_iterations,
     "loops": loops.run,
     "compiling": compiling.run,

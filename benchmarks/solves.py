@@ -1,11 +1,9 @@
-"""Direct solves, multigrid, CG and eigenvalues, on Poisson matrices in float64."""
+"""Multigrid, CG and eigenvalues, on Poisson matrices in float64."""
 
 import functools
-import importlib.util
 import itertools
 import math
 import time
-import unittest.mock
 
 import jax
 import numpy
@@ -15,15 +13,12 @@ import scipy.sparse.linalg
 from jax.scipy.sparse.linalg import cg
 
 import jnpdispatch as np
-from jnpdispatch._solvers.direct import keeping, packages
-from jnpdispatch._solvers.direct.packages import PACKAGES
 from jnpdispatch.scipy import sparse
 
 from .race import race, report, seconds, summarize
 
 TOLERANCE = 1e-8
 _SPINNING = 0.5  # seconds
-INSTALLED = [method for method, package in PACKAGES.items() if importlib.util.find_spec(package)]
 
 
 def poisson(shape):
@@ -50,39 +45,6 @@ def best_of(contenders, rounds, check=lambda _: True):
     return {name: min(found) for name, found in times.items()}
 
 
-def run_direct(label, shape, speedup):
-    matrix, b = poisson(shape)
-    scales = itertools.count(2)
-    timed = functools.partial(best_of, check=lambda x: residual(matrix, x, b) < 1e-10)
-
-    def afresh():
-        keeping._known.clear()  # every ordering, and the way to all factors
-        return np.sparse.asarray(matrix)
-
-    def refactor(solver):
-        scale = next(scales)
-        return solver.refactor(scale * matrix.data)(scale * b)
-
-    def without_packages():
-        with unittest.mock.patch.object(packages, "is_installed", lambda _: False):
-            return np.linalg.solve(afresh(), b)
-
-    contenders = {
-        "ours": without_packages,
-        "spsolve": lambda: scipy.sparse.linalg.spsolve(matrix, b, use_umfpack=False),
-    }
-    times = timed(contenders, 3)
-    ratios = report(f"{label}: np.linalg.solve, by SuperLU", times)
-    for method in INSTALLED:
-        solver = np.sparse.factorize(afresh(), "pos", method=method)
-        rows = {"refactor": functools.partial(refactor, solver)}
-        if method != "superlu":
-            rows["factorize"] = lambda m=method: np.sparse.factorize(afresh(), "pos", method=m)(b)
-        for name, taken in timed(rows, 1).items():
-            report(f"{label}: {name}, {method}", times | {"ours": taken})
-    summarize(f"solve on {label}", [ratios], "spsolve", 1 / speedup)
-
-
 def run_multigrid():
     matrix, b = poisson((70, 70, 70))
     A, built = np.sparse.asarray(matrix), {}
@@ -105,8 +67,6 @@ def run_multigrid():
 
 def run():
     with jax.enable_x64(True):
-        run_direct("400²", (400, 400), 1.4)
-        run_direct("30³", (30, 30, 30), 2.5)
         run_multigrid()
 
 

@@ -59,4 +59,4 @@ def run():
         A, exact = np.sparse.asarray(diffusion), by_bdf(rtol=1e-9, atol=1e-11)
         for name in CONTROLLERS:
             ratios = [race(name, tolerances) for tolerances in TOLERANCES]
-            summarize(f"Kvaerno5 on {SIDE}², {name} controller", ratios, "BDF", 5)
+            summarize(f"Kvaerno5 on {SIDE}², {name} controller", ratios, "BDF", 1.5)

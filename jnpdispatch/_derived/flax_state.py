@@ -64,6 +64,9 @@ def _from_state(node: Node, target: Any, state: Any) -> Any:
     data = None if saved is None else numpy.asarray(saved).tobytes()
     if node.from_bytes and data is not None and not has_current_leaves(data):
         _, children = node.earlier(target)  # there may have been fewer
+    has_fewer = node.migration and not node.from_bytes and len(state) != len(_for_flax(children)[0])
+    if has_fewer:
+        static, children = node.earlier(target)
     known, structure = _for_flax(children)
     children = structure.unflatten(sys.modules[_MODULE].from_state_dict(known, state))
     if node.from_bytes and data is not None:
@@ -76,6 +79,8 @@ def _from_state(node: Node, target: Any, state: Any) -> Any:
             "checkpoint, use np.interop.checkpoints.restore_old."
         )
     children = jax.tree.map(_on_device, children)
+    if has_fewer:
+        return node.from_earlier(static, children)
     return (
         static.rebuilt(children)
         if isinstance(static, Earlier)

@@ -37,7 +37,9 @@ def item_by_item(f: Callable[..., Results], are_batched: object, *operands: obje
     batched = {i: leaf for i, leaf in enumerate(leaves) if flags[i]}
 
     def of_item(item: dict[int, jax.Array]) -> Results:
-        return f(*structure.unflatten([item.get(i, leaf) for i, leaf in enumerate(leaves)]))
+        return f(
+            *jax.tree.unflatten(structure, [item.get(i, leaf) for i, leaf in enumerate(leaves)])
+        )
 
     results: Results = lax.map(of_item, batched)
     return results

@@ -4,7 +4,7 @@
 The solvers with SciPy's names promise a tolerance on a norm, which is the second.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +14,10 @@ from jax.typing import ArrayLike
 from numpy.typing import NDArray
 
 from jnpdispatch.containers.linear.probing import probe
-from jnpdispatch.containers.sparse.assembly import Values
 
 from .vectors import Linear, epsilon, module_of, norm, probe_like, squares, sums
+
+Columns = TypeVar("Columns", jax.Array, NDArray)
 
 # As good as a dense solve
 #
@@ -112,14 +113,14 @@ def has_the_error_of_noise(change: jax.Array, of_noise: jax.Array, size: jax.Arr
     return (change <= allowed) & (change <= _SMALL_SHARE * size)
 
 
-def has_digits(corrections: Values, solutions: Values) -> jax.Array:
+def has_digits(corrections: Columns, solutions: Columns) -> Columns:
     """Whether a factorisation's solution has a digit right, which a singular system's has not.
 
     Args:
       corrections: what refinement adds to each of the solutions.
       solutions: a column for each of the ``MULTIPLES``, whose rounding errors may not all cancel.
     """
-    return abs(corrections).mean() <= _NO_DIGITS * abs(solutions).mean()
+    return abs(corrections).mean() <= _NO_DIGITS * abs(solutions).mean()  # type: ignore[no-any-return]
 
 
 class SparseVerdict(NamedTuple):
@@ -146,6 +147,27 @@ def of_sparse_solve(
     is_stable = is_accurate or bool((residual.max(0) <= 32 * allowed.max(0)).all())
     cancels = (terms / row_sizes).max(0) > 1e9 * (b / row_sizes).max(0)
     return SparseVerdict(is_accurate, is_stable, cancels)
+
+
+class KernelStandards(NamedTuple):
+    """What the multifrontal kernel holds its results to. It measures them itself, in doubles.
+
+    A solution passes if in each row ``abs(b - A @ x)`` is within the tolerance of
+    ``abs(A) @ abs(x) + abs(b)``. Whatever does not pass goes to the factorisers on the host.
+    """
+
+    tolerance: float
+    tolerance_in_single: float  # such a result does not repay a refinement for its last few bits
+    floor: float  # each element of x counts as this share of the largest, as some should be zero
+    most_growth: float  # of a row's terms over b. Beyond it, the matrix may be singular.
+    most_growth_on_trial: float  # once a pivot has been tiny
+    most_refinements: int
+
+
+def of_kernel(longest_row: int) -> KernelStandards:
+    """The standards for factors whose rows are this long. Longer sums round more, dense ones too."""
+    tolerance = max(_MOST_IN_ANY_ROW, 2 * longest_row**0.5) * epsilon(float)
+    return KernelStandards(tolerance, 32 * tolerance, 1e-8, 1e13, 1e12, most_refinements=8)
 
 
 # Within a tolerance. These take NumPy's arrays too.

@@ -5,7 +5,6 @@ Neither runs unless it is needed, and under ``vmap`` it runs for one matrix at a
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -155,7 +154,9 @@ def _dense_change(
     def gradients(leaves: list[jax.Array]) -> list[list[jax.Array]]:
         def of_moving(given: list[jax.Array]) -> jax.Array:
             changed = dict(zip(moving, given, strict=True))
-            return f(structure.unflatten([changed.get(i, x) for i, x in enumerate(leaves)]))
+            return f(
+                jax.tree.unflatten(structure, [changed.get(i, x) for i, x in enumerate(leaves)])
+            )
 
         value, pull = jax.vjp(of_moving, [leaves[i] for i in moving])
         seeds = (1, -1j) if jnp.iscomplexobj(value) else (1,)  # for the real and imaginary parts
@@ -202,8 +203,8 @@ def slogdet(formula: Callable[[Part], Slogdet], matrix: Part, dtype: DTypeLike) 
 
     def or_dense(found: Slogdet, matrix: Part) -> Slogdet:
         is_needed = jnp.isnan(found.logabsdet)
-        select = functools.partial(jnp.where, is_needed)
-        return Slogdet(*map(select, when_needed(by_factors, is_needed, matrix), found))
+        pairs = zip(when_needed(by_factors, is_needed, matrix), found, strict=True)
+        return Slogdet(*(jnp.where(is_needed, rescued, own) for rescued, own in pairs))
 
     @jax.custom_jvp
     def run(matrix: Part) -> Slogdet:

@@ -46,7 +46,7 @@ def row_sizes(part: Part, dtype: DTypeLike) -> jax.Array:
         return functools.reduce(jnp.kron, (row_sizes(factor, dtype) for factor in part.parts))
     addends = terms(part)
     if all(isinstance(core, parts.Kron | parts.Identity) for _, core in addends):
-        sizes = (abs(scale) * row_sizes(core, dtype) for scale, core in addends)
+        sizes = (jnp.abs(scale) * row_sizes(core, dtype) for scale, core in addends)
         return functools.reduce(jnp.maximum, sizes).astype(real)
 
     def step(seed: jax.Array, sizes: jax.Array) -> jax.Array:

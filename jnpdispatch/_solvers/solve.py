@@ -119,7 +119,7 @@ def inv(A: Matrix) -> LinearMap:
     within_limits(found._part, "np.lazy.inv")
     for part in found._part.within():
         if isinstance(part, Factorised):
-            part.matrix._factorised()  # a program keeps only its latest factors
+            part.matrix._keep_on_host()
     return found
 
 
@@ -188,10 +188,10 @@ for _type in SparseArray, DynamicArray:
     extend.rule(
         _type,
         "linalg.solve",
-        note="by a factorisation on the host, with a dense result.",
+        note="by a sparse factorisation, with a dense result.",
         explain=_explain_sparse,
     )(sparse_rules.solve)
-    extend.rule(_type, *_DETERMINANTS, note="by SuperLU on the host.", explain=_explain_sparse)(
+    extend.rule(_type, *_DETERMINANTS, note="by a sparse factorisation.", explain=_explain_sparse)(
         sparse_rules.slogdet
     )
 

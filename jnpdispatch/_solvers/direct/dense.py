@@ -157,7 +157,8 @@ def refined_solve(matrix: jax.Array, sides: jax.Array) -> jax.Array:
     found = lax.fori_loop(0, 2, step, (jnp.zeros_like(b), jnp.zeros_like(b)))
     x, corrections = (columns.reshape(size, len(sides), len(multiples)) for columns in found)
     has_digits = jax.vmap(judge.has_digits, 1)(corrections, x)
-    return nan_unless(has_digits, (x + corrections)[..., 0]).T
+    solutions: jax.Array = (x + corrections)[..., 0]
+    return nan_unless(has_digits, solutions).T
 
 
 def _inverse(factors: jax.Array, rows: jax.Array) -> jax.Array:

@@ -5,7 +5,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy
+import scipy
 from jax import lax
+from numpy.typing import NDArray
 
 
 class Slogdet(NamedTuple):
@@ -43,3 +46,11 @@ def moved(found: Slogdet, change: jax.Array) -> Slogdet:
     if jnp.iscomplexobj(found.sign):
         return Slogdet(1j * change.imag * found.sign, change.real)
     return Slogdet(jnp.zeros_like(found.sign), change.real)
+
+
+def parity(permutation: NDArray) -> int:
+    """The determinant of a permutation's matrix."""
+    size = len(permutation)
+    graph = scipy.sparse.csr_array((numpy.ones(size), permutation, numpy.arange(size + 1)))
+    cycles = scipy.sparse.csgraph.connected_components(graph)[0]
+    return -1 if (size - cycles) % 2 else 1

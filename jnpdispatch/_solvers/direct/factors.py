@@ -37,8 +37,13 @@ class Settings(NamedTuple):
     assume_a: str | None = None
     options: superlu.Options = ()  # for splu, and then there is no other attempt
 
+    @property
+    def is_for_kernel(self) -> bool:
+        """Whether the multifrontal kernel comes before the candidates."""
+        return self.name in ("auto", "multifrontal") and not self.options
+
     def candidates(self, entries: int, rows: int, dtype: numpy.dtype) -> list[str]:
-        """The factorisers to try for a matrix of this size, in order. The last is SuperLU."""
+        """The host's factorisers to try for a matrix of this size, in order. The last is SuperLU."""
         names = ["cholmod"] if dtype.kind == "c" else ["pardiso", "cholmod"]
         if self.name != "auto":
             return [self.name, "superlu"] if self.name in names else ["superlu"]
@@ -186,6 +191,7 @@ class Factors:
     @functools.cached_property
     def _by_superlu(self) -> Factorisation | None:
         """Factors that tell their determinant and inverse, for which no refinement can make up."""
+        assert self._matrix is not None
         is_superlu = self._settings.candidates(self._matrix.nnz, self.size, self.dtype)[1:] == []
         found, is_exact = (None, False) if is_superlu else self._on_trial("superlu")
         return found if is_exact else self._pivoted

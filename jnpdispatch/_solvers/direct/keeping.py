@@ -1,10 +1,10 @@
-"""Finding factors again, and how long they live.
+"""Finding the host's factors again, and how long they live. The kernel's are arrays instead.
 
 A program hands the host only values, so factors are found again by the values' content. That index
 is weak. Factors live for as long as one of these holds them:
 
 - a ``Solver``, in its ``Keeper``;
-- the one concrete matrix that ``np.linalg.solve`` saw last (``keep_while``);
+- the one concrete matrix that ``np.linalg.solve`` saw last, in ``sparse_rules.py``;
 - a program whose values are traced, in its ``Keeper``: those of the last values that it saw.
 """
 
@@ -32,7 +32,6 @@ class Keeper:
     """Holds factors, so that they are found again."""
 
     factors: Factors | None = None
-    pattern: Pattern | None = None  # if nothing else holds it
     last: tuple[Pattern, _Given, Factors] | None = None  # one attribute, as threads may share it
 
 
@@ -45,7 +44,6 @@ class _Known:
 
 
 _known = weakref.WeakKeyDictionary[Pattern, _Known]()
-_latest: list[tuple[weakref.ref[object], Pattern, Factors]] = []  # at most one
 
 
 def find(
@@ -54,7 +52,7 @@ def find(
     """The factors of a matrix, made anew unless they still live. ``keeper`` then holds them."""
     given, last = _Given(settings, values.dtype, values.tobytes()), keeper and keeper.last
     # A program's next solve nearly always has the same values, and hashing them is slow.
-    if last and last[0] is pattern and last[1] == given:
+    if last and last[0] is pattern.interned and last[1] == given:
         return last[2]
     known = _known.setdefault(pattern.interned, _Known())
     name = settings.candidates(len(values), pattern.shape[0], values.dtype)[0]
@@ -62,13 +60,5 @@ def find(
     if (found := known.by_content.get(key)) is None:
         found = known.by_content.setdefault(key, Factors(pattern, values, settings, known.analyses))
     if keeper is not None:
-        keeper.factors, keeper.last = found, (pattern, given, found)
+        keeper.factors, keeper.last = found, (pattern.interned, given, found)
     return found
-
-
-def keep_while(owner: object, pattern: Pattern, kept: Factors) -> None:
-    """Hold factors until their owner is deleted, or those of another matrix take their place.
-
-    The pattern is held too, since it may not be the owner's own.
-    """
-    _latest[:] = [(weakref.ref(owner, lambda _: _latest.clear()), pattern.interned, kept)]

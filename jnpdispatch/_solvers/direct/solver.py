@@ -9,6 +9,7 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
+from numpy.typing import NDArray
 
 from jnpdispatch import extend
 from jnpdispatch.containers.linear import LinearMap, conversion, parts
@@ -27,10 +28,11 @@ from jnpdispatch.containers.sparse.interop.foreign import BCOO, BCSR, SCIPY
 from jnpdispatch.extend import namespace as np
 
 from ..inverses import Inverse
-from . import keeping, packages, sparse, sparse_determinant
+from . import packages, sampling, sparse, sparse_determinant
 from .factors import Settings
 from .keeping import Keeper
-from .sparse import Sparse
+from .on_host import Sparse
+from .sparse import Factored
 
 _TRANSPOSES = {"N": "N", "T": "T", "H": "H", "C": "H", 0: "N", 1: "T", 2: "H"}
 
@@ -38,9 +40,9 @@ _TRANSPOSES = {"N": "N", "T": "T", "H": "H", "C": "H", 0: "N", 1: "T", 2: "H"}
 class Solver(conversion.Convertible):
     """A factorised sparse matrix. ``solver(b)`` and ``solver.solve(b)`` solve for ``b``.
 
-    It is a pytree whose only leaves are the matrix's, so it can be passed through ``jit`` and
-    ``lax.cond``, pickled, and differentiated in the matrix's values. Make one with
-    :func:`factorize`.
+    It is a pytree, so it can be passed through ``jit`` and ``lax.cond``, pickled, and differentiated
+    in the matrix's values. Its leaves are the matrix's, and one more for the multifrontal factors.
+    Make one with :func:`factorize`.
     """
 
     __module__ = "jnpdispatch.sparse"
@@ -52,29 +54,40 @@ class Solver(conversion.Convertible):
                 "own, write np.LinearMap(lambda b: f(A, b), A.shape[0]).",
                 stacklevel=2,
             )
-        self._restore(method if isinstance(method, Settings) else None, [matrix])
+        self._factorise(method if isinstance(method, Settings) else Settings(), matrix)
 
     def _restore(self, settings: Settings | None, children: Sequence[Matrix]) -> None:
-        (self._matrix,), self._settings, self._keeper = children, settings or Settings(), Keeper()
+        self._given, self._settings, self._keeper = (
+            Factored(*children),
+            settings or Settings(),
+            Keeper(),
+        )
 
-    @functools.cached_property
-    def _solve_traced(self) -> Callable[..., jax.Array]:
-        """A program of this solver's own, so that solvers in one loop each keep their factors."""
-        solve = functools.partial(sparse.in_program, settings=self._settings, keeper=self._keeper)
-        return jax.jit(solve, static_argnames="transposed")
-
-    def _factorised(self) -> Solver:
-        matrix, dtype = self._matrix, self._matrix.dtype
+    def _factorise(self, settings: Settings, matrix: Matrix) -> None:
+        self._restore(settings, [matrix])
         if is_traced(matrix) and not sparse.is_staging():
             matrix = jax.lax.stop_gradient(matrix)  # under grad alone, that leaves the values
         if is_dynamic(matrix) and matrix.ndim == 2 and not is_traced(matrix):
             with jax.core.eval_context():
-                matrix = asarray(matrix)
-            self._keeper.pattern = matrix._pattern
-        dtype = dtype if jnp.issubdtype(dtype, jnp.inexact) else jnp.result_type(float)
-        if (values := sparse.host_values(matrix, dtype)) is not None:
-            keeping.find(matrix._pattern, values, self._settings, self._keeper)
-        return self
+                sparse.keep_on_host(asarray(matrix), settings, self._keeper)
+        else:
+            factors = sparse.factorised(matrix, settings, self._keeper).factors
+            self._given = self._given._replace(factors=factors)
+
+    @property
+    def _matrix(self) -> Matrix:
+        return self._given.matrix
+
+    def _keep_on_host(self) -> None:
+        """After a program has returned it. That keeps only the latest of the host's factors."""
+        if self._given.factors is None:
+            self._factorise(self._settings, self._matrix)
+
+    @functools.cached_property
+    def _solve_traced(self) -> Callable[..., jax.Array]:
+        """A program of this solver's own, so that solvers in one loop each keep the host's factors."""
+        solve = functools.partial(sparse.in_program, settings=self._settings, keeper=self._keeper)
+        return jax.jit(solve, static_argnames="transposed")
 
     def solve(self, b: Vector, trans: str | int = "N") -> jax.Array:
         """Solve for a vector, or for each column of a matrix.
@@ -98,17 +111,35 @@ class Solver(conversion.Convertible):
                 f"{matrix.shape[-1]}, not the shape {b.shape}."
             )
         if is_traced(matrix) and sparse.is_staging():
-            return self._solve_traced(matrix, b, transposed=trans != "N")
-        return sparse.solve(matrix, b, self._settings, self._keeper, trans != "N")
+            return self._solve_traced(self._given, b, transposed=trans != "N")
+        return sparse.solve(self._given, b, self._settings, self._keeper, trans != "N")
 
     __call__ = solve
 
     def slogdet(self) -> tuple[jax.Array, jax.Array]:
         """The determinant's sign and the logarithm of its size, as ``np.linalg.slogdet``."""
-        return sparse_determinant.slogdet(self._matrix, self._settings)
+        return sparse_determinant.slogdet(self._given, self._settings)
+
+    def sample(self, key: jax.Array, shape: Sequence[int] = ()) -> jax.Array:
+        """Draw from the normal distribution with mean zero whose precision matrix this is.
+
+        Args:
+          key: a key of ``jax.random``.
+          shape: how many draws, as the result's leading axes.
+
+        Returns:
+          An array of shape ``(*shape, n)``, whose rows have the matrix's inverse as their covariance.
+          It is NaN unless the matrix is positive definite. It has no derivative in the matrix.
+
+        Examples:
+          >>> solver = np.sparse.factorize(np.sparse.diags([[4.0, 100.0]], [0]))
+          >>> print(solver.sample(jax.random.key(0), (9999,)).std(0).round(1))
+          [0.5 0.1]
+        """
+        return sampling.sample(self._given, self._settings, key, shape)
 
     def refactor(self, values: Matrix) -> Solver:
-        """A solver for the same pattern with other values, which reuses a symmetric ordering.
+        """A solver for the same pattern with other values, which reuses the pattern's plan.
 
         Args:
           values: in the row-major order of ``A.values``, or a matrix with this pattern.
@@ -137,14 +168,14 @@ class Solver(conversion.Convertible):
                     f"Solver.refactor: {changed!r} has another pattern than {matrix!r}. Use "
                     "np.sparse.factorize."
                 )
-        return Solver(changed, self._settings)._factorised()
+        return Solver(changed, self._settings)
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self._matrix, self._settings)
 
     def __setstate__(self, state: dict[str, Matrix]) -> None:
         """For the pickles of 0.1.0, which had no ``__reduce__``."""
-        self._restore(None, [state["_matrix"]])
+        self._factorise(Settings(), state["_matrix"])
 
     def __repr__(self) -> str:
         return f"Solver({self._matrix!r})"
@@ -153,16 +184,19 @@ class Solver(conversion.Convertible):
 def factorize(matrix: Matrix, assume_a: str | None = None, *, method: str = "auto") -> Solver:
     """Factorise a square sparse matrix once, to solve for many right-hand sides.
 
-    With traced values, the first solve factorises, and later ones reuse the factors for as long
-    as the values stay the same. A singular matrix gives NaN.
+    The values may be traced. A singular matrix gives NaN.
 
     Args:
       matrix: of either sparse type, or anything that converts to one.
       assume_a: ``"pos"`` for positive definite, ``"sym"`` for symmetric, or ``"gen"``. Symmetry is
         noticed without it, and a wrong assumption costs only time.
-      method: ``"superlu"``, or one that needs the extra of its name: ``"pardiso"`` for real
-        matrices, or ``"cholmod"`` for positive definite ones. SuperLU takes what they cannot.
-        ``"auto"`` picks, for a large matrix, the first of those two that is installed and suits it.
+      method: ``"multifrontal"`` is our own, for a ``SparseArray`` on the CPU. The others run on the
+        host: ``"superlu"``, and with the extras of their names ``"pardiso"`` for real matrices and
+        ``"cholmod"`` for positive definite ones. SuperLU takes whatever a method cannot.
+        ``"auto"`` prefers our own, and for a large matrix those two before SuperLU.
+
+    Raises:
+      MemoryError: if the factors could not fit in this machine's memory.
 
     Returns:
       A :class:`Solver`.
@@ -175,9 +209,9 @@ def factorize(matrix: Matrix, assume_a: str | None = None, *, method: str = "aut
     who = "np.sparse.factorize"
     if assume_a not in (None, "gen", "sym", "her", "pos"):
         raise ValueError(f"{who}: assume_a must be 'gen', 'sym' or 'pos', not {assume_a!r}.")
-    if method not in (methods := ["auto", *packages.PACKAGES]):
+    if method not in (methods := ["auto", "multifrontal", *packages.PACKAGES]):
         raise ValueError(f"{who}: method must be one of {methods}, not {method!r}.")
-    if method != "auto":
+    if method in packages.PACKAGES:
         packages.package_of(method)
     settings = Settings(method, "pos" if assume_a == "pos" else None)
     return _solver(either(with_entries(matrix, who)), settings, who)
@@ -201,17 +235,23 @@ def solver_for(matrix: Matrix, settings: Settings, who: str) -> Solver:
 def _solver(matrix: Sparse, settings: Settings, who: str) -> Solver:
     if not sparse.is_matrix(matrix) or matrix.shape[-1] != matrix.shape[-2]:
         raise ValueError(f"{who} takes a square matrix, not the shape {matrix.shape}.")
-    return Solver(matrix, settings)._factorised()
+    return Solver(matrix, settings)
 
 
 class Factorised(parts.Applied, Inverse, kind="factorised"):
-    """An inverse by a ``Solver``. Its factors are on the host, and are not stored."""
+    """An inverse by a ``Solver``. Files hold only its matrix."""
 
     def undone(self) -> Part:
         return Stored(self.shape, self.matrix._matrix, self.is_transposed)
 
     def held(self) -> Sequence[Held]:
         return self.undone().held()
+
+    def elements(self, rows: NDArray, columns: NDArray) -> jax.Array | None:
+        if is_dynamic(self.matrix._matrix):
+            return None
+        places = (columns, rows) if self.is_transposed else (rows, columns)
+        return sparse_determinant.inverse_at(self.matrix._given, self.matrix._settings, *places)
 
     def fields(self) -> dict[str, object]:
         return self.undone().fields()
@@ -233,4 +273,13 @@ def _sparse_as_map(matrix: Matrix, _: jax.typing.DTypeLike) -> LinearMap:
         return conversion.stored(either(matrix))
 
 
-extend.pytree(Solver, flatten=lambda x: ((x._matrix,), x._settings), restore=Solver._restore)
+extend.pytree(
+    Solver,
+    flatten=lambda solver: (solver._given, solver._settings),
+    restore=Solver._restore,
+    migration=extend.Migration(  # up to version 0.5 the matrix was its only child
+        lambda _: True,
+        lambda settings, children: (settings, children[:1]),
+        lambda settings, children: Solver(children[0], settings)._given,
+    ),
+)

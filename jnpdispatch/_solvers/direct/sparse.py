@@ -1,4 +1,4 @@
-"""Direct solves of either sparse type: at once on the host, or from a program by a callback."""
+"""Direct solves of either sparse type. The kernel has the first turn, and the host the second."""
 
 import functools
 from collections.abc import Callable
@@ -8,25 +8,50 @@ import jax
 import jax.numpy as jnp
 import numpy
 from jax import lax
-from jax.typing import DTypeLike
 from numpy.typing import NDArray
 
 from jnpdispatch import extend
-from jnpdispatch._callback import call_host
-from jnpdispatch.containers.sparse.array import SparseArray
+from jnpdispatch.containers.sparse.array import SparseArray, is_traced
 from jnpdispatch.containers.sparse.assembly import Values
-from jnpdispatch.containers.sparse.dynamic.array import DynamicArray, is_dynamic
-from jnpdispatch.containers.sparse.kernels import host, leaves, tiers
-from jnpdispatch.containers.sparse.pattern import Pattern
+from jnpdispatch.containers.sparse.dynamic.array import is_dynamic
+from jnpdispatch.containers.sparse.kernels import host, tiers
 from jnpdispatch.extend import accumulator
 
 from .. import derivatives
-from . import keeping
-from .factors import Factors, Settings
+from ..batches import batch_max
+from . import keeping, kernel, multifrontal, on_host
+from .factors import Settings
 from .keeping import Keeper
+from .kernel import Step
+from .multifrontal import OnHost
+from .on_host import Sparse
 
-Sparse = SparseArray | DynamicArray
 Result = TypeVar("Result")
+
+
+class Factored(NamedTuple):
+    """A matrix, with the kernel's factors of it if they have been made."""
+
+    matrix: Sparse
+    factors: jax.Array | None = None
+
+    def astype(self, dtype: jnp.dtype) -> "Factored":
+        """In the precision of ``dtype``. A real matrix stays real, since its factors are."""
+        is_complex = jnp.issubdtype(self.matrix.dtype, jnp.complexfloating)
+        return self._replace(
+            matrix=self.matrix.astype(dtype if is_complex else jnp.finfo(dtype).dtype)
+        )
+
+    def completed(self, settings: Settings) -> "Factored":
+        """For one matrix: with factors if the kernel serves it, and else with none."""
+        matrix, factors = self
+        if not (multifrontal.serves(matrix, settings) and multifrontal.is_whole(self)):
+            return Factored(matrix)
+        return (
+            self
+            if multifrontal.fit(matrix, factors)
+            else Factored(matrix, multifrontal.factorise(matrix))
+        )
 
 
 def is_matrix(x: object) -> TypeGuard[Sparse]:
@@ -34,83 +59,55 @@ def is_matrix(x: object) -> TypeGuard[Sparse]:
     return is_dynamic(x) or (isinstance(x, SparseArray) and len(x._pattern.shape) == 2)
 
 
-def host_values(matrix: Sparse, dtype: DTypeLike) -> NDArray | None:
-    """The values of one concrete ``SparseArray``, as a solve in this dtype sees them."""
-    if not isinstance(matrix, SparseArray) or matrix._batch:
-        return None
-    pattern, leaf = matrix._upright()
-    if isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct):
-        return None
-    with host.running(host.Placement()):
-        return numpy.asarray(leaves.unpack(pattern, leaf), accumulator(dtype))
+def is_staging() -> bool:
+    return not host.is_untraced() and isinstance(jax.device_put(0), jax.core.Tracer)
 
 
-def finder(
-    matrix: Sparse, settings: Settings, keeper: Keeper | None
-) -> tuple[Callable[..., Factors], list[jax.Array]]:
-    """The arrays that a program sends to the host, after the function that finds their factors."""
-    values, shape = lax.stop_gradient(matrix.values), matrix.shape
-    if isinstance(matrix, SparseArray):
-        on_pattern = functools.partial(
-            keeping.find, matrix._pattern, settings=settings, keeper=keeper
-        )
-        return on_pattern, [values]
-
-    def find(values: NDArray, rows: NDArray, columns: NDArray) -> Factors:
-        count = int((rows < shape[0]).sum())
-        pattern = Pattern([rows[:count], columns[:count]], shape, count)
-        if keeper is not None:
-            keeper.pattern = pattern
-        return keeping.find(pattern, values[:count], settings, keeper)
-
-    return find, [values, *matrix.coords]
-
-
-def _solve_each(
-    find: Callable[..., Factors], transposed: bool, b: NDArray, *sent: NDArray
-) -> NDArray:
-    """Solve a batch on the host. An array that it shares has leading axes of length one."""
-    matrices = numpy.broadcast_shapes(*(x.shape[:-1] for x in sent))
-    b = numpy.broadcast_to(b, numpy.broadcast_shapes(matrices, b.shape[:-2]) + b.shape[-2:])
-    solved = numpy.empty(b.shape, b.dtype)
-    for item in numpy.ndindex(matrices):
-        found = find(*(numpy.broadcast_to(x, (*matrices, x.shape[-1]))[item] for x in sent))
-        shared = tuple(slice(None) if n == 1 else i for i, n in zip(item, matrices, strict=True))
-        sides = numpy.moveaxis(b[shared], -2, 0)
-        x = found.solve(sides.reshape(len(sides), -1), transposed)
-        solved[shared] = numpy.moveaxis(x.reshape(sides.shape), 0, -2)
-    return solved
-
-
-def _by_callback(
-    matrix: Sparse, b: jax.Array, settings: Settings, keeper: Keeper | None, transposed: bool
+def unless_passed(
+    found: jax.Array, passed: jax.Array, otherwise: Callable[[], jax.Array]
 ) -> jax.Array:
-    """Solve for the columns of ``b``, with a matrix of the same dtype and no batch axes."""
+    """The kernel's result, or if it has not passed, another. Under ``vmap`` too, that seldom runs."""
+    return lax.cond(
+        batch_max(~passed), lambda: jnp.where(passed, found, otherwise()), lambda: found
+    )  # type: ignore[no-any-return]
+
+
+def _of_one(
+    given: Factored, b: jax.Array, settings: Settings, keeper: Keeper | None, transposed: bool
+) -> jax.Array:
+    """Solve for the columns of ``b``, with a matrix of the same precision and no batch axes."""
     if not b.size:
         return b
-    find, sent = finder(matrix, settings, keeper)
+    matrix, factors = (
+        given.completed(settings) if multifrontal.is_whole(b) else (given.matrix, None)
+    )
 
     def product(x: jax.Array) -> jax.Array:
         y: jax.Array = (x.T @ matrix).T if transposed else matrix @ x
         return y
 
     def solve(transposed: bool, b: jax.Array) -> jax.Array:
-        on_host = functools.partial(_solve_each, find, transposed)
-        meaning = _solve_each, jax.tree.structure(matrix), settings, transposed
-        x: jax.Array = call_host(on_host, b, b, *sent, vmap="expand_dims", meaning=meaning)
-        return x
+        def by_host(is_needed: jax.Array | bool = True) -> jax.Array:
+            return on_host.solve(matrix.astype(b.dtype), b, settings, keeper, transposed, is_needed)
+
+        if factors is None:
+            return by_host()
+        assert isinstance(matrix, SparseArray)
+        step = Step.SOLVE_TRANSPOSED if transposed else Step.SOLVE
+        x, passed = multifrontal.step(step, matrix, factors, b)
+        return unless_passed(x, passed, lambda: by_host(~passed))
 
     return derivatives.implicitly(
         product, b, functools.partial(solve, transposed), functools.partial(solve, not transposed)
     )
 
 
-def over_batch(f: Callable[..., Result], matrix: Sparse, *dense: Values) -> Result:
+def over_batch(f: Callable[..., Result], given: Factored, *dense: Values) -> Result:
     """Map a function of one matrix, and of dense ones, over leading axes that broadcast."""
-    batch = jnp.broadcast_shapes(matrix.shape[:-2], *(x.shape[:-2] for x in dense))
+    batch = jnp.broadcast_shapes(given.matrix.shape[:-2], *(x.shape[:-2] for x in dense))
     if not batch:
-        return f(matrix, *dense)
-    arrays, structure = jax.tree.flatten((matrix, *dense))
+        return f(given, *dense)
+    arrays, structure = jax.tree.flatten((given, *dense))
     arrays = [lax.broadcast_to_rank(x, len(batch) + 2) for x in arrays]
 
     def mapped(*arrays: jax.Array) -> Result:
@@ -136,81 +133,100 @@ def result_dtype(matrix: Sparse, b: Values) -> jnp.dtype:
 
 
 def in_program(
-    matrix: Sparse, b: Values, settings: Settings, keeper: Keeper | None, transposed: bool = False
+    given: Factored, b: Values, settings: Settings, keeper: Keeper | None, transposed: bool = False
 ) -> jax.Array:
     """Solve, in code that is being traced, with the shapes and dtypes of ``jnp.linalg.solve``."""
-    dtype = result_dtype(matrix, b)
-    matrix, is_vector = matrix.astype(accumulator(dtype)), b.ndim == 1
-    b = (b[:, None] if is_vector else b).astype(matrix.dtype)
-    solve = functools.partial(_by_callback, settings=settings, keeper=keeper, transposed=transposed)
-    x = over_batch(solve, matrix, b).astype(dtype)
+    dtype, is_vector = result_dtype(given.matrix, b), b.ndim == 1
+    b = (b[:, None] if is_vector else b).astype(accumulator(dtype))
+    solve = functools.partial(_of_one, settings=settings, keeper=keeper, transposed=transposed)
+    x = over_batch(solve, given.astype(b.dtype), b).astype(dtype)
     return x[..., 0] if is_vector else x
+
+
+def factorised(matrix: Sparse, settings: Settings, keeper: Keeper) -> Factored:
+    """The matrix with the kernel's factors. Those of the host, if it is concrete, go to ``keeper``."""
+    factors, has_factors = None, False
+    if multifrontal.serves(matrix, settings) and on_host.is_concrete(matrix):
+        planned = kernel.of(matrix._pattern)
+        assert planned is not None
+        found, has_factors = OnHost.of(planned, matrix).factorise()
+        with jax.core.eval_context():
+            factors = jax.device_put(found, may_alias=True)
+    elif multifrontal.serves(matrix, settings) and multifrontal.is_whole(matrix):
+        factors = over_batch(lambda one: one.completed(settings).factors, Factored(matrix))
+    if not has_factors:
+        keep_on_host(matrix, settings, keeper)
+    return Factored(matrix, factors)
+
+
+def keep_on_host(matrix: Sparse, settings: Settings, keeper: Keeper) -> None:
+    if isinstance(matrix, SparseArray) and on_host.is_concrete(matrix):
+        values = on_host.values_of(matrix, multifrontal.working_dtype(matrix.dtype))
+        keeping.find(matrix._pattern, values, settings, keeper)
+
+
+def placement(matrix: Sparse, b: Values) -> host.Placement | None:
+    """Where the result goes, if the solve can be done at once, with no program."""
+    if not (isinstance(matrix, SparseArray) and b.size and b.ndim <= 2) or matrix._batch:
+        return None
+    return tiers.placement([matrix._state.leaf], [b])
+
+
+def at_once(
+    matrix: SparseArray,
+    by_kernel: tuple[OnHost, NDArray] | None,
+    b: Values,
+    settings: Settings,
+    keeper: Keeper,
+    transposed: bool = False,
+) -> jax.Array:
+    """Solve where there is a ``placement``, with the kernel's factors if there are any."""
+    dtype, x = result_dtype(matrix, b), None
+    columns = numpy.asarray(b, accumulator(dtype)).reshape(len(b), -1)
+    if by_kernel is not None:
+        x = by_kernel[0].solve(by_kernel[1], columns, transposed)
+    if x is None:
+        found = keeper.factors
+        if found is None or found.dtype != columns.dtype:
+            found = keeping.find(
+                matrix._pattern, on_host.values_of(matrix, dtype), settings, keeper
+            )
+        x = found.solve(columns, transposed)
+    with host.running(placement(matrix, b)):
+        return host.as_result(numpy.asarray(x, dtype).reshape(b.shape))  # type: ignore[no-any-return]
 
 
 class _Variant(NamedTuple):
     """What tells the programs of eager solves apart."""
 
+    structure: jax.tree_util.PyTreeDef
     settings: Settings
     keeps_factors: bool
     transposed: bool
 
-    def solve(self, matrix: Sparse, b: jax.Array) -> jax.Array:
-        keeper = Keeper() if self.keeps_factors else None
-        return in_program(matrix, b, self.settings, keeper, self.transposed)
 
-
-@functools.cache
-def _static_program(variant: _Variant) -> Callable[[Pattern, jax.Array, jax.Array], jax.Array]:
-    def solve(pattern: Pattern, leaf: jax.Array, b: jax.Array) -> jax.Array:
-        return variant.solve(SparseArray._new(pattern, leaf), b)
-
-    return solve
-
-
-def _dynamic_program(
-    static: tuple[jax.tree_util.PyTreeDef, _Variant], b: jax.Array, *arrays: jax.Array
-) -> jax.Array:
-    structure, variant = static
-    return variant.solve(structure.unflatten(arrays), b)
-
-
-def is_staging() -> bool:
-    return isinstance(jax.device_put(0), jax.core.Tracer)
-
-
-def _in_own_program(
-    matrix: Sparse, b: Values, settings: Settings, keeper: Keeper, transposed: bool
-) -> jax.Array:
-    """The program that is being traced holds the factors, since it may outlive their keeper."""
-    own = Keeper()
-    own.factors, own.pattern = keeper.factors, keeper.pattern
-    return in_program(matrix, b, settings, own, transposed)
+def _eager_program(variant: _Variant, b: jax.Array, *arrays: jax.Array) -> jax.Array:
+    given = jax.tree.unflatten(variant.structure, arrays)
+    keeper = Keeper() if variant.keeps_factors else None
+    return in_program(given, b, variant.settings, keeper, variant.transposed)
 
 
 def solve(
-    matrix: Sparse, b: Values, settings: Settings, keeper: Keeper, transposed: bool = False
+    given: Factored, b: Values, settings: Settings, keeper: Keeper, transposed: bool = False
 ) -> jax.Array:
-    """Solve ``matrix @ x = b``, eagerly or under any transform.
-
-    If the matrix is concrete, its factors are stored in ``keeper`` for the next call. Otherwise the
-    compiled program keeps them.
-    """
-    dtype, found = result_dtype(matrix, b), keeper.factors
-    if found is not None and found.dtype != accumulator(dtype):
-        found = None
-    if not isinstance(matrix, SparseArray):
-        if keeper.factors and is_staging():
-            return _in_own_program(matrix, b, settings, keeper, transposed)
-        arrays, structure = jax.tree.flatten(matrix)
-        static = structure, _Variant(settings, found is None, transposed)
-        return extend.run_compiled(_dynamic_program, static, b, *arrays)  # type: ignore[no-any-return]
-    if found is None and (values := host_values(matrix, dtype)) is not None:
-        found = keeping.find(matrix._pattern, values, settings, keeper)
-    if found and b.size and b.ndim <= 2 and (where := tiers.placement([matrix._state.leaf], [b])):
-        x = found.solve(numpy.asarray(b, found.dtype).reshape(len(b), -1), transposed)
-        with host.running(where):
-            return host.as_result(numpy.asarray(x, dtype).reshape(b.shape))  # type: ignore[no-any-return]
-    if found and is_staging():
-        return _in_own_program(matrix, b, settings, keeper, transposed)
-    program = _static_program(_Variant(settings, found is None, transposed))
-    return tiers.compiled(program, matrix._pattern, matrix._leaf, b)  # type: ignore[no-any-return]
+    """Solve, eagerly or under any transform. ``keeper`` has the host's factors, if there are any."""
+    matrix, factors = given
+    if isinstance(matrix, SparseArray) and placement(matrix, b) and not is_traced(factors):
+        by_kernel = None
+        if multifrontal.may_serve(matrix, settings) and multifrontal.fit(matrix, factors):
+            planned = kernel.of(matrix._pattern)
+            assert planned is not None
+            by_kernel = OnHost.of(planned, matrix), numpy.asarray(factors)
+        return at_once(matrix, by_kernel, b, settings, keeper, transposed)
+    if keeper.factors and is_staging():
+        own = Keeper()  # the program may outlive the keeper
+        own.factors, own.last = keeper.factors, keeper.last
+        return in_program(given, b, settings, own, transposed)
+    arrays, structure = jax.tree.flatten(given)
+    variant = _Variant(structure, settings, keeper.factors is None, transposed)
+    return extend.run_compiled(_eager_program, variant, b, *arrays, weight=4 * arrays[0].nbytes)  # type: ignore[no-any-return]

@@ -7,6 +7,7 @@ import scipy
 from numpy.typing import NDArray
 
 from . import pivots, threads
+from .determinants import parity
 from .interface import CSC, Analysis, Factorisation, HostSlogdet
 from .selected_inverse import selected_inverse
 
@@ -16,6 +17,7 @@ _MOST_WORK_OF_A_ROW = 1000  # for each entry. Minimum degree is quadratic in a r
 # A sixth quicker for a five-point stencil, whose factors have few dense blocks, but slower in 3-D.
 _NARROW_PANELS = {"panel_size": 2, "relax": 2}
 _WIDE_PANELS = {"panel_size": 12}
+_MOST_ASYMMETRY = 64  # roundings, in a matrix that counts as Hermitian
 
 
 def keywords(options: Options) -> dict[str, object]:
@@ -56,13 +58,6 @@ def splu(matrix: CSC, **options: object) -> Splu | None:
         return None
 
 
-def _parity(permutation: NDArray) -> int:
-    size = len(permutation)
-    graph = scipy.sparse.csr_array((numpy.ones(size), permutation, numpy.arange(size + 1)))
-    cycles = scipy.sparse.csgraph.connected_components(graph)[0]
-    return -1 if (size - cycles) % 2 else 1
-
-
 class _Factors(Factorisation):
     """The factors of ``A[order][:, order]``, or with no order of ``A`` itself."""
 
@@ -80,7 +75,7 @@ class _Factors(Factorisation):
     def slogdet(self) -> HostSlogdet:
         diagonal = self._lu.U.diagonal()
         sign = numpy.prod(diagonal / abs(diagonal))
-        sign *= _parity(self._lu.perm_r) * _parity(self._lu.perm_c)
+        sign *= parity(self._lu.perm_r) * parity(self._lu.perm_c)
         return sign / abs(sign), numpy.log(abs(diagonal)).sum()
 
     def inverse_at(self, rows: NDArray, columns: NDArray) -> NDArray:
@@ -142,3 +137,28 @@ class Symmetric(Analysis):
         if order is None:
             self._order = numpy.argsort(lu.perm_c)
         return _Factors(lu, order)
+
+
+def draw(matrix: scipy.sparse.csr_array, noise: NDArray) -> NDArray | None:
+    """Columns whose covariance is the matrix's inverse, or None unless it is positive definite."""
+    diagonal, eps = matrix.diagonal().real, numpy.finfo(matrix.dtype).eps
+    if not ((diagonal > 0).all() and numpy.isfinite(matrix.data).all()):
+        return None
+    scales = scipy.sparse.diags_array(diagonal.astype(float) ** -0.5)
+    matrix = scales @ matrix @ scales
+    if abs(matrix - matrix.conj().T).max() > _MOST_ASYMMETRY * eps:
+        return None
+    lu = splu(
+        ((matrix + matrix.conj().T) / 2).tocsc(),
+        permc_spec="MMD_AT_PLUS_A",
+        diag_pivot_thresh=0,
+        options={"SymmetricMode": True},
+    )
+    if lu is None or (lu.perm_r != lu.perm_c).any():
+        return None
+    pivots = lu.U.diagonal().real
+    if not pivots.min() > len(pivots) * numpy.finfo(float).eps:
+        return None
+    # The matrix is L @ diag(pivots) @ L.H, so these sides have it as their covariance.
+    sides = (lu.L @ (numpy.sqrt(pivots)[:, None] * noise))[lu.perm_r]
+    return scales @ lu.solve(sides)  # type: ignore[no-any-return]

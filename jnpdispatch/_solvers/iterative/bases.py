@@ -78,4 +78,6 @@ def row(matrix: jax.Array, index: jax.Array | int) -> jax.Array:
 
 
 def with_row(matrix: jax.Array, index: jax.Array | int, new: jax.Array) -> jax.Array:
-    return lax.dynamic_update_index_in_dim(matrix, new, index, 0, allow_negative_indices=False)
+    return lax.dynamic_update_slice_in_dim(
+        matrix, new[None], index, 0, allow_negative_indices=False
+    )

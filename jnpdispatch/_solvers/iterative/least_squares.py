@@ -155,6 +155,7 @@ def _iterate(
 
 def _pseudoinverse(is_adjoint: bool, problem: Problem, b: jax.Array, rtol: jax.Array) -> jax.Array:
     """``pinv(A) @ b`` or ``pinv(A.H) @ b``, or NaN. Only rounding may end it short of a fit."""
+    products: tuple[Linear, Linear]
     products, x0 = (problem.times, problem.adjoint_times), jnp.zeros_like(problem.x0)
     if is_adjoint:
         products, x0 = (problem.adjoint_times, problem.times), jnp.zeros_like(problem.target())

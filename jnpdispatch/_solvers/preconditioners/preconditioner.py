@@ -175,7 +175,7 @@ def _pseudoinverse(dense: Values, dtype: DTypeLike, xp: ModuleType) -> jax.Array
     roots = xp.sqrt(abs(dense.diagonal()))
     roots = xp.where(roots == 0, 1, roots)
     scaled, least = dense / roots / roots[:, None], 10 * float(jnp.finfo(dtype).eps)
-    return (xp.linalg.pinv(scaled, rtol=least) / roots / roots[:, None]).astype(dtype)
+    return (xp.linalg.pinv(scaled, rtol=least) / roots / roots[:, None]).astype(dtype)  # type: ignore[no-any-return]
 
 
 def _lies_on(matrix: SparseArray, like: SparseArray) -> bool:
@@ -224,6 +224,7 @@ def _multigrid(matrix: Matrix, dtype: DTypeLike, options: multigrid.Keywords) ->
 
     def converted(level: multigrid.Level) -> _Level:
         matrix, scales, *transfers = level
+        assert scales is not None
         down, up = (x if x is None else asarray(x, dtype) for x in transfers)
         return _Level(asarray(matrix, dtype), jax.device_put(scales.astype(dtype)), down, up)
 

@@ -24,8 +24,9 @@ def _purified(pencil: Pencil, vectors: jax.Array, images: jax.Array) -> jax.Arra
 
     The loop cannot see what a singular ``M`` does not, and one more product removes that.
     """
-    values = pencil.quotients(vectors)
-    before, after = (norm(pencil.a._times(v) - values * pencil.mass(v)) for v in (vectors, images))
+    before, after = (
+        norm(pencil.a._times(v) - pencil.quotients(v) * pencil.mass(v)) for v in (vectors, images)
+    )
     return jnp.where(after < before, images, vectors)
 
 

@@ -61,10 +61,25 @@ def _of(part: Part, dtype: jnp.dtype) -> jax.Array | None:
         case parts.Stack() if blocks := _diagonal_blocks(part):
             known = _of_each(blocks, dtype)
             return None if known is None else jnp.concatenate(known)
-    for way in _by_scaling, _by_symbol, _by_thin_halves, _by_stencil, _by_columns, _by_entries:
+    ways = (
+        _by_elements,
+        _by_scaling,
+        _by_symbol,
+        _by_thin_halves,
+        _by_stencil,
+        _by_columns,
+        _by_entries,
+    )
+    for way in ways:
         if (found := way(part, dtype)) is not None:
             return found
     return None
+
+
+def _by_elements(part: Part, dtype: jnp.dtype) -> jax.Array | None:
+    steps = numpy.arange(min(part.shape))
+    found = part.elements(steps, steps)
+    return None if found is None else found.astype(dtype)
 
 
 def _of_each(pieces: Sequence[Part], dtype: jnp.dtype) -> list[jax.Array] | None:

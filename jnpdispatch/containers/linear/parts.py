@@ -19,6 +19,7 @@ import jax.numpy as jnp
 import numpy
 from jax import lax
 from jax.typing import DTypeLike
+from numpy.typing import NDArray
 
 from jnpdispatch import extend
 from jnpdispatch.extend import namespace as np
@@ -87,6 +88,10 @@ class Part(_Pytree, abc.ABC):
 
     def entries(self, dtype: DTypeLike) -> Entries | None:
         """The entries in a dtype that can hold them, if they are known without a dense matrix."""
+        return None
+
+    def elements(self, rows: NDArray, columns: NDArray) -> jax.Array | None:
+        """The elements at these places, if it has no entries but a quick way to those."""
         return None
 
     def can_transpose(self) -> bool:

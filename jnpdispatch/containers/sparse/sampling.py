@@ -5,6 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from ..linear import LinearMap
 from .array import SparseArray
 from .assembly import as_values
 from .coordinates import can_broadcast
@@ -38,9 +39,14 @@ def _on_slots(
 def extract(dense: Any, pattern: Any) -> Any:
     """The elements of ``dense`` on the pattern of a sparse array, as an array of its type.
 
-    ``dense`` may be traced. Its leading axes are batch axes.
+    ``dense`` may be traced. Its leading axes are batch axes. It may also be the ``np.lazy.inv`` of a
+    ``SparseArray``, whose elements then come from its factors.
     """
     who, pattern = "np.sparse.extract", either(pattern)
+    if isinstance(dense, LinearMap) and not is_dynamic(pattern) and dense.shape == pattern.shape:
+        found = dense._simplified().elements(*pattern._pattern.coords)
+        if found is not None:
+            return pattern.with_values(found.astype(dense.dtype))
     if not (is_dynamic(pattern) and is_any_sparse(dense)):
         dense = as_values(dense, who)
     shape = pattern.shape[-2:] if is_dynamic(pattern) else pattern._pattern.shape

@@ -13,7 +13,7 @@ import jax
 import jaxlib.version
 import numpy
 
-FORM_TARGET = "jnpdispatch_product"
+FORM_TARGET, DIRECT_TARGET = "jnpdispatch_product", "jnpdispatch_direct"
 
 _STATELESS = ("shard", "listed", "ordering", "owners", "product_pattern", "check")  # as run_*
 _HERE = Path(__file__).parent
@@ -71,8 +71,9 @@ def _register(library: ctypes.CDLL) -> None:
             "type_info": capsule(library.state_type_info()),
         },
     )
-    stages = {"instantiate": capsule(library.load_form), "execute": capsule(library.run_form)}
-    jax.ffi.register_ffi_target(FORM_TARGET, stages)
+    for target, run in (FORM_TARGET, library.run_form), (DIRECT_TARGET, library.run_direct):
+        stages = {"instantiate": capsule(library.load_form), "execute": capsule(run)}
+        jax.ffi.register_ffi_target(target, stages)
     for name in _STATELESS:
         jax.ffi.register_ffi_target(f"jnpdispatch_{name}", capsule(getattr(library, f"run_{name}")))
 

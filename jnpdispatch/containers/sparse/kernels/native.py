@@ -16,7 +16,7 @@ from ..pattern import Pattern
 from . import forms
 from .library import FORM_TARGET, call, library
 
-_DTYPES = tuple(map(numpy.dtype, ("float32", "float64", "complex64", "complex128")))  # as Type
+DTYPES = tuple(map(numpy.dtype, ("float32", "float64", "complex64", "complex128")))  # as Type
 
 
 def is_wanted() -> bool:
@@ -25,7 +25,7 @@ def is_wanted() -> bool:
 
 
 def covers(dtype: Any, *lengths: int) -> bool:
-    return dtype in _DTYPES and max(lengths) < 2**31 and library() is not None
+    return dtype in DTYPES and max(lengths) < 2**31 and library() is not None
 
 
 def suits_pair(shape: Sequence[int], capacities: Sequence[int]) -> bool:
@@ -33,7 +33,7 @@ def suits_pair(shape: Sequence[int], capacities: Sequence[int]) -> bool:
     return sum(shape) <= 64 * sum(capacities) + 2**16
 
 
-class _Span(ctypes.Structure):
+class Span(ctypes.Structure):
     _fields_ = (("data", ctypes.c_void_p), ("size", ctypes.c_int64))
 
     def __init__(self, values: Any, dtype: Any) -> None:
@@ -41,7 +41,7 @@ class _Span(ctypes.Structure):
         super().__init__(self.array.ctypes.data, self.array.size)
 
 
-class _Buffer(ctypes.Structure):
+class Buffer(ctypes.Structure):
     _fields_ = (("data", ctypes.c_void_p), ("shape", ctypes.c_int64 * 3))
 
     def __init__(self, values: Indices) -> None:
@@ -52,24 +52,24 @@ class _Buffer(ctypes.Structure):
 class _Compressed(ctypes.Structure):
     _fields_ = (
         ("width", ctypes.c_int64),
-        ("pointers", _Span),
-        ("columns", _Span),
+        ("pointers", Span),
+        ("columns", Span),
         ("size", ctypes.c_int64),
-        ("slots", _Span),
+        ("slots", Span),
     )
 
     def __init__(self, pattern: Pattern, is_packed: bool = False) -> None:
         slots = pattern.layout.slots if is_packed else None
         self.spans = [
-            _Span(pattern.pointers, numpy.int64),
-            _Span(pattern.trailing[0], numpy.int32),
-            _Span([] if slots is None else slots, numpy.int32),
+            Span(pattern.pointers, numpy.int64),
+            Span(pattern.trailing[0], numpy.int32),
+            Span([] if slots is None else slots, numpy.int32),
         ]
         size = pattern.layout.size if is_packed else pattern.nnz
         super().__init__(pattern.shape[1], *self.spans[:2], size, self.spans[2])
 
 
-def _call(name: str, *args: Any) -> None:
+def call_function(name: str, *args: Any) -> None:
     function = getattr(library(), name)
     function.restype = ctypes.c_char_p
     if problem := function(*(ctypes.c_int64(x) if isinstance(x, int) else x for x in args)):
@@ -82,7 +82,7 @@ class Handle:
 
     def __init__(self, maker: str, *args: Any) -> None:
         self.pointer, self._is_published = ctypes.c_void_p(), False
-        _call(maker, ctypes.byref(self.pointer), *args)
+        call_function(maker, ctypes.byref(self.pointer), *args)
         # Not at exit, when a thread may still be running a kernel.
         weakref.finalize(self, library().drop_form, self.pointer).atexit = False  # type: ignore[union-attr, misc]
 
@@ -95,25 +95,25 @@ class Handle:
     def publish(self, name: str) -> None:
         """Let programs that are loaded while this lives find it."""
         if not self._is_published:
-            _call("name_form", self.pointer, name.encode())
+            call_function("name_form", self.pointer, name.encode())
             self._is_published = True
 
     def contract(
         self, output: int, first: Indices, second: Indices, shape: Sequence[int]
     ) -> Indices:
         result = numpy.empty(shape, first.dtype)
-        buffers = [_Buffer(x.astype(first.dtype, copy=False)) for x in (first, second, result)]
-        _call(
+        buffers = [Buffer(x.astype(first.dtype, copy=False)) for x in (first, second, result)]
+        call_function(
             "contract",
             self.pointer,
-            _DTYPES.index(first.dtype),
+            DTYPES.index(first.dtype),
             output,
             *map(ctypes.byref, buffers),
         )
         return result
 
 
-def _matrix_spans(pattern: Pattern) -> list[_Span]:
+def _matrix_spans(pattern: Pattern) -> list[Span]:
     diagonals: Sequence[Any] = [], []
     chunks: Sequence[Any] = [], [], []
     for part in pattern.layout.parts:
@@ -122,7 +122,7 @@ def _matrix_spans(pattern: Pattern) -> list[_Span]:
         else:
             chunks = part.groups, part.rows, part.columns
     dtypes = numpy.int64, numpy.uint8, numpy.int64, numpy.int32, numpy.int32
-    return list(map(_Span, (*diagonals, *chunks), dtypes))
+    return list(map(Span, (*diagonals, *chunks), dtypes))
 
 
 _matrices: weakref.WeakKeyDictionary[Pattern, Handle] = weakref.WeakKeyDictionary()
@@ -144,9 +144,9 @@ def product_pattern(a: Pattern, b: Pattern) -> Pattern:
     """As ``plan.matrices.product``, on several threads and with no sort."""
     factors = [ctypes.byref(_Compressed(pattern)) for pattern in (a, b)]
     pointers = numpy.zeros(a.shape[0] + 1, numpy.int64)
-    _call("count_product", *factors, _Span(pointers[1:], numpy.int64))
+    call_function("count_product", *factors, Span(pointers[1:], numpy.int64))
     columns = numpy.empty(pointers.cumsum(out=pointers)[-1], numpy.int32)
-    _call("list_product", *factors, _Span(pointers, numpy.int64), _Span(columns, numpy.int32))
+    call_function("list_product", *factors, Span(pointers, numpy.int64), Span(columns, numpy.int32))
     return Pattern.of_rows(pointers, columns, (a.shape[0], b.shape[1]))
 
 

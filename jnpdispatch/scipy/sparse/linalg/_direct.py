@@ -16,7 +16,9 @@ from jnpdispatch._errors import warn_at_caller
 from jnpdispatch._solvers.direct import superlu
 from jnpdispatch._solvers.direct.components import by_components
 from jnpdispatch._solvers.direct.factors import Settings
+from jnpdispatch._solvers.direct.keeping import Keeper
 from jnpdispatch._solvers.direct.solver import Solver, solver_for, with_entries
+from jnpdispatch._solvers.direct.sparse_rules import solve_once
 from jnpdispatch._solvers.direct.superlu import Options
 from jnpdispatch.containers.linear import LinearMap, conversion
 from jnpdispatch.containers.linear.spaces import Space, Vector, has_blocks
@@ -96,9 +98,10 @@ def _sides(a: Operand, b: Vector) -> Values:
     return _operands.flat_vector(b, outputs, a.who, "b") if is_shaped else dense(b)
 
 
-def _is_singular(solver: Solver) -> bool:
-    found = solver._keeper.factors
-    return found is not None and found.is_singular and solver._matrix.shape[0] > 0
+def _is_singular(keeper: Keeper) -> bool:
+    """A concrete matrix that the kernel cannot take has been factorised on the host."""
+    found = keeper.factors
+    return found is not None and found.is_singular and found.size > 0
 
 
 def _factorised(
@@ -123,14 +126,16 @@ def _spsolve(who: str, given: object, b: Vector) -> Vector:
     sides = b if is_sparse else _sides(a, b)
     matrix = sparse_operand(given, who, sides)
     _check_rows(who, matrix, sides)
-    solver = _factorised(matrix, who)
-    if _is_singular(solver):
-        if is_sparse:
-            raise RuntimeError(f"{who}: Factor is exactly singular, or its values are not finite.")
-        warn_at_caller(_SOURCE.MatrixRankWarning("Matrix is exactly singular"))
     if is_sparse:
+        solver = _factorised(matrix, who)
+        if _is_singular(solver._keeper):
+            raise RuntimeError(f"{who}: Factor is exactly singular, or its values are not finite.")
         return spell(sparse_result(solver.solve, matrix, sides, who), _result_kind(given))
-    x = solver.solve(sides.ravel() if sides.shape[1:] == (1,) else sides)
+    with staying_concrete(matrix):
+        matrix = matrix if has_traced_indices(matrix) else construct.asarray(matrix)
+    x, keeper = solve_once(matrix, matrix, sides.ravel() if sides.shape[1:] == (1,) else sides)
+    if _is_singular(keeper):
+        warn_at_caller(_SOURCE.MatrixRankWarning("Matrix is exactly singular"))
     return _operands.shaped_solution(x, a, b)
 
 
@@ -177,7 +182,7 @@ def spsolve_triangular(
         matrix = np.tril(matrix, -unit) if lower else np.triu(matrix, unit)
         matrix = matrix + construct.eye(len(matrix), dtype=matrix.dtype) if unit else matrix
     solver = _factorised(matrix, who, _SUBSTITUTION)
-    if _is_singular(solver):
+    if _is_singular(solver._keeper):
         raise numpy.linalg.LinAlgError(f"{who}: A is singular: zero entry on diagonal.")
     return _operands.shaped_solution(solver.solve(sides), a, b)
 
@@ -280,7 +285,7 @@ def splu(*args: object, **kwargs: object) -> SuperLU:
     if not _is_ours([matrix]):
         return _by_scipy(matrix, options)
     solver = _factorised(sparse_operand(matrix, who), who, Settings(options=options))
-    if _is_singular(solver):
+    if _is_singular(solver._keeper):
         raise RuntimeError(f"{who}: Factor is exactly singular, or its values are not finite.")
     return SuperLU(solver, options)
 

@@ -11,6 +11,7 @@
 
 #include <array>
 #include <stdexcept>
+#include <utility>
 #include <vector>
 
 #include "parallel.h"
@@ -67,9 +68,13 @@ struct Operands {
   int64_t columns, item;
 };
 
-class Form {
+// What a program can refer to by name.
+struct Named {
+  virtual ~Named() = default;
+};
+
+class Form : public Named {
  public:
-  virtual ~Form() = default;
   virtual int64_t Length(int role) const = 0;
   virtual bool HasColumns(int role) const = 0;
   virtual int64_t Work() const = 0;

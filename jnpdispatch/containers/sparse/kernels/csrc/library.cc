@@ -9,6 +9,7 @@
 #include <system_error>
 
 #include "calls.h"
+#include "direct.h"
 #include "listed_calls.h"
 #include "matrix.h"
 #include "pair.h"
@@ -17,16 +18,17 @@
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
 using namespace jnpdispatch;
+using direct::Fronts, direct::GivenPlan, direct::Planned, direct::Standards, direct::Step;
 
 namespace {
 
-using Handle = std::shared_ptr<const Form>;
+using Handle = std::shared_ptr<const Named>;
 using Bytes = Span<const uint8_t>;
 using Ints = Span<const int32_t>;
 using Longs = Span<const int64_t>;
 
 std::mutex names_lock;
-std::multimap<std::string, std::weak_ptr<const Form>, std::less<>> names;
+std::multimap<std::string, std::weak_ptr<const Named>, std::less<>> names;
 
 // Outside a program there is no pool of XLA's to use.
 Pool OwnThreads() {
@@ -37,6 +39,13 @@ Pool OwnThreads() {
     } catch (const std::system_error&) {  // the caller then does this share too
     }
   });
+}
+
+template <typename Kind>
+const Kind& As(const Handle& handle) {
+  const Kind* found = dynamic_cast<const Kind*>(handle.get());
+  Require(found, "a name stands for something else");
+  return *found;
 }
 
 struct Loaded {
@@ -59,8 +68,26 @@ ffi::Error RunStatic(ffi::ThreadPool pool, Loaded* loaded, ffi::AnyBuffer first,
                      int64_t output) {
   return AsError(Try([&] {
     const Type type = TypeOf(first);
-    Contract(*loaded->form, type, output, Read(first, type), Read(second, type),
+    Contract(As<Form>(loaded->form), type, output, Read(first, type), Read(second, type),
              Read(*result, type), XlaThreads(pool));
+  }));
+}
+
+ffi::Error RunPlanned(ffi::ThreadPool pool, Loaded* loaded, ffi::AnyBuffer values,
+                      ffi::AnyBuffer factors, ffi::AnyBuffer sides,
+                      ffi::Result<ffi::AnyBuffer> result, ffi::ResultBuffer<ffi::PRED> passed,
+                      std::string_view, int64_t step) {
+  return AsError(Try([&] {
+    const Type type = TypeOf(values);
+    const auto in_doubles = [](const ffi::AnyBuffer& factors) {
+      Buffer read = Read(factors, TypeOf(factors));
+      if (TypeOf(factors) == Type::kFloat32) read.length /= 2;
+      return read;
+    };
+    const Buffer out = Step(step) == Step::kFactorise ? in_doubles(*result) : Read(*result, type);
+    Require(int64_t(passed->element_count()) == out.batch, "the flags do not fit the batch");
+    RunDirect(As<Planned>(loaded->form), type, Step(step), Read(values, type), in_doubles(factors),
+              Read(sides, type), out, passed->typed_data(), XlaThreads(pool));
   }));
 }
 
@@ -102,6 +129,18 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(run_form, RunStatic,
                                   .Arg<ffi::AnyBuffer>()
                                   .Arg<ffi::AnyBuffer>()
                                   .Ret<ffi::AnyBuffer>()
+                                  .Attr<std::string_view>("name")
+                                  .Attr<int64_t>("output"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(run_direct, RunPlanned,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::ThreadPool>()
+                                  .Ctx<ffi::State<Loaded>>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Ret<ffi::AnyBuffer>()
+                                  .Ret<ffi::Buffer<ffi::PRED>>()
                                   .Attr<std::string_view>("name")
                                   .Attr<int64_t>("output"));
 
@@ -166,7 +205,42 @@ EXPORT void drop_form(Handle* form) { delete form; }
 
 EXPORT const char* contract(const Handle* form, int64_t type, int64_t output, const Buffer* first,
                             const Buffer* second, const Buffer* result) {
-  return Try([&] { Contract(**form, Type(type), output, *first, *second, *result, OwnThreads()); });
+  return Try([&] {
+    Contract(As<Form>(*form), Type(type), output, *first, *second, *result, OwnThreads());
+  });
+}
+
+EXPORT void use_blas(const direct::Blas* given) { direct::blas = *given; }
+
+EXPORT const char* make_plan(Handle** made, const GivenPlan* given, const Standards* standards) {
+  return Try([&] {
+    *made = new Handle(
+        new Planned(std::make_shared<Fronts>(*given), {}, given->columns.size, *standards));
+  });
+}
+
+// The same plan, for values in a leaf's order.
+EXPORT const char* make_stored_plan(Handle** made, const Handle* plan, Ints slots, int64_t length) {
+  return Try([&] {
+    const Planned& planned = As<Planned>(*plan);
+    *made = new Handle(new Planned(planned.plan, slots, length, planned.standards));
+  });
+}
+
+EXPORT int64_t doubles_of_factors(const Handle* plan, int64_t is_complex) {
+  const Fronts& fronts = *As<Planned>(*plan).plan;
+  return is_complex ? direct::Factors<direct::Complex128>::Length(fronts)
+                    : direct::Factors<double>::Length(fronts);
+}
+
+EXPORT const char* run_step(const Handle* plan, int64_t type, int64_t step, const Buffer* values,
+                            const Buffer* factors, const Buffer* sides, const Buffer* result,
+                            Span<bool> passed) {
+  return Try([&] {
+    Require(passed.size == result->batch, "the flags do not fit the batch");
+    RunDirect(As<Planned>(*plan), Type(type), Step(step), *values, *factors, *sides, *result,
+              passed.data, OwnThreads());
+  });
 }
 
 EXPORT const char* count_product(const Compressed* a, const Compressed* b, Span<int64_t> lengths) {

@@ -37,7 +37,19 @@ struct Lanes {
   void Load(const T* from) { std::memcpy(at, from, sizeof(at)); }
   void Store(T* to) const { std::memcpy(to, at, sizeof(at)); }
   void AddScaled(T scale, const T* x) {
-    for (int i = 0; i < N; ++i) at[i] += scale * x[i];
+    if constexpr (std::is_same_v<T, Complex<double>> && N % 2 == 0) {
+      // Compilers do not find this: two numbers at a time, and once with their parts swapped.
+      typedef double Two __attribute__((vector_size(32)));
+      const Two turned = {-scale.im, scale.im, -scale.im, scale.im};
+      for (int i = 0; i < N; i += 2) {
+        Two sum, given;
+        std::memcpy(&sum, at + i, sizeof(sum)), std::memcpy(&given, x + i, sizeof(given));
+        sum += scale.re * given + turned * Two{given[1], given[0], given[3], given[2]};
+        std::memcpy(at + i, &sum, sizeof(sum));
+      }
+    } else {
+      for (int i = 0; i < N; ++i) at[i] += scale * x[i];
+    }
   }
   void AddTo(T* to) const {
     for (int i = 0; i < N; ++i) to[i] += at[i];
