@@ -94,7 +94,11 @@ def by_rslab(matrix, b):
     return lambda: analysis.factor(columns.data).solve(b)
 
 
-PEERS = {"Pardiso": ("pypardiso", by_pardiso), "CHOLMOD": ("cvxopt", by_cholmod), "rslab": ("rslab", by_rslab)}
+PEERS = {
+    "Pardiso": ("pypardiso", by_pardiso),
+    "CHOLMOD": ("cvxopt", by_cholmod),
+    "rslab": ("rslab", by_rslab),
+}
 
 
 def race_system(label, matrix):
@@ -143,7 +147,10 @@ def run_small():
         one.data = own
     each, values = [one.tocsc() for one in each], np.asarray(values)
     batched = jax.jit(jax.vmap(lambda own: np.linalg.solve(A.with_values(own), b)))
-    contenders = {"ours": lambda: batched(values), "a loop": lambda: [splu(x).solve(b) for x in each]}
+    contenders = {
+        "ours": lambda: batched(values),
+        "a loop": lambda: [splu(x).solve(b) for x in each],
+    }
     batched(values)
     summarize("vmap", [report("1,000 systems of 50", timed(contenders))], "a loop", 0.2)
 
@@ -165,7 +172,10 @@ def run_small():
 
     matrix = poisson(200, 200)
     solver, lu, sides = np.sparse.factorize(matrix), splu(matrix.tocsc()), rng.random((40_000, 64))
-    report("64 columns on 200²", timed({"ours": lambda: solver(sides), "splu": lambda: lu.solve(sides)}))
+    report(
+        "64 columns on 200²",
+        timed({"ours": lambda: solver(sides), "splu": lambda: lu.solve(sides)}),
+    )
 
 
 def run_determinants():
@@ -175,7 +185,9 @@ def run_determinants():
     for side in 100, 400:
         A = np.sparse.asarray(poisson(side, side))
         value, gradient = (jax.jit(f).lower(A).compile() for f in (log, jax.value_and_grad(log)))
-        times = timed({"ours": lambda f=gradient, A=A: f(A), "its value": lambda f=value, A=A: f(A)})
+        times = timed(
+            {"ours": lambda f=gradient, A=A: f(A), "its value": lambda f=value, A=A: f(A)}
+        )
         label = f"the gradient of slogdet, {side}²"
         summarize(label, [report(label, times)], "its value", 4)
 
@@ -194,7 +206,9 @@ def run_resources():
     for i in range(2100):
         if i == 100:
             before = usage()[0]
-        jax.block_until_ready(np.sparse.factorize((1 + i) * A)(b) if i % 2 else jitted((1 + i) * A, b))
+        jax.block_until_ready(
+            np.sparse.factorize((1 + i) * A)(b) if i % 2 else jitted((1 + i) * A, b)
+        )
     print(f"  2,000 factorisations: {usage()[0] - before:+.1f} MB")
 
     gc.collect()

@@ -300,6 +300,15 @@ def write_reshaped(path):
     save(path, members)
 
 
+def solvers():
+    return {name: SOLVERS[name]() for name in ("lu", "positive", "dynamic")}
+
+
+def write_solvers(path):
+    """``data/solvers-0.5.0.zip``, with commit cf06492 installed."""
+    save(path, checkpoints(solvers()))
+
+
 def write_inverses(path):
     """``data/inverses-0.5.0.zip``, with commit cf06492 installed."""
     state = inverses()
@@ -316,5 +325,10 @@ def save(path, members):
 
 if __name__ == "__main__":
     jax.config.update("jax_traceback_in_locations_limit", 0)  # else exports hold file paths
-    writers = {"release": write, "reshaped": write_reshaped, "inverses": write_inverses}
+    writers = {
+        "release": write,
+        "reshaped": write_reshaped,
+        "inverses": write_inverses,
+        "solvers": write_solvers,
+    }
     writers[Path(sys.argv[1]).name.partition("-")[0]](sys.argv[1])

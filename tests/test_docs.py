@@ -146,6 +146,11 @@ def test_the_most_likely_process_predicts_better(run):
     assert best < guessed / 2
 
 
+def test_the_fitted_field_knows_its_own_uncertainty(run):
+    (covered,) = run("matern_field.py", "--stride", "3", figures=r"([\d.]+)% of them")
+    assert 90 < covered < 99
+
+
 def test_kinds_of_image(run):
     ramp = numpy.linspace(0, 1, 24 * 32).reshape(24, 32)
     colour = numpy.stack([ramp, ramp[::-1], ramp * 0, ramp * 0 + 0.6], -1)

@@ -178,6 +178,24 @@ def test_inverses_whose_leaves_have_changed(tmp_path):
             restore(blank)
 
 
+def test_solvers_from_before_their_factors_were_leaves(tmp_path):
+    zipfile.ZipFile(Path(__file__).parent / "data/solvers-0.5.0.zip").extractall(tmp_path)
+    folder, state = tmp_path / "checkpoints", released.solvers()
+    blank = jax.tree.map(np.zeros_like, state)
+    restores = (
+        lambda target: equinox.tree_deserialise_leaves(folder / "leaves.eqx", target),
+        lambda target: orbax.checkpoint.StandardCheckpointer().restore(folder / "orbax", target),
+        lambda target: flax.training.checkpoints.restore_checkpoint(folder / "flax", target),
+    )
+    restored = [np.interop.checkpoints.restore_old(f, blank, "0.5") for f in restores]
+    for packed in (folder / "flax.msgpack").read_bytes(), flax.serialization.to_bytes(state):
+        restored.append(flax.serialization.from_bytes(blank, packed))
+    for found in restored:
+        assert jax.tree.structure(found) == jax.tree.structure(state)
+        for name, solver in state.items():
+            assert_same(released.applied(found[name]), released.applied(solver), 0)
+
+
 def test_names_and_arguments(release):
     today = released.public_names()
     for name, parameters in json.loads((release / "names.json").read_text()).items():

@@ -158,14 +158,14 @@ class KernelStandards(NamedTuple):
 
     tolerance: float
     tolerance_in_single: float  # such a result does not repay a refinement for its last few bits
-    floor: float  # each element of x counts as this share of the largest, as some should be zero
+    floor: float  # once refined, each element of x counts as this share of the largest, or more
     most_growth: float  # of a row's terms over b. Beyond it, the matrix may be singular.
     most_growth_on_trial: float  # once a pivot has been tiny
     most_refinements: int
 
 
 def of_kernel(longest_row: int) -> KernelStandards:
-    """The standards for factors whose rows are this long. Longer sums round more, dense ones too."""
+    """The standards for factors with rows this long. Longer sums round more, dense ones too."""
     tolerance = max(_MOST_IN_ANY_ROW, 2 * longest_row**0.5) * epsilon(float)
     return KernelStandards(tolerance, 32 * tolerance, 1e-8, 1e13, 1e12, most_refinements=8)
 

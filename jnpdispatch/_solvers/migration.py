@@ -1,4 +1,4 @@
-"""Reading a checkpoint of leaves that holds an inverse or a solver of version 0.5.
+"""Reading a checkpoint of leaves that holds an inverse of version 0.5.
 
 Such a checkpoint fits only a target with that version's leaves. Files and pickles need none of
 this, since they name their own parts.
@@ -10,7 +10,6 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 
-from jnpdispatch._derived.nodes import NODES
 from jnpdispatch.containers.linear import parts
 from jnpdispatch.containers.linear.conversion import flat
 from jnpdispatch.containers.linear.map import LinearMap, compiled
@@ -18,7 +17,6 @@ from jnpdispatch.containers.linear.parts import STATIC, Part, Product
 
 from . import routes
 from .checked import Checked
-from .direct.solver import Solver
 from .structured.separable import Diagonalised
 
 Tree = TypeVar("Tree")
@@ -38,15 +36,11 @@ class _Checked:
 
 def _as_stored(tree: Tree, dtype: jnp.dtype | None) -> Tree:
     def has_changed(x: object) -> bool:
-        return x is not tree and isinstance(
-            x, LinearMap | Checked | Diagonalised | Product | Solver
-        )
+        return x is not tree and isinstance(x, LinearMap | Checked | Diagonalised | Product)
 
     def replace(x: object) -> object:
         if isinstance(x, LinearMap):
             return _as_stored(x, x.dtype)
-        if isinstance(x, Solver):
-            return NODES[Solver].unflatten(*NODES[Solver].earlier(x))
         if isinstance(x, Diagonalised):
             return parts.product(*x.factors())
         if isinstance(x, Product):
@@ -64,18 +58,16 @@ def _as_stored(tree: Tree, dtype: jnp.dtype | None) -> Tree:
 
 
 def as_stored(tree: Tree) -> Tree:
-    """A target with the keys and the shapes that its inverses and solvers had in version 0.5."""
+    """A target with the keys and the shapes that its inverses had in version 0.5."""
     return _as_stored([tree], None)[0]
 
 
 def as_today(tree: Tree) -> Tree:
-    """What was restored into ``as_stored``, with each inverse and solver made anew from its matrix."""
+    """What was restored into ``as_stored``, with each checked inverse made anew from its matrix."""
 
     def replace(x: object) -> object:
-        if isinstance(x, Solver):
-            return Solver(x._matrix, x._settings)
         if not isinstance(x, _Checked):
             return x
         return compiled(routes.inverse, flat(as_today(x.matrix), x.dtype))._part
 
-    return jax.tree.map(replace, tree, is_leaf=lambda x: isinstance(x, _Checked | Solver))  # type: ignore[no-any-return]
+    return jax.tree.map(replace, tree, is_leaf=lambda x: isinstance(x, _Checked))  # type: ignore[no-any-return]

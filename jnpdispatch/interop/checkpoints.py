@@ -43,15 +43,16 @@ class _AsStored:
         return cls(*fields, children)  # type: ignore[call-arg]
 
 
-def _has_digest(x: object) -> bool:
-    return type(x) in NODES and NODES[type(x)].meaning is not None
+def _was_stored_otherwise(x: object) -> bool:
+    node = NODES.get(type(x))
+    return node is not None and (node.meaning or node.migration) is not None
 
 
 def _as_stored(tree: Any, has_digests: bool) -> Any:
     def replace(x: Any) -> Any:
         if isinstance(x, UseInteropCheckpointsCallOld):
             x = x.static.rebuilt(x.children)
-        if not _has_digest(x):
+        if not _was_stored_otherwise(x):
             return x
         node = NODES[type(x)]
         static, children = node.earlier(x)
@@ -62,7 +63,7 @@ def _as_stored(tree: Any, has_digests: bool) -> Any:
         return _AsStored(type(x), static, tuple(keys), _as_stored(list(children), has_digests))
 
     def is_replaced(x: object) -> bool:
-        return _has_digest(x) or isinstance(x, UseInteropCheckpointsCallOld)
+        return _was_stored_otherwise(x) or isinstance(x, UseInteropCheckpointsCallOld)
 
     return jax.tree.map(replace, tree, is_leaf=is_replaced)
 

@@ -16,6 +16,7 @@ import jnpdispatch as np
 from jnpdispatch import extend
 from jnpdispatch._solvers import rescue
 from jnpdispatch._solvers.direct.factors import Factors
+from jnpdispatch._solvers.direct.multifrontal import OnHost
 from jnpdispatch.scipy.sparse import linalg
 from tests.helpers import temporaries
 from tests.solvers.problems import S, error, line
@@ -159,11 +160,12 @@ def test_a_batch_reserves_one_dense_matrix_for_its_rescue():
 def test_only_the_last_matrix_keeps_its_factors():
     def alive():
         gc.collect()
-        return sum(isinstance(x, Factors) for x in gc.get_objects())
+        return sum(isinstance(x, Factors | OnHost) for x in gc.get_objects())
 
     before, matrices = alive(), [S(line(n)) for n in range(900, 910)]
-    for matrix in matrices:
-        solve(matrix, np.ones(len(matrix)))
+    for i, matrix in enumerate(matrices):
+        with np.options(native=bool(i % 2)):
+            solve(matrix, np.ones(len(matrix)))
     assert alive() <= before + 1
 
 

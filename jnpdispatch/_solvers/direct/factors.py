@@ -17,6 +17,7 @@ from jnpdispatch.containers.sparse.plan.matrices import as_scipy
 from .. import judge
 from . import packages, superlu
 from .interface import CSC, Analysis, Factorisation, HostSlogdet
+from .orderings import matching
 
 # By the name of their method. Partial pivoting takes over from each.
 _QUICK_FACTORISERS: dict[str, type[Analysis]] = {
@@ -43,7 +44,7 @@ class Settings(NamedTuple):
         return self.name in ("auto", "multifrontal") and not self.options
 
     def candidates(self, entries: int, rows: int, dtype: numpy.dtype) -> list[str]:
-        """The host's factorisers to try for a matrix of this size, in order. The last is SuperLU."""
+        """The host's factorisers for a matrix of this size, in order. The last is SuperLU."""
         names = ["cholmod"] if dtype.kind == "c" else ["pardiso", "cholmod"]
         if self.name != "auto":
             return [self.name, "superlu"] if self.name in names else ["superlu"]
@@ -220,7 +221,7 @@ def near_singular(values: NDArray, rows: NDArray, columns: NDArray, size: int) -
     matrix = scipy.sparse.csr_array((values, (rows, columns)), (size, size))
     matrix.eliminate_zeros()
     # If it is singular by its pattern, the rows and columns that are left over get an entry.
-    partners = scipy.sparse.csgraph.maximum_bipartite_matching(matrix, "column")
+    partners = matching(matrix)
     spare = numpy.flatnonzero(partners < 0), numpy.setdiff1d(numpy.arange(size), partners)
     added = numpy.full(len(spare[0]), _NUDGE * (abs(values).max(initial=0) or 1))
     matrix = matrix + scipy.sparse.csr_array((added, spare), matrix.shape)

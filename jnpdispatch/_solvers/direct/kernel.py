@@ -7,12 +7,15 @@ that has passed its check. Where the kernel cannot run, as in an export, nothing
 from __future__ import annotations
 
 import ctypes
+import dataclasses
 import enum
 import functools
+import itertools
 import sys
 import threading
 import weakref
 from collections.abc import Sequence
+from typing import ClassVar
 
 import jax
 import jax.extend.core
@@ -112,10 +115,15 @@ class Kernel:
     def for_leaves(self, pattern: Pattern) -> Handle:
         """The same plan, for values in the order of the pattern's leaves."""
         if self._as_stored is None:
-            slots = Span([] if pattern.layout.slots is None else pattern.layout.slots, "int32")
-            plan = self._in_row_order.pointer
-            self._as_stored = Handle("make_stored_plan", plan, slots, pattern.layout.size)
+            self._as_stored = self.holding(pattern, numpy.zeros(0), is_complex=False)
         return self._as_stored
+
+    def holding(self, pattern: Pattern, factors: NDArray, is_complex: bool) -> Handle:
+        """The plan for the pattern's leaves, with its own copy of some factors."""
+        slots = Span([] if pattern.layout.slots is None else pattern.layout.slots, "int32")
+        held = Span(factors.ravel().view(float), float), int(is_complex)
+        plan = self._in_row_order.pointer
+        return Handle("make_stored_plan", plan, slots, pattern.layout.size, *held)
 
     def length_of_factors(self, dtype: DTypeLike) -> int:
         """Factors are doubles, but an array of single precision holds each in two elements."""
@@ -139,7 +147,7 @@ class Kernel:
         sides: NDArray,
         stored_for: Pattern | None,
     ) -> tuple[NDArray, NDArray]:
-        """Run a step at once. The values are in row-major order, or in that of a pattern's leaves."""
+        """Run a step at once. The values are in row-major order, or as in a pattern's leaves."""
         like = self.result(step, values.dtype, sides.shape[1:])
         batch = binding.batch_length([values, factors, sides])
         result, passed = _aligned((batch, *like.shape), like.dtype), numpy.empty(batch, bool)
@@ -193,6 +201,31 @@ def _planned(pattern: Pattern) -> Kernel:
     return kernel
 
 
+class Held:
+    """Large concrete factors, which a program finds by name. As a constant they compile slowly."""
+
+    _living: ClassVar = weakref.WeakValueDictionary[int, "Held"]()  # by the id of the array
+    _numbers = itertools.count()
+
+    def __init__(self, pattern: Pattern, factors: jax.Array, is_complex: bool) -> None:
+        self.factors = factors  # so no other array takes its id
+        self.handle = _planned(pattern).holding(pattern, host.fetched(factors), is_complex)
+        self.name = f"factors-{next(self._numbers)}"
+
+    @classmethod
+    def of(cls, pattern: Pattern, factors: jax.Array, is_complex: bool) -> Held:
+        if (found := cls._living.get(id(factors))) is None:
+            found = cls._living[id(factors)] = cls(pattern, factors, is_complex)
+        return found
+
+
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    step: Step
+    pattern: Pattern
+    held: Held | None
+
+
 _step = jax.extend.core.Primitive("sparse_direct")
 _step.multiple_results = True
 
@@ -201,7 +234,7 @@ def run(
     step: Step,
     pattern: Pattern,
     leaf: jax.Array,
-    factors: jax.Array | None,
+    factors: jax.Array | Held | None,
     sides: jax.Array | None,
 ) -> tuple[jax.Array, jax.Array]:
     """One step for one matrix, under any transform but differentiation.
@@ -218,31 +251,32 @@ def run(
     """
     operands = (
         leaf.reshape(1, -1, 1),
-        jnp.zeros((1, 0, 1), leaf.real.dtype) if factors is None else factors.reshape(1, -1, 1),
+        factors.reshape(1, -1, 1) if isinstance(factors, jax.Array) else jnp.zeros((1, 0, 1), "f"),
         jnp.zeros((1, 0, 1), leaf.dtype) if sides is None else sides[None],
     )
-    result, passed = _step.bind(*binding.varying_alike(operands), step=step, pattern=pattern)
+    call = _Call(step, pattern, factors if isinstance(factors, Held) else None)
+    result, passed = _step.bind(*binding.varying_alike(operands), call=call)
     return result[0], passed.reshape(())
 
 
-def _abstract(
-    *operands: jax.core.ShapedArray, step: Step, pattern: Pattern
-) -> list[jax.core.ShapedArray]:
-    like = _planned(pattern).result(step, operands[0].dtype, operands[2].shape[1:])
+def _abstract(*operands: jax.core.ShapedArray, call: _Call) -> list[jax.core.ShapedArray]:
+    like = _planned(call.pattern).result(call.step, operands[0].dtype, operands[2].shape[1:])
     result = binding.result_type(operands, *like.shape).update(dtype=like.dtype)
     return [result, binding.result_type(operands, 1, 1).update(dtype=numpy.dtype(bool))]
 
 
-def _evaluate(*operands: jax.Array, step: Step, pattern: Pattern) -> list[jax.Array]:
+def _evaluate(*operands: jax.Array, call: _Call) -> list[jax.Array]:
     values, factors, sides = map(host.fetched, operands)
-    result, passed = _planned(pattern).on_host(step, values, factors, sides, pattern)
+    if call.held is not None:
+        factors = host.fetched(call.held.factors).reshape(1, -1, 1)
+    result, passed = _planned(call.pattern).on_host(call.step, values, factors, sides, call.pattern)
     return [jax.device_put(x, may_alias=True) for x in (result, passed[:, None, None])]
 
 
 def _batch(
-    operands: Sequence[jax.Array], axes: Sequence[int | None], step: Step, pattern: Pattern
+    operands: Sequence[jax.Array], axes: Sequence[int | None], call: _Call
 ) -> tuple[Sequence[jax.Array], list[int | None]]:
-    bind = functools.partial(_step.bind, step=step, pattern=pattern)
+    bind = functools.partial(_step.bind, call=call)
     if axes[0] is not None or axes[1] is not None or axes[2] is None:
         return binding.folded(bind, operands, axes), [0, 0]
     # With one matrix, the batch is more columns.
@@ -252,23 +286,25 @@ def _batch(
 
 
 def _lower_to_failure(
-    ctx: mlir.LoweringRuleContext, *operands: mlir.ir.Value, step: Step, pattern: Pattern
+    ctx: mlir.LoweringRuleContext, *operands: object, call: _Call
 ) -> Sequence[object]:
     zeros = mlir.lower_fun(lambda *_: [jnp.zeros(x.shape, x.dtype) for x in ctx.avals_out])
     return zeros(ctx, *operands)  # type: ignore[no-any-return]
 
 
-def _lower(
-    ctx: mlir.LoweringRuleContext, *operands: mlir.ir.Value, step: Step, pattern: Pattern
-) -> Sequence[object]:
+def _lower(ctx: mlir.LoweringRuleContext, *operands: object, call: _Call) -> Sequence[object]:
     if not binding.can_call_native(ctx):
-        return _lower_to_failure(ctx, *operands, step=step, pattern=pattern)
+        return _lower_to_failure(ctx, *operands, call=call)
     # The program holds only a name, so it compiles as quickly for any size.
-    handle, name = _planned(pattern).for_leaves(pattern), f"{pattern.digest.hex()}-planned"
+    if call.held is None:
+        handle = _planned(call.pattern).for_leaves(call.pattern)
+        name = f"{call.pattern.digest.hex()}-planned"
+    else:
+        handle, name = call.held.handle, call.held.name
     handle.publish(name)
     ctx.module_context.add_keepalive(handle)  # until XLA has loaded the program
-    call = jax.ffi.ffi_lowering(library.DIRECT_TARGET)
-    return call(ctx, *operands, name=name, output=numpy.int64(step))  # type: ignore[return-value]
+    lowering = jax.ffi.ffi_lowering(library.DIRECT_TARGET)
+    return lowering(ctx, *operands, name=name, output=numpy.int64(call.step))  # type: ignore[return-value]
 
 
 _step.def_impl(_evaluate)

@@ -20,8 +20,9 @@ from jnpdispatch.extend import accumulator
 
 from . import kernel
 from .factors import Settings
-from .kernel import Kernel, Step
+from .kernel import Held, Kernel, Step
 
+_MOST_IN_A_PROGRAM = 2**22  # bytes of concrete factors
 _NOTHING = numpy.zeros((1, 0, 1))
 
 
@@ -56,6 +57,18 @@ def _as_real(columns: jax.Array) -> jax.Array:
     return jnp.hstack([columns.real, columns.imag])
 
 
+def _as_operand(
+    pattern: Pattern, factors: jax.Array | None, is_complex: bool
+) -> jax.Array | Held | None:
+    if (
+        factors is None
+        or isinstance(factors, jax.core.Tracer)
+        or factors.nbytes <= _MOST_IN_A_PROGRAM
+    ):
+        return lax.stop_gradient(factors)
+    return Held.of(pattern, factors, is_complex)
+
+
 def step(
     step: Step, matrix: SparseArray, factors: jax.Array | None, sides: jax.Array | None = None
 ) -> tuple[jax.Array, jax.Array]:
@@ -64,10 +77,10 @@ def step(
     ``sides`` are in the matrix's precision, and may be complex where it is real.
     """
     pattern, leaf = matrix._stored()
-    leaf, factors = lax.stop_gradient((leaf, factors))
+    leaf, given = lax.stop_gradient(leaf), _as_operand(pattern, factors, jnp.iscomplexobj(leaf))
     if sides is None or sides.dtype == leaf.dtype:
-        return kernel.run(step, pattern, leaf, factors, sides)
-    halves, passed = kernel.run(step, pattern, leaf, factors, _as_real(sides))
+        return kernel.run(step, pattern, leaf, given, sides)
+    halves, passed = kernel.run(step, pattern, leaf, given, _as_real(sides))
     return lax.complex(*jnp.split(halves, 2, 1)), passed
 
 
@@ -104,7 +117,7 @@ class OnHost(NamedTuple):
         return factors.reshape(1, -1), bool(passed[0])
 
     def solve(self, factors: NDArray, b: NDArray, is_transposed: bool) -> NDArray | None:
-        """The solution for the columns of ``b``, whose dtype can hold it, if it passes its check."""
+        """Solve for columns whose dtype can hold the result. None unless that passes its check."""
         dtype = b.dtype if self.values.dtype.kind == "c" else numpy.finfo(b.dtype).dtype
         x, passed = self.kernel.on_host(
             Step.SOLVE_TRANSPOSED if is_transposed else Step.SOLVE,

@@ -16,7 +16,6 @@ CSR: TypeAlias = "scipy.sparse.csr_array"
 Ordering = Callable[[CSR], NDArray]
 
 _HUB = 10  # times the root of the size: the neighbours from which an unknown is left to the end
-_MOST_FOR_WEIGHTS = 20_000  # rows. A weighted matching may take quadratic time.
 
 
 def graph_of(pattern: CSR) -> CSR:
@@ -73,25 +72,42 @@ def with_hubs_last(ordering: Ordering, graph: CSR) -> NDArray:
     return numpy.concatenate([order, numpy.flatnonzero(is_hub)])
 
 
-def rows_for_a_diagonal(pattern: CSR) -> NDArray | None:
-    """An order of rows that puts an entry on each place of the diagonal, if there is one."""
-    partners = scipy.sparse.csgraph.maximum_bipartite_matching(pattern, "row")
-    if (partners < 0).any():
-        return None
-    if pattern.shape[0] > _MOST_FOR_WEIGHTS:
-        return numpy.asarray(partners)
-    # Entries that are on the diagonal already are the likeliest to be large, so they cost less.
-    costs = 2.0 * pattern - scipy.sparse.diags_array(pattern.diagonal().astype(float))
-    return inverted(scipy.sparse.csgraph.min_weight_full_bipartite_matching(costs)[1])
+def matching(pattern: CSR, keeps_diagonal: bool = True) -> NDArray:
+    """For as many rows as possible, the column of one of its entries, all different. Else -1.
+
+    It is a greatest flow from the rows to the columns. SciPy's ``maximum_bipartite_matching``
+    does not finish on some patterns, such as a grid's with its rows shuffled.
+
+    Args:
+      pattern: its stored entries count, whatever their values.
+      keeps_diagonal: whether to start from the diagonal, whose entries are likely to be large.
+    """
+    (height, width), (rows, columns) = pattern.shape, pattern.tocoo().coords
+    is_kept = (rows == columns) & keeps_diagonal
+    kept, source, sink = rows[is_kept], height + width, height + width + 1
+    free_rows, free_columns = (numpy.delete(numpy.arange(n), kept) for n in (height, width))
+    edges = [
+        (rows[~is_kept], height + columns[~is_kept]),
+        (height + kept, kept),  # a flow along one of these gives up a place on the diagonal
+        (numpy.full(len(free_rows), source), free_rows),
+        (height + free_columns, numpy.full(len(free_columns), sink)),
+    ]
+    ends = tuple(numpy.concatenate(side).astype("int32") for side in zip(*edges, strict=True))
+    network = scipy.sparse.csr_array((numpy.ones(len(ends[0]), "int32"), ends), (sink + 1,) * 2)
+    flow = scipy.sparse.csgraph.maximum_flow(network, source, sink).flow.tocoo()
+    is_used = (flow.data > 0) & (flow.row < height)
+    partners = numpy.full(height, -1)
+    partners[kept] = kept
+    partners[flow.row[is_used]] = flow.col[is_used] - height
+    return partners
 
 
 def with_constraints_deferred(order: NDArray, graph: CSR, has_diagonal: NDArray) -> NDArray:
-    """In a saddle point, an unknown has no pivot until one of its neighbours has been eliminated."""
+    """An unknown with no diagonal, as in a saddle point, must wait for one of its neighbours."""
     constraints, others = numpy.flatnonzero(~has_diagonal), order[has_diagonal[order]]
     if not (len(constraints) and len(others)):
         return order
-    ties = graph[constraints][:, others].sorted_indices()  # so that the earliest is tried first
-    partners = scipy.sparse.csgraph.maximum_bipartite_matching(ties, "column")
+    partners = matching(graph[constraints][:, others], keeps_diagonal=False)  # earliest first
     places = 2 * inverted(order).astype("int64")
     waiting, awaited = constraints[partners >= 0], others[partners[partners >= 0]]
     places[waiting] = numpy.maximum(places[waiting], places[awaited] + 1)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy
@@ -85,21 +86,21 @@ def _scheduled(fronts: Tree) -> Schedule:
     return Schedule(sequence, job_bounds, _bounds(stage_of[sequence[job_bounds[:-1]]]))
 
 
-def _band(pattern: CSR) -> Tree | None:
-    """Fronts in the given order, if few unknowns are ever between their first entry and their turn."""
-    size, pointers = pattern.shape[0], pattern.indptr
-    earliest = pattern.indices[pointers[:-1]]
-    if numpy.mean(numpy.arange(size) - earliest) > max(_NARROW, pattern.nnz / size):
+def _band(coords: Sequence[NDArray], order: NDArray) -> Tree | None:
+    """Fronts in an order, if few unknowns are ever between their first entry and their turn.
+
+    ``coords`` are the entries' places in that order, and include the whole diagonal.
+    """
+    size, (rows, columns) = len(order), coords
+    widest = max(_NARROW, len(rows) / size)
+    if abs(rows - columns).mean() > widest:
         return None
-    numpy.minimum.at(
-        earliest,
-        pattern.indices,
-        numpy.arange(size, dtype=earliest.dtype).repeat(numpy.diff(pointers)),
-    )
+    earliest = numpy.arange(size, dtype=rows.dtype)
+    numpy.minimum.at(earliest, numpy.maximum(rows, columns), numpy.minimum(rows, columns))
     borders = numpy.cumsum(numpy.bincount(earliest, minlength=size) - 1)
-    if numpy.mean(borders**2) > max(_NARROW, pattern.nnz / size) ** 2:
+    if numpy.mean(borders**2.0) > widest**2:
         return None
-    return tree.chain(borders, int(numpy.clip(borders.mean() / 2, *_WIDTHS)))
+    return tree.chain(order, borders, int(numpy.clip(borders.mean() / 2, *_WIDTHS)))
 
 
 def _memory() -> float:
@@ -136,7 +137,8 @@ class Planner:
         """The row that belongs to each unknown, or None if the pattern is singular."""
         if self._has_diagonal.all() or self._is_nearly_symmetric:
             return numpy.arange(self.pattern.shape[0])
-        return orderings.rows_for_a_diagonal(self.pattern)
+        partners = orderings.matching(self.pattern)
+        return None if (partners < 0).any() else orderings.inverted(partners)
 
     def _by(self, ordering: orderings.Ordering) -> Elimination:
         is_as_given = self._has_diagonal.all() or self._is_nearly_symmetric
@@ -152,10 +154,17 @@ class Planner:
 
     @functools.cached_property
     def _in_order(self) -> Tree | None:
+        """A chain of fronts, if the matrix is tiny or can be a narrow band."""
         size = self.pattern.shape[0]
         if size <= _DENSE:
-            return tree.chain(numpy.zeros(size, int), size)
-        return _band(self.pattern) if self._has_diagonal.all() else None
+            return tree.chain(numpy.arange(size), numpy.zeros(size, int), size)
+        if not self._has_diagonal.all():
+            return None
+        if as_given := _band(self.pattern.tocoo().coords, numpy.arange(size)):
+            return as_given
+        order = scipy.sparse.csgraph.reverse_cuthill_mckee(self._given_graph, symmetric_mode=True)
+        places = orderings.inverted(order)
+        return _band([places[axis] for axis in self.pattern.tocoo().coords], order)
 
     def repays_metis(self, factorisations: int) -> bool:
         """Whether nested dissection is likely to save more than it takes, in so many uses."""
@@ -179,7 +188,7 @@ class Planner:
         best = self._by_minimum_degree
         if by_metis:
             best = min(best, self._by(orderings.dissection), key=lambda found: found.work)
-        # A pattern that is far from symmetric, such as a triangle, may fill in only by being made so.
+        # A pattern far from symmetric, such as a triangle, may fill in only by being made so.
         most = max(_MOST_FILL * self.pattern.nnz, _HARMLESS_FILL)
         if best.counts.sum() > most and not self._is_nearly_symmetric:
             return None

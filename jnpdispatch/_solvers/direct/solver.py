@@ -40,9 +40,9 @@ _TRANSPOSES = {"N": "N", "T": "T", "H": "H", "C": "H", 0: "N", 1: "T", 2: "H"}
 class Solver(conversion.Convertible):
     """A factorised sparse matrix. ``solver(b)`` and ``solver.solve(b)`` solve for ``b``.
 
-    It is a pytree, so it can be passed through ``jit`` and ``lax.cond``, pickled, and differentiated
-    in the matrix's values. Its leaves are the matrix's, and one more for the multifrontal factors.
-    Make one with :func:`factorize`.
+    It is a pytree, so it can be passed through ``jit`` and ``lax.cond``, pickled, and
+    differentiated in the matrix's values. Its leaves are the matrix's, and one more for the
+    multifrontal factors. Make one with :func:`factorize`.
     """
 
     __module__ = "jnpdispatch.sparse"
@@ -85,7 +85,7 @@ class Solver(conversion.Convertible):
 
     @functools.cached_property
     def _solve_traced(self) -> Callable[..., jax.Array]:
-        """A program of this solver's own, so that solvers in one loop each keep the host's factors."""
+        """This solver's own program, so that solvers in one loop each keep the host's factors."""
         solve = functools.partial(sparse.in_program, settings=self._settings, keeper=self._keeper)
         return jax.jit(solve, static_argnames="transposed")
 
@@ -128,8 +128,8 @@ class Solver(conversion.Convertible):
           shape: how many draws, as the result's leading axes.
 
         Returns:
-          An array of shape ``(*shape, n)``, whose rows have the matrix's inverse as their covariance.
-          It is NaN unless the matrix is positive definite. It has no derivative in the matrix.
+          An array of shape ``(*shape, n)``, whose rows have the matrix's inverse as their
+          covariance. It is NaN unless the matrix is positive definite, and has no derivative.
 
         Examples:
           >>> solver = np.sparse.factorize(np.sparse.diags([[4.0, 100.0]], [0]))

@@ -66,7 +66,7 @@ def is_staging() -> bool:
 def unless_passed(
     found: jax.Array, passed: jax.Array, otherwise: Callable[[], jax.Array]
 ) -> jax.Array:
-    """The kernel's result, or if it has not passed, another. Under ``vmap`` too, that seldom runs."""
+    """The kernel's result if it has passed. Under ``vmap`` too, ``otherwise`` seldom runs."""
     return lax.cond(
         batch_max(~passed), lambda: jnp.where(passed, found, otherwise()), lambda: found
     )  # type: ignore[no-any-return]
@@ -144,7 +144,7 @@ def in_program(
 
 
 def factorised(matrix: Sparse, settings: Settings, keeper: Keeper) -> Factored:
-    """The matrix with the kernel's factors. Those of the host, if it is concrete, go to ``keeper``."""
+    """The matrix with the kernel's factors. Any of the host's go to ``keeper``."""
     factors, has_factors = None, False
     if multifrontal.serves(matrix, settings) and on_host.is_concrete(matrix):
         planned = kernel.of(matrix._pattern)
@@ -214,7 +214,7 @@ def _eager_program(variant: _Variant, b: jax.Array, *arrays: jax.Array) -> jax.A
 def solve(
     given: Factored, b: Values, settings: Settings, keeper: Keeper, transposed: bool = False
 ) -> jax.Array:
-    """Solve, eagerly or under any transform. ``keeper`` has the host's factors, if there are any."""
+    """Solve, eagerly or under any transform. ``keeper`` has any factors of the host's."""
     matrix, factors = given
     if isinstance(matrix, SparseArray) and placement(matrix, b) and not is_traced(factors):
         by_kernel = None
@@ -223,7 +223,8 @@ def solve(
             assert planned is not None
             by_kernel = OnHost.of(planned, matrix), numpy.asarray(factors)
         return at_once(matrix, by_kernel, b, settings, keeper, transposed)
-    if keeper.factors and is_staging():
+    has_concrete_factors = keeper.factors or not (factors is None or is_traced(factors))
+    if has_concrete_factors and is_staging():
         own = Keeper()  # the program may outlive the keeper
         own.factors, own.last = keeper.factors, keeper.last
         return in_program(given, b, settings, own, transposed)

@@ -239,7 +239,7 @@ def det(given: Factored, settings: Settings) -> jax.Array:
 def inverse_at(given: Factored, settings: Settings, rows: NDArray, columns: NDArray) -> jax.Array:
     """``inv(A)[rows, columns]`` for one ``SparseArray``.
 
-    The factors give it opposite the matrix's entries. For other places, the matrix gets zeros there.
+    The factors give it opposite the matrix's entries. For other places, zeros are stored there.
     """
     matrix = given.matrix
     assert isinstance(matrix, SparseArray)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from . import pivots, threads
 from .determinants import parity
 from .interface import CSC, Analysis, Factorisation, HostSlogdet
+from .orderings import matching
 from .selected_inverse import selected_inverse
 
 Options = tuple[tuple[str, object], ...]  # keywords of splu, which can be hashed
@@ -47,7 +48,7 @@ def splu(matrix: CSC, **options: object) -> Splu | None:
     if not matrix.diagonal().all():
         matrix = matrix.copy()
         matrix.eliminate_zeros()
-        if scipy.sparse.csgraph.structural_rank(matrix) < matrix.shape[0]:
+        if (matching(matrix.T) < 0).any():
             return None
     try:
         return Splu(matrix, **options)

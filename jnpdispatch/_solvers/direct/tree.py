@@ -1,7 +1,7 @@
 """From an order of elimination to a tree of dense fronts.
 
-An unknown's parent is the first later one that its elimination touches. In a postorder of that tree,
-each subtree is a run of unknowns that ends with its root.
+An unknown's parent is the first later one that its elimination touches. In a postorder of that
+tree, each subtree is a run of unknowns that ends with its root.
 """
 
 from __future__ import annotations
@@ -105,8 +105,8 @@ def _common_ancestors(parents: NDArray, lows: NDArray, highs: NDArray) -> NDArra
 def eliminated(graph: CSR, order: NDArray) -> Elimination:
     """The tree of an order, and the factor's counts, by the method of Gilbert, Ng and Peyton.
 
-    Row ``i`` of the factor is the paths from its entries up to ``i``. Marking where each path starts,
-    and where it joins the last or ends, makes a column's count the sum of its subtree's marks.
+    Row ``i`` of the factor is the paths from its entries up to ``i``. Each path is marked where it
+    starts, and where it joins the last or ends. A column's count is the sum of its subtree's marks.
     """
     order, parents, subtrees = _postorder(graph, order)
     size, (rows, columns) = len(order), _lower_edges(graph, order)
@@ -157,9 +157,9 @@ def fronts_of(elimination: Elimination) -> Tree:
     )
 
 
-def chain(borders: NDArray, width: int) -> Tree:
+def chain(order: NDArray, borders: NDArray, width: int) -> Tree:
     """Fronts of one width in the given order. ``borders`` is a bound for each unknown's."""
     size = len(borders)
     firsts = numpy.append(numpy.arange(0, size, width), size)
     parents = numpy.append(numpy.arange(1, len(firsts) - 1), -1)
-    return Tree(numpy.arange(size), firsts, parents, borders[firsts[1:] - 1])
+    return Tree(order, firsts, parents, borders[firsts[1:] - 1])

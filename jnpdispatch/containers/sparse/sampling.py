@@ -39,8 +39,8 @@ def _on_slots(
 def extract(dense: Any, pattern: Any) -> Any:
     """The elements of ``dense`` on the pattern of a sparse array, as an array of its type.
 
-    ``dense`` may be traced. Its leading axes are batch axes. It may also be the ``np.lazy.inv`` of a
-    ``SparseArray``, whose elements then come from its factors.
+    ``dense`` may be traced. Its leading axes are batch axes. It may also be the ``np.lazy.inv`` of
+    a ``SparseArray``, whose elements then come from its factors.
     """
     who, pattern = "np.sparse.extract", either(pattern)
     if isinstance(dense, LinearMap) and not is_dynamic(pattern) and dense.shape == pattern.shape:

@@ -98,7 +98,14 @@ def x64():
 
 
 @pytest.fixture
-def splu_calls(monkeypatch):
+def on_the_host():
+    """Without the multifrontal kernel, which has tests of its own."""
+    with np.options(native=False):
+        yield
+
+
+@pytest.fixture
+def splu_calls(monkeypatch, on_the_host):
     """The ordering that each call asks for."""
     calls, splu = [], scipy.sparse.linalg.splu
 
@@ -112,7 +119,7 @@ def splu_calls(monkeypatch):
 
 
 @pytest.mark.parametrize("name", MATRICES)
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", ["multifrontal", *METHODS])
 def test_any_method_and_assumption_solve_any_matrix(x64, rng, method, name):
     for matrix in MATRICES[name], narrow(MATRICES[name]):
         b = rng.normal(size=(SIZE, 2)).astype(matrix.dtype)
@@ -153,7 +160,7 @@ def test_a_missing_package_is_named(monkeypatch, method, package):
     [poisson(40), scaled(poisson(40)), poisson(40, 1.3), saddle(1e-6, 40)],
     ids=["definite", "scaled", "indefinite", "regularised saddle"],
 )
-def test_symmetry_is_noticed_and_saves_fill(x64, matrix):
+def test_symmetry_is_noticed_and_saves_fill(x64, on_the_host, matrix):
     assert (
         fill_of(factorize(matrix)._keeper.factors._quick)
         < 0.75 * scipy.sparse.linalg.splu(matrix.tocsc()).nnz
@@ -172,18 +179,19 @@ def test_a_full_row_avoids_the_quadratic_ordering(splu_calls):
     assert splu_calls == [None]
 
 
-def test_each_quick_solution_is_checked(x64, monkeypatch):
+def test_each_quick_solution_is_checked(x64, on_the_host, monkeypatch):
     matrix, b = poisson(), numpy.ones(SIZE)
     solver = factorize(matrix)
     monkeypatch.setattr(solver._keeper.factors._quick, "solve", lambda b, is_transposed: b / 4)
     assert backward_error(matrix, solver(b), b) < 4
 
 
-def test_a_bad_right_hand_side_spoils_only_itself():
+@pytest.mark.parametrize("method", ["auto", "superlu"])
+def test_a_bad_right_hand_side_spoils_only_itself(method):
     b = numpy.ones((SIZE, 3), "float32") * numpy.float32([1, 0, numpy.nan])
-    solver = factorize(narrow(poisson()))
+    solver = factorize(narrow(poisson()), method=method)
     assert_same(solver(b), jnp.linalg.solve(narrow(poisson()).toarray(), b))
-    assert "_pivoted" not in vars(solver._keeper.factors)
+    assert solver._keeper.factors is None or "_pivoted" not in vars(solver._keeper.factors)
 
 
 def singular_matrices():
@@ -194,7 +202,7 @@ def singular_matrices():
     return [narrow(x) for x in (path, hollow, 0 * path)]
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", ["multifrontal", *METHODS])
 def test_singular_matrices(method):
     for dense in singular_matrices():
         solver = factorize(dense, "sym", method=method)
@@ -329,8 +337,8 @@ def test_errors(call, message):
 def test_solvers_of_earlier_releases():
     A, b = S(narrow(MATRICES["unsymmetric pattern"])), numpy.ones(SIZE, "float32")
     solver = factorize(A)
-    assert_identical(jax.tree.leaves(solver), jax.tree.leaves(A))
-    doubled = jax.tree.unflatten(jax.tree.structure(solver), jax.tree.leaves(2 * A))
+    assert_identical(jax.tree.leaves(solver)[:1], jax.tree.leaves(A))
+    doubled = jax.tree.map(lambda leaf: 2 * leaf, solver)
     assert_same(doubled(b), solver(b) / 2)
     # Solver(A, None), and Solver(A, np.linalg.solve) as the default pickling wrote it.
     matrix, program = (pickle.dumps(x, 0)[:-1] for x in (A, np.linalg.solve))
@@ -436,7 +444,9 @@ def test_an_exported_determinant_is_dense():
         (["pypardiso", "cvxopt"], "definite", "Symmetric", ": by SuperLU"),
     ],
 )
-def test_the_default_is_the_best_that_is_installed(x64, monkeypatch, absent, name, kind, word):
+def test_the_default_is_the_best_that_is_installed(
+    x64, on_the_host, monkeypatch, absent, name, kind, word
+):
     A, b = S(MATRICES[name]), numpy.ones(SIZE)
     assert ": by SuperLU" in np.explain(np.linalg.solve, A, b)  # it is small
     monkeypatch.setattr(factors, "_LEAST_FOR_A_PACKAGE", 1)

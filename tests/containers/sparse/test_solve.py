@@ -90,7 +90,7 @@ def test_iterative_solvers():
 
 @pytest.fixture
 def made(monkeypatch):
-    """A weak reference to each factorisation that is made."""
+    """A weak reference to each factorisation that the host makes, with the kernel turned off."""
     references = []
 
     class Factors(factors.Factors):
@@ -99,7 +99,8 @@ def made(monkeypatch):
             references.append(weakref.ref(self))
 
     monkeypatch.setattr(keeping, "Factors", Factors)
-    return references
+    with np.options(native=False):
+        yield references
 
 
 def test_solvers_are_values(system):

@@ -25,6 +25,7 @@ struct Planned : Named {
   const std::vector<int32_t> slots;  // of the entries, unless they are in row-major order
   const int64_t length;
   const Standards standards;
+  std::vector<double> factors;  // for a program that was given none, if it closed over them
 };
 
 enum class Step { kFactorise, kSolve, kSolveTransposed, kSlogdet, kInverse, kSample };
@@ -104,9 +105,10 @@ class System {
     double last = INFINITY;
     for (int64_t step = 0;; ++step) {
       AddSolution(step ? residual : b, x, pool);
+      const double floor = step ? standards_.floor : 0;
       const auto [error, growth] =
-          b.rows == 1 ? Measure(b, x, residual, std::integral_constant<int64_t, 1>(), pool)
-                      : Measure(b, x, residual, b.rows, pool);
+          b.rows == 1 ? Measure(b, x, residual, floor, std::integral_constant<int64_t, 1>(), pool)
+                      : Measure(b, x, residual, floor, b.rows, pool);
       if (error <= tolerance) return growth <= most_growth;
       if (!(error < last / 2) || step == most_refinements) return false;
       last = error;
@@ -181,6 +183,8 @@ class System {
 
  private:
   static constexpr double kEpsilon = 0x1p-52;
+  static constexpr double kUnderflow =
+      1e-200;  // a solution may decay to nothing, far from a source
 
   template <typename F>
   static void InRanges(int64_t length, int64_t work, const Pool& pool, F f) {
@@ -213,8 +217,8 @@ class System {
 
   // Finds the residual. Returns its greatest share of a row's terms, and the growth from b to x.
   template <typename Width>
-  std::pair<double, double> Measure(Block<T> b, Block<T> x, Block<T> residual, Width width,
-                                    const Pool& pool) const {
+  std::pair<double, double> Measure(Block<T> b, Block<T> x, Block<T> residual, double floor,
+                                    Width width, const Pool& pool) const {
     double largest[kMostSides] = {}, sides[kMostSides] = {}, terms[kMostSides] = {}, error = 0;
     bool is_finite = true;
     for (int64_t i = 0; i < plan_.size; ++i) {
@@ -242,7 +246,8 @@ class System {
           for (int64_t c = 0; c < width; ++c) {
             const T side = b.data[i * width + c];
             const double left = Size(residual.data[i * width + c] = side - sums[c]);
-            const double allowed = sizes[c] + Size(side) + standards_.floor * row_size * largest[c];
+            const double allowed =
+                sizes[c] + Size(side) + std::max(floor, kUnderflow) * row_size * largest[c];
             if (left > own_error * allowed) own_error = left / allowed;
             total += 0 * (left + allowed);  // NaN unless all are finite
             own_sides[c] = std::max(own_sides[c], weight * Size(side));
@@ -369,6 +374,9 @@ inline void RunDirect(const Planned& planned, Type type, Step step, Buffer value
               "an operand's shape does not fit the plan");
     };
     if (step == Step::kFactorise) factors = result;
+    if (!factors.length && !planned.factors.empty()) {
+      factors = {const_cast<double*>(planned.factors.data()), 1, doubles, 1};
+    }
     require(values, planned.length, 1);
     require(factors, doubles, 1);
     if (takes_sides) require(sides, plan.size, columns), require(result, plan.size, columns);

@@ -219,11 +219,18 @@ EXPORT const char* make_plan(Handle** made, const GivenPlan* given, const Standa
   });
 }
 
-// The same plan, for values in a leaf's order.
-EXPORT const char* make_stored_plan(Handle** made, const Handle* plan, Ints slots, int64_t length) {
+// The same plan, for values in a leaf's order, and with a copy of the factors if any are given.
+EXPORT const char* make_stored_plan(Handle** made, const Handle* plan, Ints slots, int64_t length,
+                                    Span<const double> factors, int64_t is_complex) {
   return Try([&] {
     const Planned& planned = As<Planned>(*plan);
-    *made = new Handle(new Planned(planned.plan, slots, length, planned.standards));
+    auto stored = std::make_shared<Planned>(planned.plan, slots, length, planned.standards);
+    if (factors.size) {
+      stored->factors = is_complex
+                            ? direct::Factors<direct::Complex128>::UsedPart(*planned.plan, factors)
+                            : direct::Factors<double>::UsedPart(*planned.plan, factors);
+    }
+    *made = new Handle(std::move(stored));
   });
 }
 

@@ -64,6 +64,13 @@ class Factors {
         swaps_((int32_t*)(column_scales + plan.size)),
         panels_((T*)(data + PanelsAt(plan))) {}
 
+  static std::vector<double> UsedPart(const Fronts& plan, Span<const double> given) {
+    Require(given.size == Length(plan), "the factors do not fit the plan");
+    given.size =
+        std::max(Factors(plan, const_cast<double*>(given.data)).UsedLength(), PanelsAt(plan));
+    return Copy(given);
+  }
+
   bool exist() const { return kind == kCholesky || kind == kLu; }
   bool HasOnePanel() const { return kind == kCholesky && !kIsComplex<T>; }
   int64_t UsedLength() const {
