@@ -310,5 +310,5 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: object, call: _Call) -> Seq
 _step.def_impl(_evaluate)
 _step.def_abstract_eval(_abstract)
 batching.primitive_batchers[_step] = _batch
-mlir.register_lowering(_step, _lower_to_failure)
-mlir.register_lowering(_step, _lower, platform="cpu")
+mlir.register_lowering(_step, _lower_to_failure)  # type: ignore[arg-type]
+mlir.register_lowering(_step, _lower, platform="cpu")  # type: ignore[arg-type]

@@ -50,7 +50,7 @@ def fit(matrix: SparseArray, factors: jax.Array | None) -> bool:
     if factors is None or (planned := kernel.of(matrix._pattern)) is None:
         return False
     size = planned.result(Step.FACTORISE, working_dtype(matrix.dtype), ())
-    return factors.shape[-1] * factors.dtype.itemsize == size.size * size.dtype.itemsize
+    return bool(factors.shape[-1] * factors.dtype.itemsize == size.size * size.dtype.itemsize)
 
 
 def _as_real(columns: jax.Array) -> jax.Array:

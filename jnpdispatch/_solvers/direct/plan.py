@@ -172,7 +172,7 @@ class Planner:
             return False
         taken = _METIS_FOR_A_ROW * self.pattern.shape[0] + _METIS_FOR_AN_EDGE * self.pattern.nnz
         saved = _SAVED_BY_METIS * _OF_AN_OPERATION * self._by_minimum_degree.work
-        return factorisations * saved > taken
+        return bool(factorisations * saved > taken)
 
     def plan(self, by_metis: bool) -> Plan | None:
         """The plan, or None for a pattern that SuperLU suits better.

@@ -67,9 +67,11 @@ def unless_passed(
     found: jax.Array, passed: jax.Array, otherwise: Callable[[], jax.Array]
 ) -> jax.Array:
     """The kernel's result if it has passed. Under ``vmap`` too, ``otherwise`` seldom runs."""
-    return lax.cond(
-        batch_max(~passed), lambda: jnp.where(passed, found, otherwise()), lambda: found
-    )  # type: ignore[no-any-return]
+
+    def mended() -> jax.Array:
+        return jnp.where(passed, found, otherwise())
+
+    return lax.cond(batch_max(~passed), mended, lambda: found)  # type: ignore[no-any-return]
 
 
 def _of_one(
