@@ -8,20 +8,29 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import jax
+import jax.extend.core
 import jax.numpy as jnp
 from jax import lax
+from jax.interpreters import batching, mlir
 
 Operands = TypeVar("Operands")
 Results = TypeVar("Results")
 
 
-@jax.custom_batching.custom_vmap
+# A custom_vmap would do, but its rule is new in each trace, so maps could not share a program.
+_batch_max = jax.extend.core.Primitive("batch_max")
+_batch_max.def_impl(lambda x: x)
+_batch_max.def_abstract_eval(lambda x: x)
+batching.primitive_batchers[_batch_max] = lambda xs, axes: (
+    batch_max(xs[0].max(axes[0], initial=0)),
+    None,
+)
+mlir.register_lowering(_batch_max, lambda _, x: [x])  # type: ignore[arg-type, misc]
+
+
 def batch_max(x: jax.Array) -> jax.Array:
-    """The greatest value in a whole batch. As a condition, it leaves a ``cond`` a branch."""
-    return x
-
-
-batch_max.def_vmap(lambda _, __, batch: (batch_max(batch.max()), False))
+    """The greatest of a flag or a count in a whole batch. It leaves a ``cond`` a branch."""
+    return _batch_max.bind(x)  # type: ignore[no-any-return]
 
 
 def item_by_item(f: Callable[..., Results], are_batched: object, *operands: object) -> Results:

@@ -9,7 +9,6 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy
-from jax import lax
 from jax.typing import ArrayLike
 from numpy.typing import NDArray
 
@@ -71,15 +70,14 @@ def of_solve(
     """
     residual, noise = errors
     # As it is, the system hides its small rows. With rows of one size, it may hide large columns.
+    of_largest = 1 / row_sizes.max()
+    plain = [abs(v) * of_largest for v in (residual, noise, b)]
+    even = [abs(v) * (1 / row_sizes) for v in (residual, noise, b)]
     # Between the two lies the scaling that suits a matrix whose columns are scaled as its rows are.
-    weightings = (
-        1 / row_sizes.max(),
-        1 / row_sizes,
-        lax.rsqrt(row_sizes) * lax.rsqrt(row_sizes.max()),
-    )
-    terms = [squares(weights * v) for weights in weightings for v in (residual, noise, b)]
+    pairs = (plain, plain), (even, even), (plain, even)
+    terms = [u * v for first, second in pairs for u, v in zip(first, second, strict=True)]
     # Along x lies the error of a formula that has got a small eigenvalue wrong. No norm shows it.
-    weighted = x.conj() * weightings[0]
+    weighted = x.conj() * of_largest
     along = weighted * residual, squares(weighted * noise), weighted * b
     *totals, of_r, of_noise, of_b, of_change, of_x = sums(
         *terms, *along, squares(change), squares(x)

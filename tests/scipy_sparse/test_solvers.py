@@ -376,8 +376,22 @@ def test_bad_numpy_values_get_scipys_own_error(mistake):
     assert error(sparse) == error(scipy.sparse)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64", "complex128"])
-@pytest.mark.parametrize("name", SOLVERS)
+@pytest.mark.parametrize("name", ITERATIVE)
+def test_numpy_values_in_single_precision_give_scipys_results(name):
+    a, b = scipy.sparse.csc_array(matrix_for(name, float), dtype="f"), vector().astype("f")
+    (x, info), (wanted, _) = (getattr(m, name)(a, b) for m in (linalg, scipy.sparse.linalg))
+    assert (info, x.dtype) == (0, wanted.dtype)
+    assert numpy.linalg.norm(a @ x - b) <= 1.1e-5 * numpy.linalg.norm(b)
+    assert name == "minres" or (x == wanted).all()  # SciPy's stops too early, and is continued
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        *((name, dtype) for name in SOLVERS for dtype in ("float64", "complex128")),
+        *((name, "float32") for name in SOLVERS if name not in ITERATIVE),
+    ],
+)
 def test_numpy_values_give_numpy_results_in_their_own_precision(name, dtype, compiles):
     a = matrix_for(name, complex if dtype == "complex128" else float).astype(dtype)
     b = vector().astype(dtype)

@@ -349,3 +349,13 @@ def test_the_library_checks_a_plan():
     for bad in good.tree._replace(parents=orphans), good.tree._replace(order=twice):
         with pytest.raises(ValueError, match=r"a root has a border|no permutation"):
             kernel.Kernel(pattern, good._replace(row_order=bad.order, tree=bad))
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_diagonal_matrix_is_divided_by_exactly(sign):
+    A, diagonal = S(grid(20, 20)), sign * 2.0 ** (numpy.arange(400) % 7)
+    solver = factorize(A.with_values(numpy.diag(diagonal)[A.coords]))
+    assert (solver(numpy.ones(400)) == 1 / diagonal).all()
+    assert error(solver.slogdet(), numpy.linalg.slogdet(numpy.diag(diagonal))) < 1e-14
+    variances = solver.sample(jax.random.key(0), (2000,)).var(0)
+    assert error(variances, 1 / diagonal) < 0.05 if sign > 0 else numpy.isnan(variances).all()

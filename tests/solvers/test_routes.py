@@ -151,15 +151,17 @@ def test_the_fft_is_real_where_all_is_real_and_is_set_up_once(rng):
 
 
 def test_a_sparse_inverse_factorises_once(monkeypatch, rng):
+    """On the host. The kernel's factors are among its leaves."""
     calls, splu = [], scipy.sparse.linalg.splu
     monkeypatch.setattr(
         scipy.sparse.linalg, "splu", lambda *a, **k: calls.append(1) or splu(*a, **k)
     )
     dense = [numpy.triu(numpy.tril(rng.random((9, 9)), 1), -1) + 3 * numpy.eye(9) for _ in "ab"]
-    inverses = [L.inv(np.sparse.asarray(x)) for x in dense]
-    for b in rng.random((3, 9)):
-        for inverse, matrix in zip(inverses, dense, strict=True):
-            close(inverse @ b, numpy.linalg.solve(matrix, b), 1e-5)
+    with np.options(native=False):
+        inverses = [L.inv(np.sparse.asarray(x)) for x in dense]
+        for b in rng.random((3, 9)):
+            for inverse, matrix in zip(inverses, dense, strict=True):
+                close(inverse @ b, numpy.linalg.solve(matrix, b), 1e-5)
     assert len(calls) == 2
 
 

@@ -168,7 +168,7 @@ def solve(
         return _State(
             x=x,
             wanted=jnp.where(converged == _TRIAL_ROUND, noise, errors.residual),
-            noise=jnp.sqrt(sums(squares(system.balancing() * noise))[0]),
+            noise=jnp.sqrt(sums(squares(system.balancing() * errors.noise))[0]),
             rounds=now.rounds + 1,
             converged=converged,
             has_first_choice=now.has_first_choice & has_converged,

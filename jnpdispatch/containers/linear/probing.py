@@ -13,7 +13,8 @@ def probe(length: int, dtype: DTypeLike, seed: ArrayLike = 0, xp: ModuleType = j
     It is a hash of the position, which unlike ``jax.random`` takes no time to compile.
     """
     offset = xp.asarray([seed]).astype("uint32") * xp.uint32(0x9E3779B9)
-    bits = xp.arange(1, length + 1, dtype="uint32") + offset
+    # XLA would store a range that starts at one, for as long as a loop runs.
+    bits = xp.arange(length, dtype="uint32") + (offset + xp.uint32(1))
     for shift, factor in (16, 0x85EBCA6B), (13, 0xC2B2AE35):  # MurmurHash3's constants
         bits = (bits ^ bits >> shift) * xp.uint32(factor)
     return (((bits >> 8).astype("float32") + 0.5) * 2.0**-23 - 1).astype(dtype)  # type: ignore[no-any-return]

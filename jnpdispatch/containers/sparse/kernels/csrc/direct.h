@@ -123,7 +123,7 @@ class System {
       double size = 0;
       for (int64_t e = rows_.pointers[i]; e < rows_.pointers[i + 1]; ++e) size += Size(values_[e]);
       if (!std::isfinite(size)) return false;
-      b[i] = T{size * (1 + uint32_t(i * i * 2654435761u) * 0x1p-32)};
+      b[i] = T{size * (1 + uint32_t(i) * uint32_t(i) * 2654435761u * 0x1p-32)};
     }
     return Solve({b.data(), 1, n, 1}, {x.data(), 1, n, 1},
                  standards_.tolerance * (is_exact ? 8 : 1),
@@ -175,7 +175,9 @@ class System {
     const Block<T> w{memory.get(), z.rows, z.columns, z.rows};
     Sweep<false>(factors, false, w, pool);
     for (int64_t i = 0; i < plan_.size; ++i) {
-      std::copy_n(w.Column(i), z.rows, x.Column(plan_.column_order[i]));
+      const int64_t j = plan_.column_order[i];
+      const double root = std::sqrt(factors.row_scales[j]);  // one, unless the matrix is diagonal
+      for (int64_t c = 0; c < z.rows; ++c) x(c, j) = root * w(c, i);
     }
   }
 

@@ -217,8 +217,11 @@ class Factoriser {
       if (lower >= 0) l(i, j) = values[lower];
       if (!kIsCholesky && upper >= 0) (i < s ? l(j, i) : r(i, j)) = values[upper];
     }
-    if (kIsCholesky && is_diagonal_) {  // diffrax factorises the identity in each of its steps
-      for (int64_t j = 0; j < s; ++j) l(j, j) = r(j, j) = T{1 / std::sqrt(RealPart(l(j, j)))};
+    if (kIsCholesky && is_diagonal_) {   // diffrax factorises the identity in each of its steps
+      for (int64_t j = 0; j < s; ++j) {  // as a scale it needs no root, which would round
+        factors_.row_scales[plan_.row_order[front.first + j]] /= RealPart(l(j, j));
+        l(j, j) = r(j, j) = T{1.0};
+      }
       return;
     }
     for (int32_t c = front.child; c >= 0; c = plan_.fronts[c].sibling) {
