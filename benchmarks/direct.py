@@ -19,6 +19,7 @@ from scipy.sparse.linalg import splu
 import jnpdispatch as np
 from jnpdispatch._solvers.direct import kernel
 
+from .compiling import compile_time
 from .loops import usage
 from .race import report, seconds, summarize
 from .systems import SYSTEMS, poisson
@@ -197,7 +198,7 @@ def run_resources():
         A, b = np.sparse.asarray(poisson(side, side)), np.ones(side**2)
         np.sparse.factorize(A)  # which makes the plan
         times = (
-            seconds(lambda f=f, A=A, b=b: jax.jit(f).lower(A, b).compile() and None)
+            compile_time(f, A, b)
             for f in (np.linalg.solve, jax.grad(lambda A, b: np.linalg.solve(A, b).sum()))
         )
         print("  compiling on {}²: {:.2f} s, and with the gradient {:.2f} s".format(side, *times))

@@ -15,7 +15,15 @@ from jax.typing import DTypeLike
 
 from jnpdispatch.containers.linear.conversion import flat
 from jnpdispatch.containers.linear.map import compiled
-from jnpdispatch.containers.linear.parts import STATIC, Held, Part, by_columns, lacks_adjoint
+from jnpdispatch.containers.linear.parts import (
+    STATIC,
+    Held,
+    Kron,
+    Part,
+    by_columns,
+    is_stored_densely,
+    lacks_adjoint,
+)
 from jnpdispatch.containers.linear.simplify import terms
 from jnpdispatch.extend import accumulator
 
@@ -65,7 +73,7 @@ class _Refinement(NamedTuple):
     is_gaining: jax.Array
 
 
-def _refined(scaled: ScaledSystem, guess: Linear, fills_in: bool) -> Attempt:
+def _refined(scaled: ScaledSystem, guess: Linear, fill: int) -> Attempt:
     """Apply the guess to the residual, until the judge is content or it gains too little."""
 
     def step(now: _Refinement) -> _Refinement:
@@ -73,7 +81,7 @@ def _refined(scaled: ScaledSystem, guess: Linear, fills_in: bool) -> Attempt:
         change = guess(now.residual * system.gain)
         x = now.x + change
         errors = judge.errors_of(system.a, system.b, x, now.steps)
-        is_solved, _ = judge.of_solve(errors, system.b, x, change, system.row_sizes, fills_in)
+        is_solved, _ = judge.of_solve(errors, system.b, x, change, system.row_sizes, fill)
         (size,) = sums(squares(change))
         is_gaining = size < now.last_change / 4
         return _Refinement(x, errors.residual, size, now.steps + 1, is_solved, is_gaining)
@@ -111,15 +119,26 @@ class Checked(_Judged, kind="checked"):
         columns = None if lacks_adjoint(fixed) else scaling.row_sizes(fixed.transposed(), dtype)
         return cls(matrix.shape, matrix, guess, rows, columns)
 
+    def _fill(self) -> int:
+        """The least length of a row of its dense factors, if those are too large to make."""
+        size, addends = self.shape[0], terms(self.matrix)
+        if rescue.is_small(self.matrix):
+            return 1
+        krons = [core.parts for _, core in addends if isinstance(core, Kron)]
+        is_full = any(all(map(is_stored_densely, factors)) for factors in krons)
+        if is_full or any(map(woodbury.as_update, addends)):
+            return size
+        return size // max(
+            (factor.shape[0] for factors in krons for factor in factors), default=size
+        )
+
     def solve(self, b: jax.Array) -> jax.Array:
         if self.row_sizes is None:
             row_sizes = scaling.row_sizes(self.matrix, b.dtype)
         else:
             row_sizes = self.row_sizes.astype(b.real.dtype)
         a, guess = (flat(part, b.dtype)._times for part in (self.matrix, self.guess))
-        is_full = any(map(woodbury.as_update, terms(self.matrix)))
-        fills_in = is_full and not rescue.is_small(self.matrix)
-        first = _refined(ScaledSystem.of(a, b, row_sizes), guess, fills_in)
+        first = _refined(ScaledSystem.of(a, b, row_sizes), guess, self._fill())
         system = rescue.System(self.matrix, rescue.reserve_depth(len(b)), self.guess, row_sizes)
         return rescue.of_solve(system, b, first)
 

@@ -23,7 +23,7 @@ Columns = TypeVar("Columns", jax.Array, NDArray)
 # A dense solve leaves in each row a residual of about ``eps`` times the terms of that row, which
 # we call its noise. So a residual is compared with the noise, and not with ``b``.
 
-_MOST_RESIDUAL, _MOST_IF_FILLED = 2.5, 8  # times the noise
+_MOST_RESIDUAL, _MOST_IF_FILLED = 2.5, 16  # times the noise
 _MOST_ERROR = 12  # times the error that the noise would cause
 _SMALL_SHARE, _SETTLED = 0.05, 0.01
 _NO_DIGITS = 0.3  # the relative error from which a result is NaN
@@ -56,7 +56,7 @@ def of_solve(
     x: jax.Array,
     change: jax.Array,
     row_sizes: jax.Array,
-    fills_in: bool = False,
+    fill: int = 1,
 ) -> Verdict:
     """Whether ``x`` is about as accurate as a dense solve's.
 
@@ -66,7 +66,7 @@ def of_solve(
       x: the solution, scaled so that its squares are in range.
       change: the last correction to ``x``, which at first is all of it.
       row_sizes: about the size of each row of the matrix.
-      fills_in: whether its dense factors would have long rows, which round more.
+      fill: the least length of a row of its dense factors. Longer sums round more.
     """
     residual, noise = errors
     # As it is, the system hides its small rows. With rows of one size, it may hide large columns.
@@ -84,7 +84,8 @@ def of_solve(
     )
     views = jnp.stack([*totals, squares(of_r), of_noise, squares(of_b)]).reshape(4, 3)
     residuals, noises, sides = views.T
-    is_noise = residuals <= (_MOST_IF_FILLED if fills_in else _MOST_RESIDUAL) ** 2 * noises
+    allowed = min(max(_MOST_RESIDUAL, fill**0.5 / 6), _MOST_IF_FILLED)
+    is_noise = residuals <= allowed**2 * noises
     is_clear = noises <= _SMALL_SHARE**2 * sides
     # Where the noise is near b, the system may be singular, with huge solutions whose residuals
     # are noise. Those do not settle, and they leave the part of b that lies along them.

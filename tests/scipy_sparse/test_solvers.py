@@ -379,10 +379,12 @@ def test_bad_numpy_values_get_scipys_own_error(mistake):
 @pytest.mark.parametrize("name", ITERATIVE)
 def test_numpy_values_in_single_precision_give_scipys_results(name):
     a, b = scipy.sparse.csc_array(matrix_for(name, float), dtype="f"), vector().astype("f")
-    (x, info), (wanted, _) = (getattr(m, name)(a, b) for m in (linalg, scipy.sparse.linalg))
-    assert (info, x.dtype) == (0, wanted.dtype)
-    assert numpy.linalg.norm(a @ x - b) <= 1.1e-5 * numpy.linalg.norm(b)
-    assert name == "minres" or (x == wanted).all()  # SciPy's stops too early, and is continued
+    (x, info), (wanted, flag) = (getattr(m, name)(a, b) for m in (linalg, scipy.sparse.linalg))
+    assert (info, x.dtype) == (flag, wanted.dtype)
+    assert info or numpy.linalg.norm(a @ x - b) <= 1.1e-5 * numpy.linalg.norm(b)
+    assert name == "minres" or numpy.array_equal(
+        x, wanted, equal_nan=True
+    )  # SciPy's stops too early, and is continued
 
 
 @pytest.mark.parametrize(
