@@ -22,7 +22,7 @@ from jnpdispatch._solvers.direct import kernel
 from .compiling import compile_time
 from .loops import usage
 from .race import report, seconds, summarize
-from .systems import SYSTEMS, poisson
+from .systems import SYSTEMS, band, poisson, random_tree
 
 _SPINNING, _LEAST_SECONDS = 0.3, 0.3
 
@@ -226,6 +226,8 @@ def run_resources():
 def run():
     with jax.enable_x64(True):
         run_systems()
+        race_system("tridiagonal", band(10_000, 1))
+        race_system("a random tree", random_tree(100_000))
         run_small()
         run_determinants()
         run_resources()

@@ -75,6 +75,15 @@ def band(size, width):
     return _canonical(scipy.sparse.diags_array(values, offsets=offsets, shape=(size, size)))
 
 
+def random_tree(size):
+    """A shifted graph Laplacian, whose factors have no fill at all."""
+    nodes = numpy.arange(1, size)
+    parents = numpy.random.default_rng(0).integers(nodes)
+    edges = scipy.sparse.coo_array((-numpy.ones(size - 1), (nodes, parents)), (size, size))
+    edges = edges + edges.T
+    return _canonical(edges + scipy.sparse.diags_array(1 - edges.sum(1)))
+
+
 SYSTEMS = {
     "Poisson, 10²": lambda: poisson(10, 10),
     "Poisson, 32²": lambda: poisson(32, 32),
