@@ -359,3 +359,22 @@ def test_a_diagonal_matrix_is_divided_by_exactly(sign):
     assert error(solver.slogdet(), numpy.linalg.slogdet(numpy.diag(diagonal))) < 1e-14
     variances = solver.sample(jax.random.key(0), (2000,)).var(0)
     assert error(variances, 1 / diagonal) < 0.05 if sign > 0 else numpy.isnan(variances).all()
+
+
+def test_a_search_for_nans_finds_none_in_single_precision():
+    A, b = S(grid(10, 10).astype("float32")), numpy.ones(100, "float32")
+    with jax.debug_nans(True):
+        slope = jax.grad(lambda t: np.linalg.solve(t * A, b).sum())(numpy.float32(1))
+    assert error(slope, -numpy.linalg.solve(A.toarray(), b).sum()) < 1e-5
+
+
+@pytest.mark.devices(2)
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_each_device_may_have_its_own_matrix(kind):
+    A, b = S(grid(10, 10)), numpy.ones(100)
+    mapped = jax.vmap(lambda t: np.linalg.solve(t * A, b))
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), (getattr(jax.sharding.AxisType, kind),))):
+        scales = jax.device_put(numpy.array([1.0, 2.0]), jax.P("x"))
+        for f in mapped, jax.shard_map(mapped, in_specs=jax.P("x"), out_specs=jax.P("x")):
+            found = numpy.asarray(jax.jit(f)(scales))
+            assert error(grid(10, 10) @ found.T, b[:, None] * [1, 0.5]) < 1e-12

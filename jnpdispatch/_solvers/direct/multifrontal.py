@@ -30,6 +30,10 @@ def may_serve(matrix: object, settings: Settings) -> TypeGuard[SparseArray]:
     """Whether the kernel is wanted and can run, which takes no plan to tell."""
     if not (isinstance(matrix, SparseArray) and settings.is_for_kernel):
         return False
+    # In single precision, some elements of the factors read as NaN or inf.
+    is_searched = jax.config.jax_debug_nans or jax.config.jax_debug_infs  # type: ignore[attr-defined]
+    if is_searched and jnp.finfo(working_dtype(matrix.dtype)).bits == 32:
+        return False
     is_wanted = native.is_wanted() and jax.default_backend() == "cpu"
     return is_wanted and 0 < matrix._state.pattern.nnz < 2**30 and kernel.is_available()
 

@@ -57,11 +57,8 @@ class Solver(conversion.Convertible):
         self._factorise(method if isinstance(method, Settings) else Settings(), matrix)
 
     def _restore(self, settings: Settings | None, children: Sequence[Matrix]) -> None:
-        self._given, self._settings, self._keeper = (
-            Factored(*children),
-            settings or Settings(),
-            Keeper(),
-        )
+        self._given = Factored(*children)
+        self._settings, self._keeper = settings or Settings(), Keeper()
 
     def _factorise(self, settings: Settings, matrix: Matrix) -> None:
         self._restore(settings, [matrix])
@@ -120,7 +117,7 @@ class Solver(conversion.Convertible):
         """The determinant's sign and the logarithm of its size, as ``np.linalg.slogdet``."""
         return sparse_determinant.slogdet(self._given, self._settings)
 
-    def sample(self, key: jax.Array, shape: Sequence[int] = ()) -> jax.Array:
+    def sample(self, key: jax.Array, shape: int | Sequence[int] = ()) -> jax.Array:
         """Draw from the normal distribution with mean zero whose precision matrix this is.
 
         Args:
@@ -136,7 +133,9 @@ class Solver(conversion.Convertible):
           >>> print(solver.sample(jax.random.key(0), (9999,)).std(0).round(1))
           [0.5 0.1]
         """
-        return sampling.sample(self._given, self._settings, key, shape)
+        return sampling.sample(
+            self._given, self._settings, key, extend.checked_shape(shape, "Solver.sample")
+        )
 
     def refactor(self, values: Matrix) -> Solver:
         """A solver for the same pattern with other values, which reuses the pattern's plan.

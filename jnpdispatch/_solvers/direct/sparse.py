@@ -14,7 +14,7 @@ from jnpdispatch import extend
 from jnpdispatch.containers.sparse.array import SparseArray, is_traced
 from jnpdispatch.containers.sparse.assembly import Values
 from jnpdispatch.containers.sparse.dynamic.array import is_dynamic
-from jnpdispatch.containers.sparse.kernels import host, tiers
+from jnpdispatch.containers.sparse.kernels import binding, host, tiers
 from jnpdispatch.extend import accumulator
 
 from .. import derivatives
@@ -38,20 +38,17 @@ class Factored(NamedTuple):
     def astype(self, dtype: jnp.dtype) -> "Factored":
         """In the precision of ``dtype``. A real matrix stays real, since its factors are."""
         is_complex = jnp.issubdtype(self.matrix.dtype, jnp.complexfloating)
-        return self._replace(
-            matrix=self.matrix.astype(dtype if is_complex else jnp.finfo(dtype).dtype)
-        )
+        wanted = dtype if is_complex else jnp.finfo(dtype).dtype
+        return Factored(self.matrix.astype(wanted), self.factors)
 
     def completed(self, settings: Settings) -> "Factored":
         """For one matrix: with factors if the kernel serves it, and else with none."""
         matrix, factors = self
         if not (multifrontal.serves(matrix, settings) and multifrontal.is_whole(self)):
             return Factored(matrix)
-        return (
-            self
-            if multifrontal.fit(matrix, factors)
-            else Factored(matrix, multifrontal.factorise(matrix))
-        )
+        if multifrontal.fit(matrix, factors):
+            return self
+        return Factored(matrix, multifrontal.factorise(matrix))
 
 
 def is_matrix(x: object) -> TypeGuard[Sparse]:
@@ -69,7 +66,7 @@ def unless_passed(
     """The kernel's result if it has passed. Under ``vmap`` too, ``otherwise`` seldom runs."""
 
     def mended() -> jax.Array:
-        return jnp.where(passed, found, otherwise())
+        return lax.select(passed, found, otherwise())
 
     return lax.cond(batch_max(~passed), mended, lambda: found)  # type: ignore[no-any-return]
 
@@ -80,9 +77,10 @@ def _of_one(
     """Solve for the columns of ``b``, with a matrix of the same precision and no batch axes."""
     if not b.size:
         return b
-    matrix, factors = (
-        given.completed(settings) if multifrontal.is_whole(b) else (given.matrix, None)
-    )
+    b = binding.varying_alike([b, *jax.tree.leaves(given)])[0]  # as the solution is, in shard_map
+    matrix, factors = given.completed(settings)
+    if not multifrontal.is_whole(b):
+        factors = None
 
     def product(x: jax.Array) -> jax.Array:
         y: jax.Array = (x.T @ matrix).T if transposed else matrix @ x

@@ -56,13 +56,11 @@ def gcr(task: Task, depth: int, is_hermitian: jax.Array | bool = False) -> Run:
             return task.m(now.residual), None
         age = now.steps - now.oldest
         is_fresh = (now.gain > _LEAST_GAIN) | ((age <= 1) & ~jnp.asarray(is_hermitian))
-        direction = task.m(
-            jnp.where(is_fresh, now.residual, row(now.images, place_of(now.steps - 1)))
-        )
+        last_image = row(now.images, place_of(now.steps - 1))
+        direction = task.m(jnp.where(is_fresh, now.residual, last_image))
         is_restart = (age == 0) & (now.steps > 0)
-        return jnp.where(is_restart, now.x - now.x_before, direction), jnp.where(
-            is_restart, now.x, now.x_before
-        )
+        direction = jnp.where(is_restart, now.x - now.x_before, direction)
+        return direction, jnp.where(is_restart, now.x, now.x_before)
 
     def next_oldest(now: _State, gain: jax.Array) -> jax.Array:
         steps = now.steps + 1
