@@ -339,6 +339,9 @@ def test_factors_that_cannot_fit_are_refused(monkeypatch):
     for call in factorize, jax.jit(lambda A: np.linalg.solve(A, np.ones(2730))):
         with pytest.raises(MemoryError, match=r"\(2730, 2730\) needs at least .* GB.*iterative"):
             call(A)
+    monkeypatch.setattr(plan, "_memory", lambda: 6e6)
+    with pytest.raises(MemoryError, match="needs at least"):
+        factorize(factorize(A)._matrix * 1j)
 
 
 @needs_kernel

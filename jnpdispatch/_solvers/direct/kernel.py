@@ -31,7 +31,7 @@ from jnpdispatch.containers.sparse.pattern import Pattern
 
 from .. import judge
 from .determinants import parity
-from .plan import Plan, Planner
+from .plan import Plan, Planner, check_memory
 
 REPEATEDLY = 20  # the factorisations that a solver or a program is taken to make
 _ALIGNMENT = 64  # bytes, at which JAX takes an array with no copy
@@ -97,7 +97,7 @@ class Kernel:
     """A plan inside the library, which has its own checked copy of it."""
 
     def __init__(self, pattern: Pattern, plan: Plan) -> None:
-        fronts, self._entries = plan.tree, pattern.nnz
+        fronts, self._entries, self._size = plan.tree, pattern.nnz, pattern.shape[0]
         arrays = pattern.pointers, pattern.trailing[0], plan.row_order, *fronts[:3], *plan.schedule
         spans = [Span(array, "int32") for array in arrays]
         is_as_given = numpy.array_equal(plan.row_order, fronts.order)
@@ -127,7 +127,10 @@ class Kernel:
 
     def length_of_factors(self, dtype: DTypeLike) -> int:
         """Factors are doubles, but an array of single precision holds each in two elements."""
-        doubles: int = self._doubles[numpy.dtype(dtype).kind == "c"]
+        is_complex = numpy.dtype(dtype).kind == "c"
+        doubles: int = self._doubles[is_complex]
+        if is_complex:  # the plan has checked only that real ones would fit
+            check_memory(self._size, 8 * doubles)
         return doubles * 64 // numpy.finfo(dtype).bits
 
     def result(self, step: Step, dtype: DTypeLike, sides: Sequence[int]) -> jax.ShapeDtypeStruct:

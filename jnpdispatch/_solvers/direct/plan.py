@@ -110,6 +110,16 @@ def _memory() -> float:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
+def check_memory(size: int, needed: float) -> None:
+    """Refuse the factors of a matrix with ``size`` rows if they need more bytes than there are."""
+    if needed > _memory():
+        raise MemoryError(
+            f"A sparse factorisation of the shape {(size, size)} needs at least "
+            f"{needed / 1e9:,.1f} GB, and this machine has {_memory() / 1e9:,.1f} GB. Use an "
+            "iterative solver, such as cg or gmres with np.sparse.preconditioner."
+        )
+
+
 class Planner:
     """Finds the orders of one square pattern, each only once."""
 
@@ -181,8 +191,7 @@ class Planner:
           MemoryError: if the factors could not fit in this machine's memory.
         """
         if self._in_order is not None:
-            self._check_size(self._in_order)
-            return Plan(self._in_order.order, self._in_order, _scheduled(self._in_order))
+            return self._finished(self._in_order.order, self._in_order, may_be_definite=True)
         if self._rows is None:
             return None
         best = self._by_minimum_degree
@@ -193,15 +202,11 @@ class Planner:
         if best.counts.sum() > most and not self._is_nearly_symmetric:
             return None
         fronts = tree.fronts_of(best)
-        self._check_size(fronts)
-        return Plan(self._rows[fronts.order], fronts, _scheduled(fronts))
+        may_be_definite = bool(self._has_diagonal.all()) and self._is_nearly_symmetric
+        return self._finished(self._rows[fronts.order], fronts, may_be_definite)
 
-    def _check_size(self, fronts: Tree) -> None:
+    def _finished(self, row_order: NDArray, fronts: Tree, may_be_definite: bool) -> Plan:
         pivots, borders = numpy.diff(fronts.firsts), fronts.borders.astype(float)
-        least = 8 * ((pivots * (pivots + borders)).sum() + borders.max() ** 2)
-        if least > _memory():
-            raise MemoryError(
-                f"A sparse factorisation of the shape {self.pattern.shape} needs at least "
-                f"{least / 1e9:,.1f} GB, and this machine has {_memory() / 1e9:,.1f} GB. Use an "
-                "iterative solver, such as cg or gmres with np.sparse.preconditioner."
-            )
+        elements = (pivots * (pivots + borders)).sum() * (1 if may_be_definite else 2)
+        check_memory(len(row_order), 8 * (elements + borders.max() ** 2))
+        return Plan(row_order, fronts, _scheduled(fronts))

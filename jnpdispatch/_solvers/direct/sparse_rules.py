@@ -66,15 +66,13 @@ def _kept(owner: object, matrix: SparseArray) -> _Latest:
         if is_alike and numpy.array_equal(last.values, values):
             return last
     _latest.clear()
+    is_wanted = multifrontal.may_serve(matrix, Settings())
     by_kernel = None
-    if multifrontal.may_serve(matrix, Settings()) and (
-        planned := kernel.of(pattern, is_single_use=True)
-    ):
+    if is_wanted and (planned := kernel.of(pattern, is_single_use=True)):
         system = OnHost(planned, values[None, :, None], None)
         by_kernel = system, system.factorise()[0]
-    found = _Latest(
-        weakref.ref(owner, lambda _: _latest.clear()), pattern, values, by_kernel, Keeper()
-    )
+    reference = weakref.ref(owner, lambda _: _latest.clear())
+    found = _Latest(reference, pattern, values, by_kernel, Keeper())
     _latest[:] = [found]
     return found
 
@@ -85,11 +83,9 @@ def solve_once(owner: object, matrix: Sparse, b: Values) -> tuple[jax.Array, Kee
     if isinstance(matrix, SparseArray) and sparse.placement(matrix, b):
         kept = _kept(owner, matrix)
         return sparse.at_once(matrix, kept.by_kernel, b, settings, kept.keeper), kept.keeper
-    given = (
-        sparse.factorised(matrix, settings, keeper)
-        if on_host.is_concrete(matrix)
-        else Factored(matrix)
-    )
+    given = Factored(matrix)
+    if on_host.is_concrete(matrix):  # a program then need not factorise at each call
+        given = sparse.factorised(matrix, settings, keeper)
     return sparse.solve(given, b, settings, keeper), keeper
 
 
