@@ -34,6 +34,7 @@ Determinant = jax.Array | tuple[jax.Array, jax.Array]
 Finder = Callable[[LinearMap], routes.Route | None]
 
 _DETERMINANTS = "linalg.slogdet", "linalg.det"
+_TINY = 16  # rows
 
 # Maps
 
@@ -52,7 +53,10 @@ def _explain(call: Call) -> str | None:
     if not _is_square_matrix(matrix):
         return None
     find = routes.for_slogdet if call.name in _DETERMINANTS else routes.for_solve
-    name = _route_name(find, as_map(matrix, str(call)))
+    a = as_map(matrix, str(call))
+    if find is routes.for_solve and not extend.has_rule(matrix, call.name) and _is_tiny(a):
+        return f"by {routes.DENSE}, since it is so small"
+    name = _route_name(find, a)
     return f"by {name}" if name else "it has no route, so it is made dense"
 
 
@@ -232,6 +236,15 @@ def slogdet_of_blocks(call: Call) -> Determinant:
 # Lazy constants, registered types, and operators
 
 
+def _is_tiny(a: LinearMap) -> bool:
+    """A loop then takes longer to compile than it could ever save."""
+    return a.shape[0] <= _TINY and _route_name(routes.for_slogdet, a) is None
+
+
+def _by_products(a: LinearMap, b: jax.Array) -> jax.Array:
+    return jnp.linalg.solve(a._times(jnp.eye(a.shape[0], dtype=a.dtype)), b)  # type: ignore[no-any-return]
+
+
 @default(
     "linalg.solve",
     *_DETERMINANTS,
@@ -251,7 +264,9 @@ def by_routes(call: Call) -> Vector:
     a = as_map(matrix, str(call), np.result_type(*call.operands, 1.0))
     if _route_name(routes.for_solve, a) == routes.DENSE:  # then the densify policy must apply
         return NotImplemented
-    return compiled(_solve, a, jnp.asarray(sides[0])) if sides else slogdet(call)
+    if not sides:
+        return slogdet(call)
+    return compiled(_by_products if _is_tiny(a) else _solve, a, jnp.asarray(sides[0]))
 
 
 def _is_operator(x: object) -> bool:

@@ -76,7 +76,9 @@ def test_modes_against_differences(mode):
         m = FORMS["csr"](varied(MASS, t), MASS)
         return linalg.eigsh(FORMS["csr"](varied(a, -t), a), 2, m, sigma=5.0, mode=mode)
 
-    differences = jax.tree.map(lambda x, y: (x - y) / 2e-6, f(T + 1e-6), f(T - 1e-6))
+    differences = jax.tree.map(
+        lambda x, y: (x - y) / 2e-6, *(f(jnp.asarray(T + h)) for h in (1e-6, -1e-6))
+    )
     assert_close(jax.jvp(f, [T], [numpy.ones(2)])[1], differences, 1e-6)
 
 

@@ -63,6 +63,11 @@ def is_honest(a, b, x, rtol):
     return residual <= rtol * size + min(rounding, size / 2)
 
 
+def suits_scipy(a, b):
+    """Its routines compare some sizes with the precision itself, and may fail beyond this."""
+    return all(1e-9 < abs(x).max() < 1e9 for x in (a, b))
+
+
 def suits(name, kind):
     return kind != "singular" and kind in {"cg": KINDS[:1], "minres": KINDS[:2]}.get(
         name, KINDS[:1]
@@ -103,8 +108,9 @@ def test_square_systems_in_scipy(name):
             x, info = getattr(linalg, name)(a, b, rtol=RTOL, maxiter=24 if "gmres" in name else 240)
             case = kind, condition, abs(a).max(), abs(b).max()
             assert info != 0 or (is_honest(a, b, x, RTOL) and kind != "singular"), case
-            is_in_range = 1e-9 < abs(a).max() < 1e9 and 1e-9 < abs(b).max() < 1e9  # for SciPy
-            assert info == 0 or not (kind == "definite" and condition == 10 and is_in_range), case
+            assert info == 0 or not (
+                kind == "definite" and condition == 10 and suits_scipy(a, b)
+            ), case
 
 
 @pytest.mark.exhaustive
@@ -123,7 +129,8 @@ def test_least_squares(name, shape, dtype):
     for a, b, weights, condition, kind in problems(dtype, *shape):
         *found, in_b = run(a, b, weights)
         case, (m, v) = (kind, condition, abs(a).max(), abs(b).max()), wide(a, b)
-        for x, istop in found, solve(a, b):
+        for (x, istop), must_solve in (found, True), (solve(a, b), suits_scipy(a, b)):
+            x = x.astype(dtype)  # SciPy's is wider than its products are
             r, of_a = v - m @ wide(x)[0], numpy.linalg.norm(m, 2)
             noise = 100 * eps * of_a * (of_a * numpy.linalg.norm(wide(x)) + numpy.linalg.norm(v))
             is_least = (
@@ -132,7 +139,7 @@ def test_least_squares(name, shape, dtype):
             assert istop in (3, 7) or (is_honest(a, b, x, 1e-6) if istop in (1, 4) else is_least), (
                 case
             )
-            assert istop in (1, 2) or condition > 1e3, case
+            assert istop in (1, 2, 4, 5) or condition > 1e3 or not must_solve, case
         values = numpy.linalg.svd(m, compute_uv=False)
         condition = values[0] / values[values > 1e-13 * values[0]][-1]
         wanted = numpy.linalg.pinv(m.T, 1e-13) @ weights

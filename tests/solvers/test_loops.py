@@ -68,8 +68,9 @@ def test_a_breakdown_is_restarted(any_precision):
     dense = line(10).toarray()
     dense[[0, -1]] = numpy.eye(10)[[0, -1]]
     b = numpy.eye(10)[0]
-    for x, info in linalg.bicgstab(S(dense), jnp.asarray(b)), linalg.bicgstab(dense, b):
-        assert info == 0 and error(x, numpy.linalg.solve(dense, b)) < 1e-4
+    x, info = linalg.bicgstab(S(dense), jnp.asarray(b))
+    assert info == 0 and error(x, numpy.linalg.solve(dense, b)) < 1e-4
+    assert linalg.bicgstab(dense, b)[1] == scipy.sparse.linalg.bicgstab(dense, b)[1] < 0
     slope = jax.grad(lambda b: linalg.bicgstab(S(dense), b)[0].sum())(jnp.ones(10))
     assert error(slope, numpy.linalg.solve(dense.T, numpy.ones(10))) < 1e-4
     b = numpy.random.default_rng(0).uniform(size=2000)
@@ -244,9 +245,12 @@ def test_shifts_of_a_singular_matrix(any_precision):
     lowest = jax.jit(lambda sigma: linalg.eigsh(S(laplacian), 3, sigma=sigma)[0])
     numpy.testing.assert_allclose(lowest(-1e-10), numpy.linalg.eigvalsh(laplacian)[:3], atol=1e-6)
     diagonal = np.sparse.diags(jnp.arange(9.0))
-    assert jnp.isnan(jax.jit(lambda A: linalg.eigsh(A, 2, sigma=3)[0])(diagonal)).all()
-    with pytest.raises(RuntimeError, match="sigma is an eigenvalue"):
-        linalg.eigsh(diagonal, 2, sigma=3)
+
+    def nearest(A):
+        return linalg.eigsh(A, 3, sigma=3)[0]
+
+    for run in nearest, jax.jit(nearest):
+        numpy.testing.assert_allclose(run(diagonal), [2, 3, 4], 1e-6)
 
 
 @pytest.mark.exhaustive

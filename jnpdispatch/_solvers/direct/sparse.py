@@ -97,7 +97,7 @@ def _of_one(
         x, passed = multifrontal.step(step, matrix, factors, b)
         return unless_passed(x, passed, lambda: by_host(~passed))
 
-    return derivatives.implicitly(
+    return derivatives.implicitly(  # type: ignore[no-any-return]
         product, b, functools.partial(solve, transposed), functools.partial(solve, not transposed)
     )
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from .. import judge
 from ..vectors import epsilon, norm
-from .least_squares import IS_LEAST, UNFINISHED
+from .least_squares import FITS, IS_LEAST, UNFINISHED
 
 Arguments = dict[str, Any]  # by SciPy's names
 Vector = Any  # NumPy's, which the judge's annotations do not name
@@ -112,11 +112,17 @@ def least_squares(name: str, arguments: Arguments) -> tuple[object, ...]:
         rounded = x.astype(
             numpy.promote_types(precision, "F") if x.dtype.kind == "c" else precision
         )
-        if istop not in _CONVERGED or judge.solves(product, b, rounded, norm(r), target, claim):
+        if istop not in _CONVERGED:
+            break
+        is_solved = judge.solves(product, b, rounded, norm(r), target, claim)
+        if is_solved and istop not in _STATIONARY:
             break
         slope = norm(operator.rmatvec(r[:rows].astype(x.dtype)) + damp * r[rows:])
         if judge.is_stationary(slope, norm(r), of_a, arguments["atol"], rounded, claim):
             istop = istop if istop in _STATIONARY else IS_LEAST
+            break
+        if is_solved:
+            istop = FITS
             break
         if run == _MOST_RUNS:
             istop = UNFINISHED
