@@ -23,6 +23,14 @@ def _bytes(x: object) -> int:
     return 0
 
 
+def _alternative(who: object, operands: Sequence[object]) -> str:
+    """A sentence that names the call that would make nothing dense, if a type has declared one."""
+    kinds = filter(None, (table.kind_of(type(x)) for x in operands))
+    advice = dict(pair for kind in kinds for pair in kind.alternatives)
+    found = advice.get(getattr(who, "name", ""))
+    return f" To form no matrix, use {found}." if found else ""
+
+
 def check_limit(who: object, operands: Sequence[object], dense: jax.ShapeDtypeStruct) -> None:
     size, limit = _bytes(dense), get_options()["densify_limit"]
     if size > limit and all(size > _bytes(leaf) for leaf in jax.tree.leaves(operands)):
@@ -31,7 +39,7 @@ def check_limit(who: object, operands: Sequence[object], dense: jax.ShapeDtypeSt
             f"densify_limit is {limit:,}. Call np.to_dense if you mean it, or raise the limit "
             "with np.options(densify_limit=...)."
         )
-        raise DensifyError(with_origin(f"{who}: {reason}"))
+        raise DensifyError(with_origin(f"{who}: {reason}{_alternative(who, operands)}"))
 
 
 def report(message: str) -> None:
@@ -61,7 +69,7 @@ def check_policy(who: object, operands: Sequence[object], x: object) -> None:
         loss = ", and so loses its meaning" if is_wrapper else ""
         report(
             f"{who}: this makes a {type(x).__name__} of shape {dense.shape} dense{loss}. Call "
-            "np.to_dense on it first, or use np.options(densify='allow')."
+            f"np.to_dense on it first, or use np.options(densify='allow').{_alternative(who, [x])}"
         )
     if tell is not None:
         tell(x)

@@ -97,6 +97,7 @@ def container(  # type: ignore[misc]
     outranks: Iterable[TypeRef | _AnyFunction] = (),
     remedy: str = "",
     warns: bool = False,
+    alternatives: Mapping[str, str] | None = None,
     replace: bool = False,
 ) -> Any:
     """Declare a container type. With no ``cls``, return a class decorator.
@@ -116,6 +117,8 @@ def container(  # type: ignore[misc]
       remedy: the advice in the error for a refused call.
       warns: whether the densify policy warns of it, or raises. It always does for a storage type
         and for a wrapper.
+      alternatives: by a function's name, such as ``"linalg.lstsq"``, what to call in its place
+        so that nothing is made dense. The densify policy's messages then name that.
       replace: allow replacing an earlier declaration. Its rules stay.
     """
     if layer not in table.LAYERS:
@@ -137,7 +140,9 @@ def container(  # type: ignore[misc]
                 )
             key = key or ref
             dense = to_dense or materialize
-            draft.kinds[key] = Kind(key, layer, materialize, dense, to_coo, from_coo, *ranking)
+            conversions = materialize, dense, to_coo, from_coo
+            advice = tuple((alternatives or {}).items())
+            draft.kinds[key] = Kind(key, layer, *conversions, *ranking, advice)
         return ref
 
     return declare if cls is None else declare(cls)

@@ -44,6 +44,7 @@ class Kind(NamedTuple):
     remedy: str
     warns: bool  # when it is made dense implicitly
     outranks_any: bool
+    alternatives: tuple[tuple[str, str], ...]  # by a function's name, a call that densifies nothing
 
 
 class Rule(NamedTuple):

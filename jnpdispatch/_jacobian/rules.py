@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy
 from jax import lax
 
+from jnpdispatch.containers.linear import correlation
 from jnpdispatch.containers.sparse.coordinates import Indices, Shape, join
 from jnpdispatch.containers.sparse.kernels import forms
 
@@ -326,6 +327,25 @@ def _convolve(equation: Any, x: Value, kernel: Value) -> Results:
     sources = numpy.moveaxis(windows, 1, -len(offsets) - 1)[(..., inputs, *offsets)]
     targets = numpy.moveaxis(results, 1, -1)[..., outputs]
     return [compose(of_pairs(targets, sources, (results.size, x.size)), x.depends)]
+
+
+@_rule(correlation.NAME)
+def _shifted_sum(equation: Any, weights: Value, x: Value) -> Results:
+    window, results = equation.params["window"], numbered(_shape(equation))
+    rank = len(window.margins)
+    taps = weights.shape[-rank:]
+    check_size(results.size * math.prod(taps))
+    extended = numpy.asarray(window.extended(numbered(x.shape) + 1)) - 1
+    of_x = _windows(extended, taps, (1,) * rank, [(0, 0)] * rank, (1,) * rank, (1,) * rank)
+    of_weights = numbered(weights.shape).reshape(weights.shape[:-rank] + (1,) * rank + taps)
+    targets = results.reshape(results.shape + (1,) * rank)
+    return [
+        union(
+            compose(of_pairs(targets, labels, (results.size, operand.size)), operand.depends)
+            for operand, labels in ((weights, of_weights), (x, of_x))
+            if operand.depends is not None
+        )
+    ]
 
 
 def _terms(form: forms.Form, indices: Sequence[Value]) -> Sequence[Indices] | None:

@@ -37,6 +37,7 @@ _BY_PRIMITIVES = {
     "scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max": """dimension_numbers
         mode unique_indices update_consts update_jaxpr""",
     "select_and_gather_add": f"{_WINDOW} select_prim",
+    "shifted_sum": "window",
     "slice": "start_indices limit_indices strides",
     "sort": "dimension is_stable num_keys",
     "sparse_product": "form output is_native kernels tether",

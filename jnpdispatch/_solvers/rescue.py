@@ -14,7 +14,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jnpdispatch.containers.linear.conversion import flat
-from jnpdispatch.containers.linear.convolution import Convolution
+from jnpdispatch.containers.linear.convolution import Convolving
 from jnpdispatch.containers.linear.function import Function
 from jnpdispatch.containers.linear.parts import STATIC, Part
 
@@ -52,7 +52,7 @@ def densified(matrix: Part, dtype: DTypeLike) -> jax.Array:
     size = matrix.shape[0]
 
     def is_by_fft(part: object) -> bool:
-        return isinstance(part, Convolution) and part.is_by_fft
+        return isinstance(part, Convolving) and part.is_by_fft
 
     def is_modest(part: Part) -> bool:
         return max(part.shape) <= 3 * size and not isinstance(part, Function)

@@ -41,7 +41,7 @@ SOLVE, SLOGDET = "linalg.solve", "linalg.slogdet"
 DENSE = "a dense factorisation"
 SPARSE = "a sparse factorisation"
 _LOOPS = {"pos": "cg", "her": "minres", None: "gmres"}
-_NO_FILL = Stored, parts.Zero, parts.Identity, parts.Diagonal, Scaled, Conjugated, Sum, parts.Stack
+_NO_FILL = Stored, parts.Zero, parts.Identity, parts.Pointwise, Scaled, Conjugated, Sum, parts.Stack
 
 
 class Question(NamedTuple):
@@ -187,7 +187,7 @@ def _product(part: Part, question: Question) -> Route | None:
     if len(inner) < len(part.parts):  # then one loop is better than several
         return None
     # Each solve magnifies the errors of those before it. Dividing by a diagonal makes none.
-    is_exact = all(isinstance(x, parts.Diagonal) for x in part.parts[:-1])
+    is_exact = all(isinstance(x, parts.Pointwise) for x in part.parts[:-1])
 
     def inverse() -> Part:
         in_turn = parts.product(*(route.inverse() for route in reversed(inner)))

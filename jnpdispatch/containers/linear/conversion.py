@@ -90,7 +90,7 @@ def aslinear(
 
     Args:
       A: a dense array, any container, a ``Solver``, a preconditioner, or an operator of SciPy,
-        SCICO or lineax.
+        PyLops, SCICO or lineax.
       input_shape: the shape of an operand, such as an image's, or a nested one. Its elements are
         read in row-major order. By default it is flat, or that of ``A``'s own operands.
       output_shape: likewise, for a result.

@@ -1,12 +1,12 @@
-"""Convolutions and finite differences, on operands that are grids in row-major order."""
+"""Convolutions, on operands that are grids in row-major order."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -17,10 +17,11 @@ from jax.typing import DTypeLike
 
 from jnpdispatch.extend import accumulator
 
-from .entries import Entries
+from .correlation import Window, shifted_sum, transforms_for
+from .entries import Entries, Indices
 from .parts import STATIC, Grid, Held, Part, by_columns
 
-_MOST_DIRECT_TERMS = 96  # beyond which the FFT is quicker
+MOST_DIRECT_TERMS = 96  # beyond which the FFT is quicker
 _MOST_ENTRIES, _MOST_IN_A_ROW = 2**22, 32  # a list that is past both is as bad as a dense matrix
 
 
@@ -35,11 +36,15 @@ def transforming_columns(product: Callable[[jax.Array], jax.Array], x: jax.Array
     return y if y.ndim == 1 else lax.optimization_barrier(y.ravel()).reshape(y.shape)
 
 
-class Convolution(Part, kind="convolution"):
-    """``y[i] = sum(kernel[k] * x[i + starts - k])``, where ``x`` wraps round or is zero outside."""
+class Convolving(Part):
+    """What a convolution and a bank of them share. The last axes of ``kernel`` are its taps.
+
+    Along them, ``y[i] = sum(kernel[k] * x[i + starts - k])``, where ``x`` wraps round or is zero
+    outside. The transpose keeps the same array, and has ``is_flipped`` set.
+    """
 
     kernel: jax.Array
-    kernel_shape: Grid = dataclasses.field(metadata=STATIC)
+    kernel_shape: Grid = dataclasses.field(metadata=STATIC)  # of the taps
     outputs: Grid = dataclasses.field(metadata=STATIC)
     inputs: Grid = dataclasses.field(metadata=STATIC)
     starts: Grid = dataclasses.field(metadata=STATIC)
@@ -52,54 +57,123 @@ class Convolution(Part, kind="convolution"):
         return tuple(i for i in range(-len(self.inputs), 0) if self.kernel_shape[i] > 1)
 
     @property
+    def channels(self) -> tuple[int, int]:
+        """How many grids a result and an operand have."""
+        return 1, 1
+
+    @property
     def is_by_fft(self) -> bool:
-        return self.kernel.size > _MOST_DIRECT_TERMS
+        return math.prod(self.kernel_shape) > MOST_DIRECT_TERMS
+
+    @property
+    def window(self) -> Window:
+        sizes = zip(self.kernel_shape, self.starts, self.outputs, self.inputs, strict=True)
+        return Window(tuple((k - 1 - start, m + start - n) for k, start, m, n in sizes), self.wraps)
 
     def weights(self) -> jax.Array:
-        return jnp.flip(self.kernel) if self.is_flipped else jnp.asarray(self.kernel)
+        return jnp.flip(self.kernel, self.axes) if self.is_flipped else jnp.asarray(self.kernel)
+
+    def bank(self) -> jax.Array:
+        """The weights, with an axis for the channels of the result and one for the operand's."""
+        return self.weights().reshape(*self.channels, *self.kernel_shape)
 
     def first_column(self, dtype: DTypeLike) -> jax.Array:
         """Of one that wraps, as a grid that has length one along the other axes."""
         column = self.weights().astype(dtype)
         for axis in self.axes:
-            column, n = jnp.moveaxis(column, axis, 0), self.inputs[axis]
-            column = jnp.pad(column, [(0, -len(column) % n)] + [(0, 0)] * (column.ndim - 1))
-            column = column.reshape(-1, n, *column.shape[1:]).sum(0)
-            column = jnp.moveaxis(jnp.roll(column, -self.starts[axis], 0), 0, axis)
+            n, k = self.inputs[axis], self.kernel_shape[axis]
+            margins = [(0, 0)] * column.ndim
+            margins[axis] = 0, -k % n
+            column = jnp.pad(column, margins)
+            if k > n:
+                before, after = column.shape[:axis], column.shape[axis:][1:]
+                column = column.reshape(*before, -1, n, *after).sum(len(before))
+            column = jnp.roll(column, -self.starts[axis], axis)
         return column
 
-    def _by_sums(self, x: jax.Array) -> jax.Array:
-        sizes = zip(self.kernel_shape, self.starts, self.outputs, self.inputs, strict=True)
-        margins = [(k - 1 - start, m + start - n) for k, start, m, n in sizes]
-        if self.wraps:
-            x = jnp.pad(x, margins, "wrap")
-        else:
-            x = lax.pad(x, jnp.zeros((), x.dtype), [(*margin, 0) for margin in margins])
-        weights = jnp.flip(self.weights()).astype(x.dtype)
-        terms = (
-            weights[at] * lax.slice(x, at, tuple(map(operator.add, at, self.outputs)))
-            for at in numpy.ndindex(self.kernel_shape)
-        )
-        return functools.reduce(operator.add, terms)
-
-    def _by_fft(self, x: jax.Array) -> jax.Array:
-        x, axes, is_real = for_fft(x), self.axes, not jnp.iscomplexobj(x)
-        forward, back = (
-            (jnp.fft.rfftn, jnp.fft.irfftn) if is_real else (jnp.fft.fftn, jnp.fft.ifftn)
-        )
+    def by_fft(self, x: jax.Array, mix: Callable[[jax.Array, jax.Array], jax.Array]) -> jax.Array:
+        """The product with grids. ``mix`` multiplies the transforms of the kernel and of those."""
+        x, axes = for_fft(x), self.axes
+        forward, back = transforms_for(x)
         if self.wraps:
             kernel, lengths = self.first_column(x.dtype), [self.inputs[i] for i in axes]
         else:
             kernel = self.weights().astype(x.dtype)
             lengths = [scipy.fft.next_fast_len(self._least_period(i), real=True) for i in axes]
-        y = back(forward(kernel, lengths, axes) * forward(x, lengths, axes), lengths, axes)
-        stops = tuple(map(operator.add, self.starts, self.outputs))
-        return y if self.wraps else lax.slice(y, self.starts, stops)
+        y = back(mix(forward(kernel, lengths, axes), forward(x, lengths, axes)), lengths, axes)
+        kept = map(slice, self.starts, map(operator.add, self.starts, self.outputs))
+        return y if self.wraps else y[..., *kept]  # type: ignore[no-any-return]
 
     def _least_period(self, axis: int) -> int:
         """What wraps round then falls only on results that are cut away."""
         start, full = self.starts[axis], self.inputs[axis] + self.kernel_shape[axis] - 1
         return max(start + self.outputs[axis], full - start)
+
+    def transposed(self) -> Self:
+        starts = tuple(k - 1 - n for k, n in zip(self.kernel_shape, self.starts, strict=True))
+        return self.flipped(
+            outputs=self.inputs, inputs=self.outputs, starts=starts, is_flipped=not self.is_flipped
+        )
+
+    def conjugated(self) -> Self:
+        return dataclasses.replace(self, kernel=self.kernel.conj())
+
+    def wrapped(self, grid: Grid) -> Self:
+        """The same kernel on another grid, on which it wraps round."""
+        rows, columns = (count * math.prod(grid) for count in self.channels)
+        starts = tuple(k // 2 for k in self.kernel_shape)
+        return dataclasses.replace(
+            self, shape=(rows, columns), outputs=grid, inputs=grid, starts=starts, wraps=True
+        )
+
+    def central_weights(self, dtype: DTypeLike) -> jax.Array:
+        """What the diagonal of each channel holds, if its operands and results have one grid."""
+        if self.wraps:
+            centres = self.first_column(dtype)[..., *[0] * len(self.inputs)]
+        else:
+            centres = self.weights().astype(dtype)[..., *self.starts]
+        return centres.reshape(self.channels).diagonal()
+
+    def dense(self, dtype: DTypeLike) -> jax.Array:
+        # Free of the FFT's rounding, a symmetric Toeplitz matrix stays so.
+        found = self.first_column(dtype) if self.wraps else self.weights().astype(dtype)
+        rank = len(self.inputs)
+        found = found.reshape(*self.channels, *found.shape[-rank:])
+        for axis in reversed(range(rank)):  # each becomes an axis of rows and one of columns
+            offsets = jnp.arange(self.outputs[axis])[:, None] - jnp.arange(self.inputs[axis])
+            places = offsets % self.inputs[axis] if self.wraps else offsets + self.starts[axis]
+            places = jnp.where(places < 0, found.shape[2 + axis], places)
+            found = jnp.take(found, places, 2 + axis, mode="fill", fill_value=0)
+        rows_first = *range(0, found.ndim, 2), *range(1, found.ndim, 2)
+        return found.transpose(rows_first).reshape(self.shape)
+
+    def _places(self) -> tuple[Indices, Indices, Indices]:
+        """For each entry between two grids: its tap, its row and its column."""
+        count, rows = math.prod(self.kernel_shape), math.prod(self.outputs)
+        columns, is_inside = numpy.zeros((count, rows), "int64"), numpy.ones((count, rows), bool)
+        places = numpy.indices(self.outputs).reshape(len(self.outputs), 1, rows)
+        offsets = numpy.indices(self.kernel_shape).reshape(len(self.outputs), count, 1)
+        for i, k, start, n in zip(places, offsets, self.starts, self.inputs, strict=True):
+            j = (i + start - k) % max(n, 1) if self.wraps else i + start - k
+            columns, is_inside = columns * n + j, is_inside & (j >= 0) & (j < n)
+        tap, row = is_inside.nonzero()
+        return tap, row, columns[is_inside]
+
+    def entries(self, dtype: DTypeLike) -> Entries | None:
+        in_a_row = self.channels[1] * math.prod(self.kernel_shape)
+        if in_a_row > _MOST_IN_A_ROW and in_a_row * self.shape[0] > _MOST_ENTRIES:
+            return None
+        taps, rows, columns = self._places()
+        output, operand = numpy.indices(self.channels).reshape(2, -1, 1)
+        return Entries(
+            self.weights().astype(dtype).reshape(len(output), -1)[:, taps].ravel(),
+            (output * math.prod(self.outputs) + rows).ravel(),
+            (operand * math.prod(self.inputs) + columns).ravel(),
+        )
+
+
+class Convolution(Convolving, kind="convolution"):
+    """One kernel on one grid."""
 
     def times(self, x: jax.Array) -> jax.Array:
         if 0 in self.shape:
@@ -110,7 +184,9 @@ class Convolution(Part, kind="convolution"):
         )
 
     def _on_grid(self, x: jax.Array) -> jax.Array:
-        return self._by_fft(x) if self.is_by_fft else self._by_sums(x)
+        if self.is_by_fft:
+            return self.by_fft(x, operator.mul)
+        return shifted_sum(jnp.flip(self.weights()).astype(x.dtype), x, self.window)
 
     def _made_finite(self) -> tuple[Convolution, jax.Array | int]:
         """With zeros for its inf and NaN, and a factor that is NaN for the rows that hold those.
@@ -133,45 +209,6 @@ class Convolution(Part, kind="convolution"):
         finite = dataclasses.replace(self, kernel=jnp.where(is_finite, self.kernel, 0))
         return finite, jnp.where(is_spoilt, jnp.nan, 1.0)
 
-    def transposed(self) -> Convolution:
-        starts = tuple(k - 1 - n for k, n in zip(self.kernel_shape, self.starts, strict=True))
-        return self.flipped(
-            outputs=self.inputs, inputs=self.outputs, starts=starts, is_flipped=not self.is_flipped
-        )
-
-    def conjugated(self) -> Part:
-        return dataclasses.replace(self, kernel=self.kernel.conj())
-
-    def central_weight(self, dtype: DTypeLike) -> jax.Array:
-        """What its diagonal holds, if its operands and results have one grid."""
-        if self.wraps:
-            return self.first_column(dtype).ravel()[0]
-        return self.weights().astype(dtype)[self.starts]
-
-    def dense(self, dtype: DTypeLike) -> jax.Array:
-        # Free of the FFT's rounding, a symmetric Toeplitz matrix stays so.
-        found = self.first_column(dtype) if self.wraps else self.weights().astype(dtype)
-        rank = len(self.inputs)
-        for axis in reversed(range(rank)):  # each becomes an axis of rows and one of columns
-            offsets = jnp.arange(self.outputs[axis])[:, None] - jnp.arange(self.inputs[axis])
-            places = offsets % self.inputs[axis] if self.wraps else offsets + self.starts[axis]
-            places = jnp.where(places < 0, found.shape[axis], places)
-            found = jnp.take(found, places, axis, mode="fill", fill_value=0)
-        return found.transpose(*range(0, 2 * rank, 2), *range(1, 2 * rank, 2)).reshape(self.shape)
-
-    def entries(self, dtype: DTypeLike) -> Entries | None:
-        count, rows = self.kernel.size, self.shape[0]
-        if count > _MOST_IN_A_ROW and count * rows > _MOST_ENTRIES:
-            return None
-        columns, is_inside = numpy.zeros((count, rows), "int64"), numpy.ones((count, rows), bool)
-        places = numpy.indices(self.outputs).reshape(len(self.outputs), 1, rows)
-        offsets = numpy.indices(self.kernel_shape).reshape(len(self.outputs), count, 1)
-        for i, k, start, n in zip(places, offsets, self.starts, self.inputs, strict=True):
-            j = (i + start - k) % max(n, 1) if self.wraps else i + start - k
-            columns, is_inside = columns * n + j, is_inside & (j >= 0) & (j < n)
-        which, row = is_inside.nonzero()
-        return Entries(self.weights().astype(dtype).ravel()[which], row, columns[is_inside])
-
     def held(self) -> Sequence[Held]:
         return [(self.kernel, self.kernel_shape)]
 
@@ -181,46 +218,3 @@ def convolution(
 ) -> Convolution:
     shape = math.prod(outputs), math.prod(inputs)
     return Convolution(shape, kernel, kernel.shape, outputs, inputs, tuple(starts), wraps)
-
-
-def differenced(grid: Grid, axis: int, wraps: bool) -> Grid:
-    return tuple(max(n - 1, 0) if i == axis and not wraps else n for i, n in enumerate(grid))
-
-
-class Difference(Part, kind="difference"):
-    """``x[i + 1] - x[i]`` along an axis. Unlike a kernel's values, it is known under ``jit``."""
-
-    grid: Grid = dataclasses.field(metadata=STATIC)
-    axis: int = dataclasses.field(metadata=STATIC)
-    wraps: bool = dataclasses.field(metadata=STATIC)
-    is_transposed: bool = dataclasses.field(default=False, metadata=STATIC)
-
-    def as_convolution(self) -> Convolution:
-        starts = [int(i == self.axis) for i in range(len(self.grid))]
-        kernel = jnp.asarray(numpy.array([1, -1], "int8").reshape([1 + n for n in starts]))
-        outputs = differenced(self.grid, self.axis, self.wraps)
-        found = convolution(kernel, outputs, self.grid, starts, self.wraps)
-        return found.transposed() if self.is_transposed else found
-
-    def times(self, x: jax.Array) -> jax.Array:
-        if 0 in self.shape:
-            return jnp.zeros((self.shape[0], *x.shape[1:]), x.dtype)
-        axis, columns = self.axis, x.shape[1:]
-        grid = differenced(self.grid, axis, self.wraps) if self.is_transposed else self.grid
-        x = x.reshape(*grid, *columns)
-        if self.wraps:
-            y = jnp.roll(x, 1 if self.is_transposed else -1, axis) - x
-        elif self.is_transposed:
-            y = -jnp.diff(jnp.pad(x, [(int(i == axis),) * 2 for i in range(x.ndim)]), axis=axis)
-        else:
-            y = jnp.diff(x, axis=axis)
-        return y.reshape(self.shape[0], *columns)
-
-    def transposed(self) -> Part:
-        return self.flipped(is_transposed=not self.is_transposed)
-
-    def conjugated(self) -> Part:
-        return self
-
-    def entries(self, dtype: DTypeLike) -> Entries | None:
-        return self.as_convolution().entries(dtype)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -15,7 +16,8 @@ from jnpdispatch.extend import accumulator, values_of
 from jnpdispatch.extend import namespace as np
 
 from . import entries, parts, stencils
-from .convolution import Convolution
+from .convolution import Convolving
+from .differences import Difference
 from .fourier import COSINE, FOURIER
 from .map import LinearMap, compiled
 from .parts import Part
@@ -40,18 +42,21 @@ def _of(part: Part, dtype: jnp.dtype) -> jax.Array | None:
             return jnp.zeros(length, dtype)
         case parts.Identity():
             return jnp.ones(length, dtype)
-        case parts.Diagonal():
-            return part.values.astype(dtype)
+        case parts.Pointwise():
+            return part.diagonal(dtype)
         case parts.Stored():
             return values_of(np.diagonal(part.matrix), "np.diagonal").astype(dtype)
-        case Convolution() if part.inputs == part.outputs and length:
-            return jnp.full(length, part.central_weight(dtype))
+        case Convolving() if part.inputs == part.outputs and length:
+            return jnp.repeat(part.central_weights(dtype), math.prod(part.inputs))
         case parts.Scaled():
             inner = _of(part.part, dtype)
             return None if inner is None else part.factor * inner
         case parts.Conjugated():
             inner = _of(part.part, dtype)
             return None if inner is None else inner.conj()
+        case parts.RealPart():
+            inner = _of(part.part, parts.complex_for(dtype))
+            return None if inner is None else inner.real.astype(dtype)
         case parts.Sum():
             known = _of_each(part.parts, dtype)
             return None if known is None else functools.reduce(jnp.add, known)
@@ -64,6 +69,7 @@ def _of(part: Part, dtype: jnp.dtype) -> jax.Array | None:
     ways = (
         _by_elements,
         _by_scaling,
+        by_squares,
         _by_symbol,
         _by_thin_halves,
         _by_stencil,
@@ -105,14 +111,30 @@ def _by_scaling(part: Part, dtype: jnp.dtype) -> jax.Array | None:
     """diagonal(diag(d) @ A) = d * diagonal(A), and the same with d on the right."""
     if not isinstance(part, parts.Product):
         return None
-    if isinstance(part.parts[0], parts.Diagonal):
-        weights, others = part.parts[0].values, part.parts[1:]
-    elif isinstance(part.parts[-1], parts.Diagonal):
-        weights, others = part.parts[-1].values, part.parts[:-1]
+    if isinstance(part.parts[0], parts.Pointwise):
+        weights, others = part.parts[0].diagonal(dtype), part.parts[1:]
+    elif isinstance(part.parts[-1], parts.Pointwise):
+        weights, others = part.parts[-1].diagonal(dtype), part.parts[:-1]
     else:
         return None
     inner = _of(others[0] if len(others) == 1 else parts.product(*others), dtype)
     return None if inner is None else weights[: len(inner)] * inner
+
+
+def by_squares(part: Part, dtype: jnp.dtype) -> jax.Array | None:
+    """diagonal(A.T @ diag(w) @ B) = (A * B).T @ w, for two kernels with the same places."""
+    if not isinstance(part, parts.Product):
+        return None
+    left, *middle, right = (x.as_convolution() if type(x) is Difference else x for x in part.parts)
+    if not (isinstance(left, Convolving) and isinstance(right, Convolving) and all(right.shape)):
+        return None
+    overlaps = right.wraps and numpy.greater(right.kernel_shape, right.inputs).any()
+    is_paired = parts.are_alike(left, right.transposed())
+    weights = [x.diagonal(dtype) for x in middle if isinstance(x, parts.Pointwise)]
+    if overlaps or not is_paired or len(weights) < len(middle):
+        return None
+    squared = dataclasses.replace(left, kernel=left.kernel.astype(dtype) * right.kernel)
+    return squared.times(functools.reduce(jnp.multiply, weights, jnp.ones(right.shape[0], dtype)))
 
 
 def _by_symbol(part: Part, dtype: jnp.dtype) -> jax.Array | None:

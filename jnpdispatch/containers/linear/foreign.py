@@ -1,4 +1,4 @@
-"""The operators of SciPy and lineax as maps. Neither is imported for this."""
+"""The operators of SciPy, PyLops and lineax as maps. None of them is imported for this."""
 
 import functools
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from jnpdispatch._callback import call_host
 
 from .conversion import converts
 from .map import LinearMap, inexact, of_function
-from .spaces import Vector
+from .spaces import Space, Vector
 
 _WHO = "np.lazy.aslinear"
 NumPyProduct = Callable[[NDArray[numpy.inexact]], NDArray[numpy.inexact]]
@@ -55,6 +55,18 @@ def _of_scipy(operator: Any, dtype: DTypeLike) -> LinearMap:
     return of_numpy(
         operator.matvec, operator.rmatvec if has_adjoint else None, operator.shape, dtype
     )
+
+
+@converts("pylops.LinearOperator")
+def _of_pylops(operator: Any, dtype: DTypeLike) -> LinearMap:
+    """It has SciPy's methods, and the shapes of its vectors."""
+    if not operator.clinear:
+        raise TypeError(
+            f"{_WHO}: this {type(operator).__name__} of PyLops is linear only over the real "
+            "numbers, so it is no matrix. Convert a complex one, and take np.real of the map."
+        )
+    outputs, inputs = Space.of_shape(operator.dimsd), Space.of_shape(operator.dims)
+    return _of_scipy(operator, dtype)._with(outputs=outputs, inputs=inputs)
 
 
 @converts("lineax.AbstractLinearOperator")

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from .convolution import for_fft, transforming_columns
-from .parts import STATIC, Grid, Held, Part
+from .parts import STATIC, Grid, Held, Part, in_halves
 
 # What is done along an axis. A free one may be transformed in any way, and a plain one in none.
 FREE, PLAIN, COSINE, FOURIER = "free", "plain", "cosine", "fourier"
@@ -37,10 +37,6 @@ class Fourier(Part, kind="fourier"):
 
     def transposed(self) -> Part:
         return self
-
-
-def _in_halves(f: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
-    return jax.lax.complex(f(x.real), f(x.imag)) if jnp.iscomplexobj(x) else f(x)
 
 
 class Basis(NamedTuple):
@@ -73,7 +69,7 @@ class Basis(NamedTuple):
 
     def cosines(self, transform: Callable[..., jax.Array], x: jax.Array) -> jax.Array:
         for axis in self.axes(COSINE):
-            x = _in_halves(jax.tree_util.Partial(transform, axis=x.ndim + axis, norm="ortho"), x)
+            x = in_halves(jax.tree_util.Partial(transform, axis=x.ndim + axis, norm="ortho"), x)
         return x
 
     def mirrored(self, symbol: jax.Array) -> jax.Array:
@@ -104,7 +100,7 @@ class Filter(Part, kind="filter"):
 
     def times(self, x: jax.Array) -> jax.Array:
         if self.is_real:
-            return transforming_columns(lambda x: _in_halves(self._apply, x), for_fft(x))
+            return transforming_columns(lambda x: in_halves(self._apply, x), for_fft(x))
         return transforming_columns(self._apply, x)
 
     def transposed(self) -> Part:

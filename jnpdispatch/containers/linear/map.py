@@ -14,6 +14,7 @@ from jnpdispatch import extend
 from jnpdispatch.extend import namespace as np
 
 from . import function, linearity, storing
+from .banks import with_banks
 from .entries import Indices
 from .parts import Conjugated, Part, check_unbatched, within_limits
 from .simplify import simplified
@@ -21,6 +22,22 @@ from .spaces import Shape, Space, Vector, has_blocks, is_shape, result_space
 
 _WHO = "np.LinearMap"
 Result = TypeVar("Result")
+
+_IN_SCIPY = "of jnpdispatch.scipy.sparse.linalg"
+_ALTERNATIVES = {
+    name: advice
+    for names, advice in [
+        ("linalg.lstsq linalg.pinv", f"lsmr {_IN_SCIPY}"),
+        ("linalg.eigh linalg.eigvalsh", f"eigsh {_IN_SCIPY}"),
+        ("linalg.eig linalg.eigvals", f"eigs {_IN_SCIPY}"),
+        ("linalg.svd linalg.svdvals linalg.cond linalg.matrix_rank", f"svds {_IN_SCIPY}"),
+        ("linalg.norm linalg.matrix_norm", "np.linalg.norm(A, 2)"),
+        ("linalg.cholesky linalg.qr", "np.lazy.inv(A)"),
+        ("linalg.slogdet linalg.det", "the same call on np.sparse.asarray(A)"),
+        ("multiply divide", "a product with np.lazy.diag(d)"),
+    ]
+    for name in names.split()
+}
 
 
 class Outline(NamedTuple):
@@ -75,7 +92,14 @@ class LinearMap(extend.Operators):
                 f"{_WHO} takes a function, not a {type(f).__name__}. For a matrix, use "
                 "np.lazy.aslinear."
             )
-        traced = of_function(f, like, adjoint, _WHO)
+        try:
+            traced = of_function(f, like, adjoint, _WHO)
+        except jax.errors.TracerArrayConversionError as error:
+            raise TypeError(
+                f"{_WHO}: the function hands its operand to NumPy, so JAX cannot trace it. Write "
+                "it with jnpdispatch, or pass scipy.sparse.linalg.LinearOperator(shape, matvec, "
+                "rmatvec) to np.lazy.aslinear."
+            ) from error
         assert isinstance(traced._part, function.Function)
         self._outline, self._part = traced._outline, linearity.checked(traced._part, _WHO)
 
@@ -137,7 +161,7 @@ class LinearMap(extend.Operators):
         """The product with a flat vector or with columns, for code that is being traced."""
         check_unbatched(self._part)
         dtype = jnp.result_type(self.dtype, x)
-        return self._part.times(x.astype(dtype)).astype(dtype)
+        return with_banks(self._part).times(x.astype(dtype)).astype(dtype)
 
     def _product(self, x: Vector, who: str) -> Vector:
         """The same with an operand in any shape, as one compiled call."""
@@ -287,6 +311,7 @@ extend.container(
     materialize=lambda a: compiled(_dense, a),
     to_coo=_to_coo,
     warns=True,
+    alternatives=_ALTERNATIVES,
 )
 extend.serializable(
     LinearMap,

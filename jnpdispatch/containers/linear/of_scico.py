@@ -1,24 +1,24 @@
 """SCICO's operators as maps. Those of a structure that we know keep it."""
 
-import dataclasses
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import DTypeLike
+from numpy.lib.array_utils import normalize_axis_tuple
 
 from jnpdispatch.extend import namespace as np
 
 from . import parts
+from .broadcasting import axis_sum
 from .conversion import as_map, converts
-from .convolution import Difference, differenced
+from .differences import Difference, PaddedDifference
 from .fourier import FOURIER, FREE, PLAIN, Basis, filtering
 from .map import LinearMap, Outline, inexact, of_function
-from .parts import STATIC, Part
+from .parts import Part
+from .selection import is_traced, selection
 from .spaces import Space, Vector, has_blocks
 
 Operator = Any  # SCICO is not imported for this
@@ -58,11 +58,18 @@ def _traced(operator: Operator) -> LinearMap:
     return of_function(functools.partial(on_our_blocks, operator), like, adjoint, _WHO)
 
 
-def _circular(operator: Operator) -> Part | None:
+def _circular(operator: Operator) -> Part:
+    """The filter and the operand broadcast along their leading axes, which are channels."""
+    given, results = tuple(operator.input_shape), tuple(operator.output_shape)
+    grid = results[-len(given) :]
+    filtered = _filtering(operator, grid)
+    spread = [axis for axis, n in enumerate(given) if n != grid[axis]]
+    return parts.product(filtered, axis_sum(grid, spread).transposed()) if spread else filtered
+
+
+def _filtering(operator: Operator, grid: tuple[int, ...]) -> Part:
     """Leading axes that only the filter has are channels of the result."""
-    grid, response = tuple(operator.input_shape), jnp.asarray(operator.h_dft)
-    if tuple(operator.output_shape[-len(grid) :]) != grid:
-        return None
+    response = jnp.asarray(operator.h_dft)
     lengths = ((1,) * len(grid) + response.shape)[-len(grid) : -operator.ndims]
     kinds = tuple(FREE if n == 1 else PLAIN for n in lengths) + (FOURIER,) * operator.ndims
     symbol = response.reshape(-1, 1, *((1,) * len(grid) + response.shape)[-len(grid) :])
@@ -74,35 +81,13 @@ def _circular(operator: Operator) -> Part | None:
     return filtering(symbol[..., : half.frequencies[-1]], half)
 
 
-class _PaddedDifference(Difference, kind="padded difference"):
-    """With zeros before and after the results, which leave ``D.T @ D`` as it is."""
-
-    margins: tuple[int, int] = dataclasses.field(default=(0, 0), metadata=STATIC)
-
-    def times(self, x: jax.Array) -> jax.Array:
-        inner, columns = differenced(self.grid, self.axis, False), x.shape[1:]
-        plain = Difference((math.prod(inner), math.prod(self.grid)), self.grid, self.axis, False)
-        widths = [
-            self.margins if i == self.axis else (0, 0) for i in range(len(inner) + len(columns))
-        ]
-        if not self.is_transposed:
-            y = jnp.pad(plain.times(x).reshape(*inner, *columns), widths)
-            return y.reshape(self.shape[0], *columns)
-        x = x.reshape(*(n + sum(width) for n, width in zip(inner + columns, widths, strict=True)))
-        x = lax.pad(x, jnp.zeros((), x.dtype), [(-before, -after, 0) for before, after in widths])
-        return plain.transposed().times(x.reshape(plain.shape[0], *columns))
-
-    def entries(self, dtype: DTypeLike) -> None:
-        return None
-
-
 def _difference(operator: Operator) -> Part | None:
     ends, grid = (operator.prepend, operator.append), tuple(operator.input_shape)
     fields = operator.matrix_shape, grid, operator.axis % len(grid), bool(operator.circular)
     if ends == (None, None):
         return Difference(*fields)
     margins = int(ends[0] is not None), int(ends[1] is not None)
-    return None if any(ends) else _PaddedDifference(*fields, margins=margins)
+    return None if any(ends) else PaddedDifference(*fields, margins=margins)
 
 
 def _diagonal(operator: Operator) -> Part | None:
@@ -120,6 +105,24 @@ def _multiple_of_identity(operator: Operator) -> Part:
     return parts.Scaled(shape, parts.Identity(shape), _flat(operator.diagonal)[0])
 
 
+def _is_nested(operator: Operator) -> bool:
+    return not Space.of_shape(operator.input_shape).is_array
+
+
+def _slice(operator: Operator) -> Part | None:
+    if _is_nested(operator) or is_traced(operator.idx):
+        return None
+    return selection(tuple(operator.input_shape), operator.idx, _WHO)[0]
+
+
+def _sum(operator: Operator) -> Part | None:
+    """SCICO keeps only the arguments that were named. Any others leave it a function."""
+    options, grid = operator.kwargs, tuple(operator.input_shape)
+    if _is_nested(operator) or options.get("axis") is None or set(options) - {"axis", "keepdims"}:
+        return None
+    return axis_sum(grid, normalize_axis_tuple(options["axis"], len(grid)))
+
+
 def _stack(operator: Operator) -> Part:
     return parts.Stack(operator.matrix_shape, tuple(as_map(x, _WHO)._part for x in operator.ops), 0)
 
@@ -133,6 +136,8 @@ _STRUCTURES: dict[str, Callable[[Operator], Part | None]] = {
     "SingleAxisFiniteDifference": _difference,
     "FiniteDifference": _stack,
     "VerticalStack": _stack,
+    "Slice": _slice,
+    "Sum": _sum,
     "Diagonal": _diagonal,
     "ScaledIdentity": _multiple_of_identity,
     "Identity": _multiple_of_identity,

@@ -176,8 +176,22 @@ def is_dense(matrix: Matrix) -> bool:
     return not extend.is_container(matrix) or hasattr(matrix, "__jax_array__")
 
 
+def in_precision(values: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """``values`` in a dtype that can hold them. Real ones stay real, to halve a product's work."""
+    return values.astype(dtype if jnp.iscomplexobj(values) else jnp.finfo(dtype).dtype)
+
+
 def by_columns(product: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
     return product(x) if x.ndim == 1 else jax.vmap(product, 1, 1)(x)
+
+
+def in_halves(f: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """A linear function of real vectors, on any vector."""
+    return lax.complex(f(x.real), f(x.imag)) if jnp.iscomplexobj(x) else f(x)
+
+
+def complex_for(dtype: DTypeLike) -> jnp.dtype:
+    return jnp.promote_types(dtype, "complex64")
 
 
 def pulled_back(product: Callable[[jax.Array], jax.Array], y: jax.Array, length: int) -> jax.Array:
@@ -217,23 +231,46 @@ class Identity(Part, kind="identity"):
         return entries.on_diagonal(jnp.ones(self.shape[0], dtype))
 
 
-class Diagonal(Part, kind="diagonal"):
-    values: jax.Array
+class Pointwise(Part):
+    """A diagonal matrix. It multiplies a grid by values that broadcast to that grid."""
+
+    @abc.abstractmethod
+    def layout(self) -> tuple[Grid, Grid]:
+        """The grid, and the shape of the values, which has as many axes."""
+
+    @abc.abstractmethod
+    def multipliers(self, dtype: DTypeLike) -> jax.Array:
+        """The values in that shape, and in a dtype that can hold them."""
+
+    def diagonal(self, dtype: DTypeLike) -> jax.Array:
+        return jnp.broadcast_to(self.multipliers(dtype), self.layout()[0]).ravel().astype(dtype)
 
     def times(self, x: jax.Array) -> jax.Array:
-        return (self.values if x.ndim == 1 else self.values[:, None]) * x
+        multipliers = self.multipliers(x.dtype)
+        on_grid = x.reshape(*self.layout()[0], *x.shape[1:])
+        return (on_grid * (multipliers if x.ndim == 1 else multipliers[..., None])).reshape(x.shape)
 
     def transposed(self) -> Part:
         return self
 
-    def conjugated(self) -> Part:
-        return Diagonal(self.shape, self.values.conj())
-
     def entries(self, dtype: DTypeLike) -> Entries:
-        return entries.on_diagonal(self.values.astype(dtype))
+        return entries.on_diagonal(self.diagonal(dtype))
 
     def dense(self, dtype: DTypeLike) -> jax.Array:
-        return jnp.diag(self.values.astype(dtype))
+        return jnp.diag(self.diagonal(dtype))
+
+
+class Diagonal(Pointwise, kind="diagonal"):
+    values: jax.Array
+
+    def layout(self) -> tuple[Grid, Grid]:
+        return self.shape[:1], self.shape[:1]
+
+    def multipliers(self, dtype: DTypeLike) -> jax.Array:
+        return in_precision(self.values, dtype)
+
+    def conjugated(self) -> Part:
+        return Diagonal(self.shape, self.values.conj())
 
     def held(self) -> Sequence[Held]:
         return [(self.values, self.shape[:1])]
@@ -332,6 +369,26 @@ class Conjugated(_Wrapped, kind="conjugated"):
     def entries(self, dtype: DTypeLike) -> Entries | None:
         found = self.part.entries(dtype)
         return None if found is None else found._replace(values=found.values.conj())
+
+
+class RealPart(_Wrapped, kind="real part"):
+    """The real part of each element of a complex matrix."""
+
+    def times(self, x: jax.Array) -> jax.Array:
+        def of_real(x: jax.Array) -> jax.Array:
+            return self.part.times(x.astype(complex_for(x.dtype))).real.astype(x.dtype)
+
+        return in_halves(of_real, x)
+
+    def conjugated(self) -> Part:
+        return self
+
+    def dense(self, dtype: DTypeLike) -> jax.Array:
+        return self.part.dense(complex_for(dtype)).real.astype(dtype)
+
+    def entries(self, dtype: DTypeLike) -> Entries | None:
+        found = self.part.entries(complex_for(dtype))
+        return None if found is None else found._replace(values=found.values.real.astype(dtype))
 
 
 class _Joined(Part):
@@ -459,6 +516,12 @@ def identity(size: int) -> Identity:
 
 def is_square(part: Part) -> bool:
     return part.shape[0] == part.shape[1]
+
+
+def are_alike(first: Part, second: Part) -> bool:
+    """Whether they differ in nothing but the values of their arrays."""
+    structure: object = jax.tree.structure(first)
+    return structure == jax.tree.structure(second)
 
 
 def is_stored_densely(part: Part) -> bool:

@@ -14,7 +14,7 @@ import numpy
 from jnpdispatch import _jaxpr
 from jnpdispatch._jaxpr import Closure, Equation, Program
 
-from . import opaque
+from . import correlation, opaque
 
 
 class Kind(enum.Enum):
@@ -44,7 +44,9 @@ _LINEAR_IN = {
     ]
     for name in names.split()
 }
-_LINEAR_IN_EACH = frozenset({"mul", "dot_general", "conv_general_dilated", "sparse_product"})
+_LINEAR_IN_EACH = frozenset(
+    {"mul", "dot_general", "conv_general_dilated", "sparse_product", correlation.NAME}
+)
 _NOT_OF_COMPLEX = frozenset({"real", "imag", "conj"})  # linear over the real numbers only
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy
 
 from jnpdispatch import extend
 from jnpdispatch.extend import Call
@@ -13,7 +14,8 @@ from jnpdispatch.extend import namespace as np
 from . import diagonals, parts
 from .conversion import as_map, flat
 from .map import LinearMap, Outline, inexact
-from .spaces import Space, Vector, dense, has_blocks, in_blocks, result_space
+from .selection import is_traced, selection
+from .spaces import Space, Vector, has_blocks, in_blocks, result_space
 
 rule = functools.partial(extend.rule, LinearMap)
 
@@ -169,6 +171,55 @@ def conjugate(call: Call) -> LinearMap:
     return call.operands[0]._conjugated()  # type: ignore[no-any-return]
 
 
+@rule("real", "imag", note="gives a map.")
+def real(call: Call) -> LinearMap:
+    (a,), who = call.operands, str(call)
+    if not np.iscomplexobj(a):
+        return a if call.name == "real" else np.zeros_like(a)  # type: ignore[no-any-return]
+    a = a if call.name == "real" else _scaled(a, -1j, who)
+    outline = a._outline._replace(dtype=jnp.finfo(a.dtype).dtype)
+    return _built(parts.RealPart(a.shape, a._part), outline, who)
+
+
+@rule("sum", "mean", note="is a product with ones.")
+def total(call: Call) -> jax.Array:
+    (a,), result = call.operands, call.abstract()
+    axes = call.options.all_axes(2)
+    is_narrowed = jnp.promote_types(a.dtype, result.dtype) != result.dtype
+    if not (axes and call.uses_only("axis", "keepdims", "dtype")) or is_narrowed:
+        return NotImplemented  # type: ignore[no-any-return]
+    a = a if 1 in axes else a.T
+    ones = jnp.ones(a.shape[1], extend.accumulator(result.dtype))
+    sums = flat(a._part, a.dtype)._product(ones, str(call))
+    sums = sums.sum() if len(axes) == 2 else sums
+    if call.name == "mean":
+        sums = sums / float(a.shape[1] * (a.shape[0] if len(axes) == 2 else 1))
+    return sums.reshape(result.shape).astype(result.dtype)  # type: ignore[no-any-return]
+
+
+@rule(extend.getitem, note="gives a map for concrete rows and columns, or one of them as a vector.")
+def getitem(call: Call) -> LinearMap | jax.Array:
+    (a, *_), index, who = call.operands, call.options.index, str(call)
+    if not isinstance(a, LinearMap) or is_traced(index):
+        return NotImplemented  # type: ignore[no-any-return]
+    items = [item for item in extend.expand_index(index, a.shape) if item is not ...]
+    are_arrays = [isinstance(item, numpy.ndarray) and item.ndim == 1 for item in items]
+    are_plain = [type(item) in (int, slice) for item in items]
+    if len(items) != 2 or all(are_arrays) or sum(are_arrays + are_plain) < 2:
+        return NotImplemented  # type: ignore[no-any-return]
+
+    def of_rows(a: LinearMap, item: object) -> LinearMap:
+        if isinstance(item, slice) and item == slice(None):
+            return a
+        rows, _ = selection(a.shape[:1], item, who)
+        outline = Outline(Space.of_shape(rows.shape[0]), a._outline.inputs, a.dtype)
+        return _built(parts.product(rows, a._part), outline, who)
+
+    found = of_rows(of_rows(a, items[0]).T, items[1]).T
+    lines = tuple(axis for axis, item in enumerate(items) if isinstance(item, int))
+    return np.sum(found, lines) if lines else found  # type: ignore[no-any-return]
+
+
 @rule("astype", note="to a dtype that can hold it, gives a map.")
 def astype(call: Call) -> LinearMap:
     (a,), dtype = call.operands, call.abstract().dtype
@@ -244,7 +295,8 @@ def lstsq(call: Call) -> tuple[Vector, ...]:
     outputs, inputs, *_ = a._outline
     if (space := result_space(outputs, inputs, b, who)) is None:
         return NotImplemented  # type: ignore[no-any-return]
-    x, *others = call.apply([dense(a, who), outputs.flat(b, who)])
+    extend.check_policy(call, [a], a)
+    x, *others = call.apply([np.to_dense(a), outputs.flat(b, who)])
     return space.shaped(x, b), *others
 
 

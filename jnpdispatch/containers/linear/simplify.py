@@ -13,8 +13,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from . import parts
+from . import banks, parts
 from .parts import Conjugated, Identity, Kron, Part, Product, Scaled, Stack, Sum, Zero
+from .selection import Kept, Selection
 
 
 class Term(NamedTuple):
@@ -68,6 +69,22 @@ def _merged(left: Part, right: Part) -> Part | None:
     return simplified(Sum(shape, products) if is_row_by_column else Kron(shape, products))
 
 
+def _scattered(factors: Sequence[Part]) -> tuple[Part, int] | None:
+    """``S.T @ S`` or ``S.T @ diag(w) @ S`` as a diagonal, and how many factors that replaces."""
+    first, weights = factors[0], factors[1]
+    has_weights = isinstance(weights, parts.Pointwise) and len(factors) > 2
+    last = factors[1 + has_weights]
+    if not (isinstance(first, Selection) and first.is_transposed):
+        return None
+    if not parts.are_alike(first.transposed(), last):
+        return None
+    shape = first.shape[0], last.shape[1]
+    if not (has_weights and isinstance(weights, parts.Pointwise)):
+        return Kept(shape, first.transposed()), 2
+    dtype = jnp.result_type(*jax.tree.leaves(weights), "float32")
+    return parts.Diagonal(shape, first.times(weights.diagonal(dtype))), 3
+
+
 def _product(shape: tuple[int, int], given: Sequence[Part]) -> Part:
     scales, factors = _opened(Product, given)
     if any(isinstance(x, Zero) for x in factors):
@@ -76,6 +93,11 @@ def _product(shape: tuple[int, int], given: Sequence[Part]) -> Part:
     for i in range(len(factors) - 1):
         if merged := _merged(factors[i], factors[i + 1]):
             return _scaled(_product(shape, [*factors[:i], merged, *factors[i + 2 :]]), *scales)
+        if scattered := _scattered(factors[i:]):
+            diagonal, count = scattered
+            return _scaled(
+                _product(shape, [*factors[:i], diagonal, *factors[i + count :]]), *scales
+            )
     return _scaled(factors[0] if len(factors) == 1 else Product(shape, tuple(factors)), *scales)
 
 
@@ -91,6 +113,8 @@ def simplified(part: Part, is_conjugated: bool = False, precision: DTypeLike = b
     part = part.opened() or part
     if isinstance(part, Conjugated):
         return simplified(part.part, not is_conjugated, precision)
+    if isinstance(part, parts.RealPart):
+        return parts.RealPart(part.shape, simplified(part.part, False, precision))
     if not isinstance(part, Scaled | Sum | Product | Kron | Stack):
         return part.conjugated() if is_conjugated else part
     inner = [simplified(child, is_conjugated, precision) for child in part.children()]
@@ -100,5 +124,6 @@ def simplified(part: Part, is_conjugated: bool = False, precision: DTypeLike = b
     if isinstance(part, Sum):
         return total(part.shape, [term for addend in inner for term in terms(addend)])
     if isinstance(part, Stack):
-        return inner[0] if len(inner) == 1 else dataclasses.replace(part, parts=tuple(inner))
+        stack = dataclasses.replace(part, parts=tuple(inner))
+        return inner[0] if len(inner) == 1 else banks.of_stack(stack) or stack
     return (_product if isinstance(part, Product) else _kron)(part.shape, inner)

@@ -1,15 +1,14 @@
-"""Finding the transform that makes a whole expression diagonal, and its values there.
+"""Finding the transform that makes a whole expression diagonal, and its symbol there.
 
-Those values are its symbol. For a map between stacks of grids there is a small matrix at each
-frequency, so a symbol's shape is ``(rows, columns, *frequencies)``, or broadcasts to that.
+Each part states what it needs of a basis. If one basis meets every need, the symbols of the parts
+are joined as the parts are.
 """
 
 from __future__ import annotations
 
 import functools
-import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -20,34 +19,74 @@ from jax.typing import DTypeLike
 
 from jnpdispatch.extend import accumulator
 
-from . import parts
-from .convolution import Convolution, Difference
+from . import parts, symbols
+from .banks import FEW_CHANNELS
+from .broadcasting import AxisSum, axis_sum
+from .convolution import Convolving
+from .differences import Difference
 from .fourier import COSINE, FOURIER, FREE, PLAIN, Basis, Filter, Fourier
 from .parts import Conjugated, Grid, Part
+from .reflection import Reflected
+from .symbols import Symbol
 
-_MOST_CHANNELS = 8  # a symbol takes the memory of this many operands, squared
-Symbol = Callable[[Basis, jnp.dtype], jax.Array]
+Shape = tuple[int, int]
+Matrices = Callable[[Basis, jnp.dtype], jax.Array]  # (rows, columns, *frequencies)
 
 
 class Spectrum(NamedTuple):
-    """What a part needs of a basis, and its symbol in any basis that has this."""
+    """What is known of a part's symbol before any of it is computed."""
 
-    needs: Basis | None
-    symbol: Symbol
+    symbol: Callable[[Basis, jnp.dtype], Symbol]  # in any basis that meets the needs
+    needs: tuple[Basis, ...] = ()
+    sizes: tuple[int, ...] = ()  # which must be whole numbers of grids
+    mixing: tuple[Shape, ...] = ()  # the shapes of the steps whose symbols are not diagonal
+
+    @property
+    def is_diagonal(self) -> bool:
+        return not self.mixing
 
 
-def _along(grid: Grid, axes: Sequence[int], kind: str, otherwise: str = FREE) -> Basis:
+def along(grid: Grid, axes: Sequence[int], kind: str, otherwise: str = FREE) -> Basis:
+    """A need for one kind of transform along some axes, which are counted from the end."""
     kinds = (kind if axis in axes else otherwise for axis in range(-len(grid), 0))
     return Basis(grid, tuple(FREE if n == 1 else k for n, k in zip(grid, kinds, strict=True)))
 
 
-def _of_convolution(part: Convolution, basis: Basis, dtype: jnp.dtype) -> jax.Array:
+def _single(shape: Shape, need: Basis, matrices: Matrices) -> Spectrum:
+    """The spectrum of a part that gives its symbol on its own grid."""
+
+    def symbol(basis: Basis, dtype: jnp.dtype) -> Symbol:
+        own = symbols.own_basis(need, basis)
+        return symbols.regridded(matrices(own, dtype), own, basis)
+
+    has_channels = shape != (math.prod(need.grid),) * 2
+    return Spectrum(symbol, (need,), mixing=(shape,) * has_channels)
+
+
+def _of_convolution(part: Convolving, basis: Basis, dtype: jnp.dtype) -> jax.Array:
+    if part.is_flipped:  # then XLA can share the transform with that of the transpose
+        return basis.mirrored(_of_convolution(part.transposed(), basis, dtype)).swapaxes(0, 1)
     column = part.first_column(dtype)
     symbol = basis.fft(column, [axis for axis in part.axes if basis.grid[axis] > 1])
-    # What is no more than the FFT's rounding is zero, so that a singular matrix is seen to be.
-    fixed, largest = lax.stop_gradient((symbol, abs(part.kernel).max()))
-    noise = 2 * jnp.finfo(dtype).eps * jnp.linalg.norm(lax.stop_gradient(column).ravel() / largest)
-    return (symbol - jnp.where(abs(fixed) / largest < noise, fixed, 0))[None, None]
+    if part.channels == (1, 1):
+        # What is no more than the FFT's rounding is zero, so a singular matrix is seen to be.
+        fixed, column, largest = lax.stop_gradient((symbol, column, abs(part.kernel).max()))
+        noise = 2 * jnp.finfo(dtype).eps * jnp.linalg.norm(column.ravel() / largest)
+        symbol -= jnp.where(abs(fixed) / largest < noise, fixed, 0)
+    return symbol.reshape(*part.channels, *symbol.shape[-len(basis.grid) :])
+
+
+def _of_reflection(part: Reflected, basis: Basis, dtype: jnp.dtype) -> jax.Array:
+    """This holds only if the kernel is symmetric."""
+    symbol = part.valid.bank().astype(dtype)
+    for axis in part.valid.axes:
+        n, taps = basis.grid[axis], part.valid.kernel_shape[axis]
+        angles = numpy.outer(numpy.arange(taps) - taps // 2, numpy.pi / n * numpy.arange(n))
+        cosines = jnp.asarray(numpy.cos(angles), jnp.finfo(dtype).dtype)
+        symbol = jnp.moveaxis(
+            jnp.tensordot(symbol, cosines, (axis, 0), precision="highest"), -1, axis
+        )
+    return symbol.swapaxes(0, 1) if part.is_transposed else symbol
 
 
 def _of_difference(part: Difference, basis: Basis, dtype: jnp.dtype) -> jax.Array:
@@ -62,42 +101,75 @@ def _of_difference(part: Difference, basis: Basis, dtype: jnp.dtype) -> jax.Arra
     return jnp.asarray(values.reshape(shape), jnp.result_type(real, 1j))
 
 
+def _differencing(part: Difference) -> Spectrum:
+    need = along(part.grid, [part.axis - len(part.grid)], FOURIER if part.wraps else COSINE)
+    size = math.prod(part.grid)
+    return _single((size, size), need, functools.partial(_of_difference, part))
+
+
 def _of_filter(part: Filter, basis: Basis, _: jnp.dtype) -> jax.Array:
     if part.basis.halved_axis == basis.halved_axis:
         return part.symbol
     return basis.fft(part.basis.ifft(part.symbol), part.basis.axes(FOURIER))
 
 
-def _constant(part: Part, basis: Basis, dtype: jnp.dtype) -> jax.Array:
-    rows, columns = (n // math.prod(basis.grid) for n in part.shape)
-    matrix = jnp.eye(rows, columns, dtype=dtype) * isinstance(part, parts.Identity)
-    return matrix.reshape(rows, columns, *[1] * len(basis.grid))
+def _pointwise(part: parts.Pointwise) -> Spectrum:
+    grid, varying = part.layout()
+    need = Basis(grid, tuple(FREE if n == 1 else PLAIN for n in varying))
+    return _single(part.shape, need, lambda _, dtype: part.multipliers(dtype)[None, None])
 
 
-def _stacked(axis: int, *symbols: jax.Array) -> jax.Array:
-    common = jnp.broadcast_shapes(*(x.shape[2:] for x in symbols))
-    return jnp.concatenate([jnp.broadcast_to(x, x.shape[:2] + common) for x in symbols], axis)
+def _axis_sum(part: AxisSum) -> Spectrum | None:
+    """The axes up to the last that it sums over are channels."""
+    count = max(part.axes, default=-1) + 1
+    if not (grid := part.grid[count:]):
+        return None
+
+    def matrices(_: Basis, dtype: jnp.dtype) -> jax.Array:
+        mixing = axis_sum(part.grid[:count], part.axes).dense(dtype)
+        mixing = mixing.T if part.is_transposed else mixing
+        return mixing.reshape(mixing.shape + (1,) * len(grid))
+
+    return _single(part.shape, along(grid, (), FREE), matrices)
 
 
-def _multiplied(*symbols: jax.Array) -> jax.Array:
-    return functools.reduce(lambda a, b: (a[:, :, None] * b[None]).sum(1), symbols)
+def _constant(part: parts.Identity | parts.Zero) -> Spectrum:
+    def symbol(basis: Basis, dtype: jnp.dtype) -> Symbol:
+        rows, columns = (n // math.prod(basis.grid) for n in part.shape)
+        value, ones = isinstance(part, parts.Identity), (1,) * len(basis.grid)
+        if rows == columns:
+            return Symbol(jnp.full((1, 1, *ones), value, dtype), rows)
+        return Symbol(jnp.zeros((rows, columns, *ones), dtype))
+
+    return Spectrum(symbol, sizes=part.shape, mixing=(part.shape,) * (not parts.is_square(part)))
 
 
-def _joined(join: Callable[..., jax.Array], found: Iterator[Spectrum | None]) -> Spectrum | None:
-    """None if one of them is, or if no basis suits them all."""
+def _real_part(inner: Spectrum) -> Spectrum:
+    def symbol(basis: Basis, dtype: jnp.dtype) -> Symbol:
+        whole = basis._replace(is_real=False)
+        found = inner.symbol(whole, parts.complex_for(dtype))
+        values = (found.values + whole.mirrored(found.values).conj()) / 2
+        return found._replace(values=values[..., *map(slice, basis.frequencies)])
+
+    return inner._replace(symbol=symbol)
+
+
+def _joined(
+    join: Callable[..., Symbol], found: Iterable[Spectrum | None], shapes: Sequence[Shape] = ()
+) -> Spectrum | None:
+    """None if one of them is. ``shapes`` are those of what the join computes."""
     spectra = []
     for spectrum in found:
         if spectrum is None:
             return None
         spectra.append(spectrum)
-    bases = [x.needs for x in spectra if x.needs]
-    if len({basis.grid for basis in bases}) > 1:
-        return None
-    kinds = [{*along} - {FREE} or {FREE} for along in zip(*(x.kinds for x in bases), strict=True)]
-    if any(len(along) > 1 for along in kinds):
-        return None
-    needs = Basis(bases[0].grid, tuple(map(min, kinds))) if bases else None
-    return Spectrum(needs, lambda *args: join(*(x.symbol(*args) for x in spectra)))
+    needs, sizes, mixing = (sum(each, ()) for each in zip(*(x[1:] for x in spectra), strict=True))
+    return Spectrum(
+        lambda *args: join(*(x.symbol(*args) for x in spectra)),
+        needs,
+        sizes,
+        mixing and mixing + tuple(shapes),
+    )
 
 
 def _is_second_difference(left: Part, right: Part) -> bool:
@@ -119,16 +191,16 @@ def _between_transforms(factors: Sequence[Part]) -> Spectrum | None:
     transform = last.part if isinstance(last, Conjugated) else last
     assert isinstance(transform, Fourier)
     flat, grid = Basis(last.shape[:1], (PLAIN,)), transform.grid
-    middle = _spectrum(parts.product(parts.identity(last.shape[0]), *inner))
-    if middle is None or middle.needs not in (None, flat):
+    middle = spectrum_of(parts.product(parts.identity(last.shape[0]), *inner))
+    if not (middle and middle.is_diagonal and symbols.common_basis((flat, *middle.needs)) == flat):
         return None
 
-    def symbol(basis: Basis, dtype: jnp.dtype) -> jax.Array:
-        values = jnp.broadcast_to(middle.symbol(flat, dtype), (1, 1, *flat.grid))
+    def matrices(basis: Basis, dtype: jnp.dtype) -> jax.Array:
+        values = jnp.broadcast_to(middle.symbol(flat, dtype).values, (1, 1, *flat.grid))
         values = transform.points * values.reshape(1, 1, *grid)
         return values if last is transform else basis.mirrored(values)
 
-    return Spectrum(_along(grid, transform.axes, FOURIER, PLAIN), symbol)
+    return _single(last.shape, along(grid, transform.axes, FOURIER, PLAIN), matrices)
 
 
 def _of_factors(factors: Sequence[Part]) -> Iterator[Spectrum | None]:
@@ -137,57 +209,98 @@ def _of_factors(factors: Sequence[Part]) -> Iterator[Spectrum | None]:
         ends = [i for i, other in enumerate(rest, 2) if _is_adjoint_transform(first, other)]
         if rest and _is_second_difference(first, rest[0]):
             assert isinstance(first, Difference)
-            needs = _along(first.grid, [first.axis - len(first.grid)], COSINE)
-            yield Spectrum(needs, functools.partial(_of_difference, first))
+            yield _differencing(first)
             factors = rest[1:]
         elif ends:
             yield _between_transforms(factors[: ends[0]])
             factors = factors[ends[0] :]
         else:
-            yield _spectrum(first)
+            yield spectrum_of(first)
             factors = rest
 
 
-def _spectrum(part: Part) -> Spectrum | None:
-    inner = map(_spectrum, part.children())
+def spectrum_of(part: Part) -> Spectrum | None:
+    """Of a part that has been simplified. Reflected kernels are taken to be symmetric."""
+    inner = map(spectrum_of, part.children())
     match part:
         case parts.Identity() | parts.Zero():
-            return Spectrum(None, functools.partial(_constant, part))
-        case parts.Diagonal(values=values):
-            flat = Basis(part.shape[:1], (PLAIN,))
-            return Spectrum(flat, lambda _, dtype: values.astype(dtype)[None, None])
-        case Convolution(wraps=True):
-            needs = _along(part.inputs, part.axes, FOURIER)
-            return Spectrum(needs, functools.partial(_of_convolution, part))
+            return _constant(part)
+        case parts.Pointwise():
+            return _pointwise(part)
+        case Convolving(wraps=True):
+            need = along(part.inputs, part.axes, FOURIER)
+            return _single(part.shape, need, functools.partial(_of_convolution, part))
+        case Reflected():
+            need = along(part.grid, part.valid.axes, COSINE)
+            return _single(part.shape, need, functools.partial(_of_reflection, part))
         case Difference(wraps=True):
-            needs = _along(part.grid, [part.axis - len(part.grid)], FOURIER)
-            return Spectrum(needs, functools.partial(_of_difference, part))
+            return _differencing(part)
         case Filter():
-            return Spectrum(Basis(part.grid, part.kinds), functools.partial(_of_filter, part))
+            need = Basis(part.grid, part.kinds)
+            return _single(part.shape, need, functools.partial(_of_filter, part))
+        case AxisSum():
+            return _axis_sum(part)
+        case parts.RealPart():
+            return (found := next(inner)) and _real_part(found)
         case parts.Scaled(factor=factor):
-            return _joined(lambda symbol: factor * symbol, inner)
+            return _joined(lambda symbol: symbol._replace(values=factor * symbol.values), inner)
         case parts.Sum():
-            return _joined(lambda *symbols: functools.reduce(jnp.add, symbols), inner)
+            return _joined(lambda *x: functools.reduce(Symbol.plus, x), inner, [part.shape])
         case parts.Stack(axis=axis):
-            return _joined(functools.partial(_stacked, axis), inner)
+            found = _joined(functools.partial(symbols.stacked, axis), inner)
+            return found and found._replace(mixing=(*found.mixing, part.shape))
         case parts.Product():
-            return _joined(_multiplied, _of_factors(part.parts))
+            steps = [(part.shape[0], factor.shape[1]) for factor in part.parts]
+            factors = _of_factors(part.parts)
+            return _joined(lambda *x: functools.reduce(Symbol.times, x), factors, steps)
     return None
 
 
-def _is_in_whole_grids(part: Part, size: int) -> bool:
-    """A plain difference is not, but it stands only in ``D.T @ D``, which is."""
-    shapes = (inner.shape for inner in part.within() if not isinstance(inner, Difference))
-    return all(n % size == 0 and 0 < n <= _MOST_CHANNELS * size for n in itertools.chain(*shapes))
+def basis_for(whole: Part, spectra: Sequence[Spectrum], dtype: DTypeLike) -> Basis | None:
+    """One for the spectra of some pieces of a part. For a real dtype, the basis is real.
+
+    It is None if their symbols would take far more memory than the part and its operands do.
+    """
+    needs = tuple(need for spectrum in spectra for need in spectrum.needs)
+    basis = symbols.common_basis(needs or (Basis(whole.shape[:1], (FREE,)),))
+    if basis is None or not (size := math.prod(basis.grid)):
+        return None
+    banks = (x.shape for x in whole.within() if isinstance(x, Convolving | Filter | Reflected))
+    largest_bank = max(map(math.prod, banks), default=0)
+    for spectrum in spectra:
+        if any(n % size or not n for n in spectrum.sizes):
+            return None
+        if any(
+            min(x) > FEW_CHANNELS * size and math.prod(x) > largest_bank for x in spectrum.mixing
+        ):
+            return None
+    return basis._replace(is_real=not jnp.issubdtype(dtype, jnp.complexfloating))
+
+
+def evaluated(spectrum: Spectrum, basis: Basis, dtype: DTypeLike) -> Symbol:
+    symbol = spectrum.symbol(basis, jnp.dtype(accumulator(dtype)))
+    if basis.is_real and FOURIER not in basis.kinds:
+        return symbol._replace(values=symbol.values.real)
+    return symbol
+
+
+def symbol_if_symmetric(part: Part, dtype: DTypeLike) -> tuple[jax.Array, Basis] | None:
+    """``symbol_of``, for a part whose reflected kernels are all symmetric."""
+    spectrum = spectrum_of(part) if all(part.shape) else None
+    if spectrum is None or (basis := basis_for(part, [spectrum], dtype)) is None:
+        return None
+    values, channels = evaluated(spectrum, basis, dtype)
+    if channels in (None, 1):
+        return values, basis
+    # Channels that do not mix are one more axis of the grid.
+    kinds = (FREE if len(values) == 1 else PLAIN, *basis.kinds)
+    return values.swapaxes(0, 1)[None], Basis((channels, *basis.grid), kinds, basis.is_real)  # type: ignore[arg-type]
+
+
+def reflections(part: Part) -> list[Reflected]:
+    return [inner for inner in part.within() if isinstance(inner, Reflected)]
 
 
 def symbol_of(part: Part, dtype: DTypeLike) -> tuple[jax.Array, Basis] | None:
-    """Of a part that has been simplified. For a real dtype, the basis is real."""
-    if 0 in part.shape or (found := _spectrum(part)) is None:
-        return None
-    basis, dtype = found.needs or Basis(part.shape[:1], (FREE,)), jnp.dtype(accumulator(dtype))
-    if not _is_in_whole_grids(part, math.prod(basis.grid)):
-        return None
-    basis = basis._replace(is_real=not jnp.issubdtype(dtype, jnp.complexfloating))
-    symbol = found.symbol(basis, dtype)
-    return symbol.real if basis.is_real and FOURIER not in basis.kinds else symbol, basis
+    """The symbol of a simplified part, which broadcasts to ``(rows, columns, *frequencies)``."""
+    return None if reflections(part) else symbol_if_symmetric(part, dtype)

@@ -16,10 +16,13 @@ import numpy
 from numpy.typing import NDArray
 
 from . import parts
-from .convolution import Convolution, Difference
+from .convolution import Convolving
+from .differences import Difference, PaddedDifference
 from .parts import Grid, Part
+from .reflection import Reflected
 
 Grids = tuple[Grid, ...]  # of a vector's blocks, end to end
+_ALGEBRA = parts.Scaled, parts.Conjugated, parts.RealPart, parts.Sum, parts.Product
 
 
 class Stencil(NamedTuple):
@@ -29,6 +32,9 @@ class Stencil(NamedTuple):
     inputs: Grids
     low: NDArray[numpy.integer]
     high: NDArray[numpy.integer]
+
+    def transposed(self) -> Stencil:
+        return Stencil(self.inputs, self.outputs, -self.high, -self.low)
 
 
 class Colouring(NamedTuple):
@@ -40,21 +46,35 @@ class Colouring(NamedTuple):
 
 def _is_pointwise(part: Part) -> bool:
     """Whether it suits any grid, since it moves nothing."""
-    if isinstance(part, parts.Scaled | parts.Conjugated | parts.Sum | parts.Product):
+    if isinstance(part, _ALGEBRA):
         return all(map(_is_pointwise, part.children()))
-    return isinstance(part, parts.Identity | parts.Diagonal)
+    return isinstance(part, parts.Identity | parts.Pointwise)
+
+
+def _of_one_step(part: Part) -> Stencil | None:
+    match part:
+        case PaddedDifference():
+            along = (numpy.arange(len(part.grid)) == part.axis).astype(int)
+            low = -part.margins[0] * along
+            found = Stencil((part.results,), (part.grid,), low, low + along)
+            return found.transposed() if part.is_transposed else found
+        case Difference():
+            return _of_one_step(part.as_convolution())
+        case Convolving(channels=(rows, columns)):
+            high = numpy.array(part.starts)
+            low = high + 1 - part.kernel_shape
+            return Stencil((part.outputs,) * rows, (part.inputs,) * columns, low, high)
+        case Reflected():  # a mirror image is no further away than the element that it stands for
+            rows, columns = part.valid.channels
+            reach = numpy.array(part.valid.kernel_shape) // 2
+            found = Stencil((part.grid,) * rows, (part.grid,) * columns, -reach, reach)
+            return found.transposed() if part.is_transposed else found
+    return None
 
 
 def _stencil(part: Part) -> Stencil | None:
-    if type(part) is Difference:  # a subclass has other grids
-        part = part.as_convolution()
-    if isinstance(part, Convolution):
-        high = numpy.array(part.starts)
-        return Stencil((part.outputs,), (part.inputs,), high + 1 - part.kernel_shape, high)
-    if not isinstance(
-        part, parts.Scaled | parts.Conjugated | parts.Sum | parts.Product | parts.Stack
-    ):
-        return None
+    if not isinstance(part, (*_ALGEBRA, parts.Stack)):
+        return _of_one_step(part)
     moving = [child for child in part.children() if not _is_pointwise(child)]
     inner = [found for child in moving if (found := _stencil(child))]
     if not inner or len(inner) < len(moving) or len({len(x.low) for x in inner}) > 1:
@@ -90,10 +110,10 @@ def _side_by_side(pieces: Sequence[Stencil], axis: int | None) -> Stencil | None
 
 def _wraps_evenly(part: Part) -> bool:
     """Whether distances round the ends are the same in every step, or nothing wraps."""
-    steps = [x for x in part.within() if isinstance(x, Convolution | Difference)]
-    steps = [x.as_convolution() if isinstance(x, Difference) else x for x in steps]
-    grids = {grid for step in steps for grid in (step.inputs, step.outputs)}  # type: ignore[union-attr]
-    return len(grids) == 1 or not any(step.wraps for step in steps)
+    steps = [found for x in part.within() if (found := _of_one_step(x))]
+    grids = {grid for step in steps for grid in step.inputs + step.outputs}
+    wraps = any(isinstance(x, Convolving | Difference) and x.wraps for x in part.within())
+    return len(grids) == 1 or not wraps
 
 
 def _along(length: int, period: int) -> NDArray[numpy.int32]:

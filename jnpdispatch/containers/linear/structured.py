@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -14,15 +14,20 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from jnpdispatch import extend
 from jnpdispatch.extend import namespace as np
 
-from . import parts, rules
+from . import banks, parts, rules
+from .broadcasting import weights
 from .conversion import as_map, is_operator
-from .convolution import Difference, convolution, differenced
+from .convolution import Convolving, convolution
+from .differences import Difference, PaddedDifference, difference, differenced
 from .fourier import Fourier
 from .map import LinearMap, Outline, inexact
 from .parts import Grid, Matrix, Part
+from .reflection import reflected
+from .selection import selection
 from .spaces import Space, Vector, dense, has_blocks
 
 GridLike = int | Sequence[int]
+_MODES = "full", "same", "valid", "wrap", "reflect"
 _NORMS = {None: 0.0, "backward": 0.0, "ortho": -0.5, "forward": -1.0}  # powers of the length
 
 
@@ -37,13 +42,66 @@ def _values(x: object, who: str) -> jax.Array:
     return found.astype(inexact(found.dtype))
 
 
-def diag(d: Vector) -> LinearMap:
-    """Multiplication by ``d``, whose shape is that of the operand. It may be a ``BlockArray``."""
+def diag(d: Vector, shape: GridLike | None = None) -> LinearMap:
+    """Multiplication by ``d``, element by element.
+
+    Args:
+      d: an array, or a ``BlockArray``.
+      shape: that of the operand, to which an array ``d`` is broadcast. By default it is ``d``'s.
+
+    Returns:
+      A square :class:`~jnpdispatch.LinearMap`, which stores only ``d``.
+
+    Examples:
+      >>> print(np.lazy.diag([1.0, 10.0], (2, 2)) @ np.ones((2, 2)))
+      [[ 1. 10.]
+       [ 1. 10.]]
+    """
     who = "np.lazy.diag"
     space = Space.of(d := d if has_blocks(d) else _values(d, who))
-    values = _values(space.flat(d, who), who)
-    outline = Outline(space, space, values.dtype, None if jnp.iscomplexobj(values) else "her")
-    return LinearMap._new(parts.Diagonal((space.size, space.size), values), outline)
+    wanted = space if shape is None else Space.of_shape(shape, who)
+    part: Part
+    if wanted.shapes == space.shapes:
+        values = _values(space.flat(d, who), who)
+        part = parts.Diagonal((space.size, space.size), values)
+    elif space.is_array and wanted.is_array and _broadcasts(d.shape, wanted.shapes[0]):
+        values, space, part = d, wanted, weights(d, wanted.shapes[0])
+    else:
+        raise ValueError(
+            f"{who}: d of shape {space} does not broadcast to the shape {wanted}. Give it an axis "
+            "of length 1 for each that it is the same along, as in d[:, None]."
+        )
+    assume_a = None if jnp.iscomplexobj(values) else "her"
+    return LinearMap._new(part, Outline(space, space, values.dtype, assume_a))
+
+
+def _broadcasts(shape: Grid, grid: Grid) -> bool:
+    pairs = zip(reversed(shape), reversed(grid), strict=False)
+    return len(shape) <= len(grid) and all(n in (1, wanted) for n, wanted in pairs)
+
+
+def select(shape: GridLike, index: object, *, dtype: DTypeLike = float) -> LinearMap:
+    """The map from ``x`` to ``x[index]``. Its transpose adds values into zeros at those places.
+
+    Args:
+      shape: that of the operand.
+      index: as in NumPy: slices, integers, integer arrays or a mask. It must be concrete, and
+        within range. For a mask that is traced, use :func:`diag`.
+      dtype: that of the matrix.
+
+    Returns:
+      A :class:`~jnpdispatch.LinearMap`, whose results have the shape of ``x[index]``.
+
+    Examples:
+      >>> S = np.lazy.select((2, 4), np.s_[:, ::2])
+      >>> print(S.T @ (S @ np.ones((2, 4))))
+      [[1. 0. 1. 0.]
+       [1. 0. 1. 0.]]
+    """
+    who = "np.lazy.select"
+    grid, dtype = extend.checked_shape(shape, who), inexact(dtype)
+    part, results = selection(grid, index, who)
+    return _between(_multiple(part, 1, dtype), results, grid, dtype)
 
 
 def _factors(matrices: Sequence[Matrix], who: str) -> list[LinearMap]:
@@ -104,6 +162,37 @@ def _window(mode: str, n: int, k: int) -> tuple[int, int]:
     return (k // 2 if mode == "wrap" else (k - 1) // 2), n
 
 
+def _convolving(
+    make: Callable[[Grid, Grid, Grid, bool], Convolving],
+    taps: Grid,
+    grid: Grid,
+    mode: str,
+    who: str,
+) -> tuple[Part, Grid]:
+    """The part for a mode, and the grid of its results.
+
+    ``make`` takes the grids of the results and of the operand, the starts, and whether it wraps.
+    """
+    if mode not in _MODES:
+        raise ValueError(f"{who}: mode must be one of {_MODES}, not {mode!r}.")
+    both = f"a kernel of shape {taps} and an operand of shape {grid}"
+    if len(taps) != len(grid) or not grid:
+        raise ValueError(
+            f"{who}: {both} need the same number of axes, and at least one. To leave an axis "
+            "alone, give the kernel one of length 1 there."
+        )
+    if 0 in taps + grid:
+        raise ValueError(f"{who}: of {both}, one is empty.")
+    excess = [n - k for n, k in zip(grid, taps, strict=True)]
+    if mode == "valid" and min(excess) < 0 < max(excess):
+        raise ValueError(f"{who}: for 'valid', one of {both} must hold the other along every axis.")
+    if mode == "reflect":
+        starts = tuple(k - 1 for k in taps)
+        return reflected(make(grid, tuple(map(operator.add, grid, starts)), starts, False)), grid
+    starts, outputs = zip(*map(functools.partial(_window, mode), grid, taps), strict=True)
+    return make(outputs, grid, starts, mode == "wrap"), outputs
+
+
 def convolve(kernel: ArrayLike, shape: GridLike, mode: str = "full") -> LinearMap:
     """Convolution with a kernel, by direct sums if it is small and else by the FFT.
 
@@ -111,26 +200,48 @@ def convolve(kernel: ArrayLike, shape: GridLike, mode: str = "full") -> LinearMa
       kernel: it has as many axes as the operand, and may be the larger of the two.
       shape: that of the operand.
       mode: ``"full"``, ``"same"`` or ``"valid"`` as in ``scipy.signal.convolve(x, kernel)``, or
-        ``"wrap"`` as in ``scipy.ndimage.convolve``.
+        ``"wrap"`` or ``"reflect"`` as in ``scipy.ndimage.convolve``.
+
+    Returns:
+      A :class:`~jnpdispatch.LinearMap`, which stores only the kernel.
+
+    Examples:
+      >>> print(np.lazy.convolve([1.0, 1.0, 1.0], 3, "reflect") @ np.array([1.0, 0.0, 0.0]))
+      [2. 1. 0.]
     """
     who = "np.lazy.convolve"
     kernel, grid = _values(kernel, who), extend.checked_shape(shape, who)
-    if mode not in ("full", "same", "valid", "wrap"):
-        raise ValueError(f"{who}: mode must be 'full', 'same', 'valid' or 'wrap', not {mode!r}.")
-    both = f"a kernel of shape {kernel.shape} and an operand of shape {grid}"
-    if kernel.ndim != len(grid) or not grid:
-        raise ValueError(
-            f"{who}: {both} need the same number of axes, and at least one. To leave an axis "
-            "alone, give the kernel one of length 1 there."
-        )
-    if 0 in kernel.shape + grid:
-        raise ValueError(f"{who}: of {both}, one is empty.")
-    excess = [n - k for n, k in zip(grid, kernel.shape, strict=True)]
-    if mode == "valid" and min(excess) < 0 < max(excess):
-        raise ValueError(f"{who}: for 'valid', one of {both} must hold the other along every axis.")
-    starts, outputs = zip(*map(functools.partial(_window, mode), grid, kernel.shape), strict=True)
-    part = convolution(kernel, outputs, grid, starts, mode == "wrap")
+    make = functools.partial(convolution, kernel)
+    part, outputs = _convolving(make, kernel.shape, grid, mode, who)
     return _between(part, outputs, grid, kernel.dtype)
+
+
+def filter_bank(kernels: ArrayLike, shape: GridLike, mode: str = "full") -> LinearMap:
+    """Convolutions between channels: ``y[i]`` is the sum of each ``x[j]`` by ``kernels[i, j]``.
+
+    Args:
+      kernels: of the shape ``(outputs, inputs, *taps)``.
+      shape: that of one channel. The operand has the shape ``(inputs, *shape)``.
+      mode: as for :func:`convolve`.
+
+    Returns:
+      A :class:`~jnpdispatch.LinearMap`, whose results have a channel for each output.
+
+    Examples:
+      >>> D = np.lazy.filter_bank(np.ones((1, 32, 5, 5)), (64, 64), "wrap")
+      >>> D.input_shape, D.output_shape
+      ((32, 64, 64), (1, 64, 64))
+    """
+    who = "np.lazy.filter_bank"
+    kernels, grid = _values(kernels, who), extend.checked_shape(shape, who)
+    if kernels.ndim != 2 + len(grid) or not kernels.size:
+        raise ValueError(
+            f"{who}: kernels of shape {kernels.shape} do not suit channels of shape {grid}. They "
+            "need the shape (outputs, inputs, *taps), with at least one tap along each axis."
+        )
+    make = functools.partial(banks.filter_bank, kernels)
+    part, outputs = _convolving(make, kernels.shape[2:], grid, mode, who)
+    return _between(part, (kernels.shape[0], *outputs), (kernels.shape[1], *grid), kernels.dtype)
 
 
 def toeplitz(c: ArrayLike, r: ArrayLike | None = None) -> LinearMap:
@@ -162,6 +273,7 @@ def diff(
     axis: int | Sequence[int] | None = None,
     wrap: bool = False,
     *,
+    pad: bool = False,
     dtype: DTypeLike = float,
 ) -> LinearMap:
     """Finite differences.
@@ -171,20 +283,37 @@ def diff(
       axis: for one axis, the result is an array. For several, or by default for all, it is a
         ``BlockArray`` with a block for each.
       wrap: whether to give ``np.roll(x, -1, axis) - x`` in place of ``np.diff(x, axis=axis)``.
+      pad: whether to put a zero after the last plain difference. Every block then has the
+        operand's shape, as isotropic total variation needs.
       dtype: that of the matrix.
+
+    Returns:
+      A :class:`~jnpdispatch.LinearMap`.
+
+    Examples:
+      >>> print(np.lazy.diff(3, 0, pad=True) @ np.array([1.0, 2.0, 4.0]))
+      [1. 2. 0.]
     """
     who = "np.lazy.diff"
+    if wrap and pad:
+        raise ValueError(f"{who}: pass wrap or pad, and not both. Each keeps the operand's shape.")
     grid, dtype = extend.checked_shape(shape, who), inexact(dtype)
     if axis is None or numpy.ndim(axis):
         axes = normalize_axis_tuple(range(len(grid)) if axis is None else axis, len(grid), who)
         if not axes:
             raise ValueError(f"{who} needs at least one axis, and has none of the shape {grid}.")
-        blocks = [diff(grid, one, wrap, dtype=dtype) for one in axes]
+        blocks = [diff(grid, one, wrap, pad=pad, dtype=dtype) for one in axes]
         stack = np.vstack(blocks)
         return stack._with(outputs=Space.of_shape([a.output_shape for a in blocks]))  # type: ignore[no-any-return]
     axis = normalize_axis_index(operator.index(axis), len(grid), who)  # type: ignore[arg-type]
-    outputs = differenced(grid, axis, bool(wrap))
-    part = Difference((math.prod(outputs), math.prod(grid)), grid, axis, bool(wrap))
+    part: Difference
+    if pad and grid[axis]:
+        part, outputs = (
+            PaddedDifference((math.prod(grid),) * 2, grid, axis, False, margins=(0, 1)),
+            grid,
+        )
+    else:
+        part, outputs = difference(grid, axis, bool(wrap)), differenced(grid, axis, bool(wrap))
     return _between(_multiple(part, 1, dtype), outputs, grid, dtype)
 
 

@@ -47,9 +47,13 @@ def zeros(shape: Any, dtype: DTypeLike | None = None) -> LazyArray:
 
 
 def _band(kind: str, n: int, m: int | None, k: int, dtype: DTypeLike | None) -> LazyArray:
-    shape = checked_shape(
-        (n, n if m is None else m), "np.lazy.eye" if kind == "delta" else "np.lazy.tri"
-    )
+    who = "np.lazy.eye" if kind == "delta" else "np.lazy.tri"
+    if isinstance(n, tuple | list):
+        raise TypeError(
+            f"{who} takes a number of rows, and not the shape {n}. For operands of that shape, "
+            "pass math.prod(shape): a flat matrix takes on the shapes of the map that it meets."
+        )
+    shape = checked_shape((n, n if m is None else m), who)
     return _unit(Formula(kind), IndexMap(shape, ((1,), (-1,)), (operator.index(k),)), dtype)
 
 

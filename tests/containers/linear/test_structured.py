@@ -229,7 +229,7 @@ def test_new_values_compile_nothing(rng, compiles):
     [
         (lambda: L.convolve(np.ones(3), (4, 5)), ValueError, r"convolve.*\(3,\).*\(4, 5\)"),
         (lambda: L.convolve(np.ones((5, 2)), (4, 5), "valid"), ValueError, r"\(5, 2\).*\(4, 5\)"),
-        (lambda: L.convolve(np.ones(3), 4, "reflect"), ValueError, "mode must be"),
+        (lambda: L.convolve(np.ones(3), 4, "mirror"), ValueError, "mode must be"),
         (lambda: L.convolve(np.ones(0), 4), ValueError, "empty"),
         (
             lambda: L.convolve(np.ones((2, 2)), (4, 5)) @ np.ones((5, 4)),
