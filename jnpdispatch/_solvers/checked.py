@@ -12,7 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
+from numpy.typing import NDArray
 
+from jnpdispatch.containers.linear import spectra
 from jnpdispatch.containers.linear.conversion import flat
 from jnpdispatch.containers.linear.map import compiled
 from jnpdispatch.containers.linear.parts import (
@@ -28,16 +30,20 @@ from jnpdispatch.containers.linear.simplify import terms
 from jnpdispatch.extend import accumulator
 
 from . import derivatives, judge, rescue, scaling
+from .batches import batch_max
 from .inverses import Inverse
 from .iterative import precision
 from .iterative.precision import Attempt, Loops
 from .iterative.square import default_steps
+from .preconditioners import nearest
 from .scaling import ScaledSystem
 from .structured import woodbury
 from .vectors import Linear, nan_unless, squares, sums
 
 _MOST_REFINEMENTS = 5
 _DEPTH_IF_SMALL = 32
+_LEAST_DEPTH = 4  # of the loop that is held in reserve for normal equations
+_HERMITIAN_LOOPS = {"cg": "cg", "pcg": "cg", "minres": "minres"}
 
 
 class _Judged(Inverse):
@@ -162,26 +168,54 @@ class Checked(_Judged, kind="checked"):
         return super().of_fields({name: x for name, x in fields.items() if name != "gain"})
 
 
-class Iterated(_Judged, kind="iterated"):
-    """An inverse by a loop. ``loop`` is ``"cg"``, ``"minres"``, or ``"gmres"`` for any matrix.
+class Direct(_Judged, kind="direct"):
+    """An inverse by a method that needs no check, but is a poor one to differentiate through."""
 
-    Files hold that last word. The loop is GCR, which is a form of GMRES.
+    method: Part
+
+    def solve(self, b: jax.Array) -> jax.Array:
+        return flat(self.method, b.dtype)._times(b)
+
+    def transposed(self) -> Part:
+        return self.flipped(matrix=self.matrix.transposed(), method=self.method.transposed())
+
+    def elements(self, rows: NDArray, columns: NDArray) -> jax.Array | None:
+        return self.method.elements(rows, columns)
+
+    def children(self) -> Sequence[Part]:
+        return [self.matrix, self.method]
+
+
+class Iterated(_Judged, kind="iterated"):
+    """An inverse by a loop: ``"cg"``, ``"minres"``, ``"pcg"``, or ``"gmres"`` for any matrix.
+
+    Files hold that last word. The loop is GCR, which is a form of GMRES. ``"pcg"`` is CG with a
+    preconditioner for normal equations.
     """
 
     loop: str = dataclasses.field(metadata=STATIC)
 
     def _loops(self) -> Loops:
-        size, hermitian = self.shape[0], None if self.loop == "gmres" else self.loop
+        size, hermitian = self.shape[0], _HERMITIAN_LOOPS.get(self.loop)
         if not rescue.is_small(self.matrix):
             # The rescue is a loop too, so it takes its turn in the same rounds.
-            return Loops(default_steps(size), rescue.working_depth(size), hermitian)
+            depth = rescue.working_depth(size)
+            if self.loop == "pcg":
+                depth = max(rescue.reserve_depth(size), _LEAST_DEPTH)
+            return Loops(default_steps(size), depth, hermitian)
         # A loop gets about as long as the dense rescue would take.
         if hermitian:
             return Loops(20 + 2 * size, hermitian=hermitian)
         return Loops(40 + size, _DEPTH_IF_SMALL)
 
     def solve(self, b: jax.Array) -> jax.Array:
-        first = precision.solve(flat(self.matrix, b.dtype)._times, b, self._loops())
+        run = functools.partial(
+            precision.solve, flat(self.matrix, b.dtype)._times, b, self._loops()
+        )
+        if self.loop == "pcg":
+            first = run(precondition=functools.partial(nearest.preconditioner, self.matrix))
+        else:
+            first = run()
         if rescue.is_small(self.matrix):
             return rescue.of_solve(rescue.System(self.matrix), b, first)
         return nan_unless(first.is_solved, first.x)
@@ -193,3 +227,20 @@ class Iterated(_Judged, kind="iterated"):
 
     def children(self) -> Sequence[Part]:
         return [self.matrix]
+
+
+class IfSymmetric(Iterated, kind="if symmetric"):
+    """An inverse that holds if the reflected kernels are symmetric. Otherwise the loop runs."""
+
+    formula: Part
+
+    def solve(self, b: jax.Array) -> jax.Array:
+        needs_loop = batch_max(~spectra.are_symmetric(self.matrix))
+        by_formula = flat(self.formula, b.dtype)._times
+        return lax.cond(needs_loop, super().solve, by_formula, b)  # type: ignore[no-any-return]
+
+    def transposed(self) -> Part:
+        return self.flipped(matrix=self.matrix.transposed(), formula=self.formula.transposed())
+
+    def children(self) -> Sequence[Part]:
+        return [self.matrix, self.formula]

@@ -18,6 +18,7 @@ from jnpdispatch.containers.sparse.kernels import checks
 from .vectors import Linear
 
 T = TypeVar("T")
+Result = TypeVar("Result")
 
 
 def implicitly(
@@ -123,3 +124,14 @@ _constant.defjvp(_refuse, symbolic_zeros=True)
 def first_order(tree: T, who: str) -> T:
     """For what a derivative uses as a constant, though it is none."""
     return jax.tree.map(functools.partial(_constant, who), tree)  # type: ignore[no-any-return]
+
+
+def of_first_order(f: Callable[[T], Result], who: str) -> Callable[[T], Result]:
+    """``f``, whose own first derivative is right. Its second becomes an error."""
+    run = jax.custom_jvp(f)
+
+    @run.defjvp
+    def _(primals: tuple[T], tangents: tuple[T]) -> tuple[Result, Result]:
+        return jax.jvp(f, first_order(primals, who), tangents)  # type: ignore[no-any-return]
+
+    return run

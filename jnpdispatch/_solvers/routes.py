@@ -17,30 +17,43 @@ import jax.numpy as jnp
 from jnpdispatch import extend
 from jnpdispatch._dispatch import table
 from jnpdispatch.containers.block import BlockMatrix
-from jnpdispatch.containers.linear import parts
+from jnpdispatch.containers.linear import parts, spectra
 from jnpdispatch.containers.linear.conversion import as_map, flat
 from jnpdispatch.containers.linear.fourier import Fourier
 from jnpdispatch.containers.linear.map import LinearMap
 from jnpdispatch.containers.linear.parts import Conjugated, Kron, Part, Product, Scaled, Stored, Sum
 from jnpdispatch.containers.linear.simplify import Term, simplified, terms, total
-from jnpdispatch.containers.linear.spectra import symbol_of
 from jnpdispatch.containers.linear.stored import matrix_of
 from jnpdispatch.containers.sparse.dynamic.array import either, is_any_sparse
 from jnpdispatch.extend import accumulator
 from jnpdispatch.extend import namespace as np
 
-from . import inverses, rescue
-from .checked import Checked, Iterated
-from .direct import dense, determinants
+from . import derivatives, inverses, rescue
+from .checked import Checked, Direct, IfSymmetric, Iterated
+from .direct import dense, determinants, stencil_matrices
 from .direct.determinants import Slogdet
 from .direct.solver import Factorised, Solver, factorize
-from .structured import blocks, separable, separable_determinant, transforms, woodbury
-from .vectors import number, reciprocal
+from .structured import (
+    blocks,
+    normal,
+    separable,
+    separable_determinant,
+    thin_symbols,
+    transforms,
+    woodbury,
+)
+from .vectors import nan_unless, number, reciprocal
 
 SOLVE, SLOGDET = "linalg.solve", "linalg.slogdet"
 DENSE = "a dense factorisation"
 SPARSE = "a sparse factorisation"
 _LOOPS = {"pos": "cg", "her": "minres", None: "gmres"}
+_LOOP_NAMES = {
+    "cg": "a checked loop, cg",
+    "pcg": "a checked loop, preconditioned cg",
+    "minres": "a checked loop, minres",
+    "gmres": "a checked loop, gcr",
+}
 _NO_FILL = Stored, parts.Zero, parts.Identity, parts.Pointwise, Scaled, Conjugated, Sum, parts.Stack
 
 
@@ -127,15 +140,59 @@ def _as_given(part: Part, question: Question) -> parts.Matrix:
     return flat(part, question.dtype) if matrix is None else matrix
 
 
-def _diagonalised(part: Part, question: Question) -> Route | None:
+def _thin_symbol(part: Part, question: Question) -> Route | None:
+    """inv(b + u @ w) = (I - inv(b) @ u @ inv(I + w @ inv(b) @ u) @ w) @ inv(b), by frequency"""
+    if (thin := thin_symbols.of(part, question.dtype)) is None:
+        return None
+    if SLOGDET in question.needs and not thin_symbols.has_slogdet(thin):
+        return None
+
+    def inverse() -> Part:
+        if question.is_guess:
+            return thin_symbols.guess(thin)
+        if thin.rank == 1:
+            return Direct(part.shape, part, thin_symbols.inverse(thin))
+        return Checked.surveyed(part, thin_symbols.guess(thin), question.dtype)
+
+    where = "the coarse grid" if thin.has_aliases else "each frequency"
+    name = f"{transforms.name_of(thin.basis)}, with Woodbury's identity at {where}"
+    return Route(name, inverse, lambda: thin_symbols.slogdet(thin))
+
+
+def _whole_symbol(part: Part, question: Question) -> Route | None:
     """inv(F.H @ diag(s) @ F) = F.H @ diag(1 / s) @ F"""
-    if (found := symbol_of(part, question.dtype)) is None:
+    if (found := spectra.symbol_if_symmetric(part, question.dtype)) is None:
         return None
     symbol, basis = found
     return Route(
         transforms.name_of(basis),
         lambda: transforms.inverse(symbol, basis, question.is_guess),
         lambda: transforms.slogdet(symbol, basis),
+    )
+
+
+def _diagonalised(part: Part, question: Question) -> Route | None:
+    """One of those two. Whether reflected kernels allow it is known only when the program runs."""
+
+    def by_symbol(part: Part) -> Route | None:
+        return _thin_symbol(part, question) or _whole_symbol(part, question)
+
+    route = by_symbol(part)
+    if route is None or not spectra.reflections(part):
+        return route
+
+    def formula(part: Part) -> Slogdet:
+        again = by_symbol(part)
+        assert again is not None
+        return nan_unless(spectra.are_symmetric(part), again.slogdet())
+
+    # A change that is not symmetric does not move the determinant, but only to first order.
+    once = derivatives.of_first_order(formula, "np.linalg.slogdet of reflected convolutions")
+    loop = _loop_for(part, question)
+    return Route(
+        f"{route.name} if the kernels are symmetric, and else {_LOOP_NAMES[loop]}",
+        lambda: IfSymmetric(part.shape, part, loop, route.inverse()),
+        lambda: rescue.slogdet(once, part, accumulator(question.dtype)),
     )
 
 
@@ -357,22 +414,36 @@ def _sparse(part: Part, question: Question) -> Route | None:
     if not is_listed:
         return None
 
+    entries = matrix if is_any_sparse(matrix) else flat(part, question.dtype)
+    return _by_sparse_factors(entries, question)
+
+
+def _by_sparse_factors(matrix: parts.Matrix, question: Question) -> Route:
     def solver() -> Solver:
-        entries = either(matrix if is_any_sparse(matrix) else flat(part, question.dtype))
+        entries = either(matrix)
         entries = entries.astype(jnp.result_type(entries.dtype, jnp.finfo(question.dtype).dtype))
         return factorize(entries, "pos" if question.assume_a == "pos" else None)
 
     return Route(
-        SPARSE, lambda: Factorised(part.shape, solver()), lambda: Slogdet(*solver().slogdet())
+        SPARSE, lambda: Factorised(matrix.shape, solver()), lambda: Slogdet(*solver().slogdet())
     )
+
+
+def _stencil(part: Part, question: Question) -> Route | None:
+    """Its entries are few, and the plan says that its factors are cheap."""
+    if (entries := stencil_matrices.if_cheap(part, question.dtype)) is None:
+        return None
+    route = _by_sparse_factors(entries, question)
+    return route._replace(inverse=lambda: Direct(part.shape, part, route.inverse()))
+
+
+def _loop_for(part: Part, question: Question) -> str:
+    return "pcg" if normal.is_normal(part) else _LOOPS[question.assume_a]
 
 
 def _by_loop(part: Part, question: Question) -> Route:
-    loop = _LOOPS[question.assume_a]
-    name = loop if question.assume_a else "gcr"
-    return Route(
-        f"a checked loop, {name}", lambda: Iterated(part.shape, part, loop), NotImplemented
-    )
+    loop = _loop_for(part, question)
+    return Route(_LOOP_NAMES[loop], lambda: Iterated(part.shape, part, loop), NotImplemented)
 
 
 Rule = Callable[[Part, Question], Route | None]
@@ -404,13 +475,18 @@ def find(part: Part, question: Question, without: Rule | None = None) -> Route |
     return None
 
 
+def _of_whole(part: Part, question: Question) -> Route | None:
+    """A stencil is assembled only as a whole. Its factors or terms would each repeat that work."""
+    return find(part, question) or _stencil(part, question)
+
+
 def for_solve(a: LinearMap) -> Route:
     part, question = a._simplified(), Question(a.dtype, (SOLVE,), a._outline.assume_a)
-    return find(part, question) or _by_loop(part, question)
+    return _of_whole(part, question) or _by_loop(part, question)
 
 
 def for_slogdet(a: LinearMap) -> Route | None:
-    return find(a._simplified(), Question(a.dtype, (SLOGDET,), a._outline.assume_a))
+    return _of_whole(a._simplified(), Question(a.dtype, (SLOGDET,), a._outline.assume_a))
 
 
 def inverse(a: LinearMap) -> LinearMap:
@@ -422,7 +498,7 @@ def inverse(a: LinearMap) -> LinearMap:
 def eigenvalues(a: LinearMap) -> jax.Array | None:
     """The eigenvalues of the Hermitian part, ascending, if they have a closed form."""
     part = a._simplified()
-    if diagonal := symbol_of(part, jnp.result_type(a.dtype, 1j)):
+    if diagonal := spectra.symbol_of(part, jnp.result_type(a.dtype, 1j)):
         return jnp.sort(transforms.hermitian_eigenvalues(*diagonal))
     if not ((found := separable.separated(part, a.dtype)) and found.is_small):
         return None

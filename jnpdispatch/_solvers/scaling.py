@@ -98,3 +98,7 @@ class ScaledSystem(NamedTuple):
         """
         sizes = self.row_sizes
         return jnp.where(sizes > _EVEN, 1, jnp.maximum(sizes, 1 / _EVEN)) / sizes
+
+    def has_even_rows(self) -> jax.Array:
+        """Whether no row is far above the usual size. Chance makes some seem far below it."""
+        return self.row_sizes.max() <= _EVEN

@@ -179,6 +179,17 @@ class _Kernels:
 _of_pattern = weakref.WeakKeyDictionary[Pattern, _Kernels]()
 
 
+def _known_of(pattern: Pattern) -> _Kernels:
+    if (known := _of_pattern.get(pattern.interned)) is None:
+        known = _of_pattern.setdefault(pattern.interned, _Kernels(pattern.interned))
+    return known
+
+
+def work_of(pattern: Pattern) -> float:
+    """About the operations that its factorisation takes."""
+    return _known_of(pattern).planner.work
+
+
 def of(pattern: Pattern, is_single_use: bool = False) -> Kernel | None:
     """The kernel for a pattern, or None if it has no plan.
 
@@ -186,8 +197,7 @@ def of(pattern: Pattern, is_single_use: bool = False) -> Kernel | None:
     only the kernel that it got.
     """
     pattern = pattern.interned
-    if (known := _of_pattern.get(pattern)) is None:
-        known = _of_pattern.setdefault(pattern, _Kernels(pattern))
+    known = _known_of(pattern)
     with known.lock:
         known.single_uses += is_single_use
         uses = min(known.single_uses, REPEATEDLY) if is_single_use else REPEATEDLY

@@ -176,12 +176,19 @@ class Planner:
         places = orderings.inverted(order)
         return _band([places[axis] for axis in self.pattern.tocoo().coords], order)
 
+    @functools.cached_property
+    def work(self) -> float:
+        """About the operations of a factorisation. Those of a band are too few to count."""
+        if self._in_order is not None:
+            return 0.0
+        return numpy.inf if self._rows is None else self._by_minimum_degree.work
+
     def repays_metis(self, factorisations: int) -> bool:
         """Whether nested dissection is likely to save more than it takes, in so many uses."""
         if self._in_order is not None or self._rows is None or not orderings.has_metis():
             return False
         taken = _METIS_FOR_A_ROW * self.pattern.shape[0] + _METIS_FOR_AN_EDGE * self.pattern.nnz
-        saved = _SAVED_BY_METIS * _OF_AN_OPERATION * self._by_minimum_degree.work
+        saved = _SAVED_BY_METIS * _OF_AN_OPERATION * self.work
         return bool(factorisations * saved > taken)
 
     def plan(self, by_metis: bool) -> Plan | None:

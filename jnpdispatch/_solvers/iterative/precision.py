@@ -74,7 +74,7 @@ def _balanced_run(
         left, right = jnp.where(is_hermitian, roots, left), jnp.where(is_hermitian, roots, right)
     balanced = task._replace(
         a=lambda x: left * task.a(right * x),
-        m=same if task.m is same else lambda x: task.m(x / left),
+        m=same if task.m is same else lambda x: task.m(x / left) / right,
         b=left * task.b,
         target=task.target / right.max(),
         most_residual=task.most_residual / right.min(),
@@ -83,7 +83,9 @@ def _balanced_run(
     return found._replace(x=right * found.x, steps=jnp.int32(0))  # loops count in different types
 
 
-def _run(loops: Loops, system: ScaledSystem, now: _State, guess: Linear | None) -> Run:
+def _run(
+    loops: Loops, system: ScaledSystem, now: _State, guess: Linear | None, for_cg: Linear
+) -> Run:
     """The loop of one round."""
     eps, weights = epsilon(system.b.dtype), system.balancing()
     of_wanted = jnp.sqrt(sums(squares(weights * now.wanted))[0])
@@ -101,7 +103,7 @@ def _run(loops: Loops, system: ScaledSystem, now: _State, guess: Linear | None) 
 
     def by_hermitian_loop() -> Run:
         loop = krylov.cg if loops.hermitian == "cg" else krylov.minres
-        return _balanced_run(loop, task, weights, True)
+        return _balanced_run(loop, task._replace(m=for_cg), weights, True)
 
     def by_general_loop() -> Run:
         is_hermitian = now.has_first_choice if guess is None and not loops.hermitian else False
@@ -127,6 +129,7 @@ def solve(
     guess: Linear | None = None,
     row_sizes: jax.Array | None = None,
     rtol: ArrayLike | None = None,
+    precondition: Callable[[ScaledSystem], Linear] = lambda _: same,
 ) -> Attempt:
     """Solve ``a(x) = b`` for one vector.
 
@@ -137,6 +140,7 @@ def solve(
       guess: an approximate inverse for the general loop, which goes on without it if that fails.
       row_sizes: those of the matrix, if they are known. It is then not tested for symmetry.
       rtol: a residual that is this small beside ``b`` is enough, however the rows are scaled.
+      precondition: gives a positive definite preconditioner, for the Hermitian loop.
     """
     has_first_choice = jnp.array(guess is not None)
     if row_sizes is None:
@@ -144,10 +148,11 @@ def solve(
         if loops.depth and guess is None:
             has_first_choice = seems_hermitian
     scaled = ScaledSystem.of(a, b, row_sizes)
+    for_cg = precondition(scaled)
 
     def one_round(now: _State) -> _State:
         system = scaled.at_step(now.rounds)
-        found = _run(loops, system, now, guess)
+        found = _run(loops, system, now, guess, for_cg)
         of_change, of_x = map(jnp.sqrt, sums(squares(found.x), squares(now.x + found.x)))
         has_converged = found.has_converged & jnp.isfinite(of_change)
         is_trial = now.converged == _TRIAL_ROUND

@@ -32,11 +32,17 @@ def _matrices(symbol: jax.Array) -> jax.Array:
     return jnp.moveaxis(symbol, (0, 1), (-2, -1))
 
 
+def inverted(symbol: jax.Array) -> jax.Array:
+    """The inverse of the small matrix at each frequency."""
+    if len(symbol) == 1:
+        return reciprocal(symbol)
+    return jnp.moveaxis(jnp.linalg.inv(_matrices(symbol)), (-2, -1), (0, 1))
+
+
 def inverse(symbol: jax.Array, basis: Basis, is_guess: bool) -> Part:
     """The inverse. A guess is finite even if the matrix is singular."""
     if len(symbol) > 1:
-        inverses = jnp.linalg.inv(_matrices(symbol))
-        return filtering(jnp.moveaxis(inverses, (-2, -1), (0, 1)), basis)
+        return filtering(inverted(symbol), basis)
     values = reciprocal(without_zeros(symbol) if is_guess else symbol)
     if COSINE in basis.kinds or FOURIER in basis.kinds:
         return filtering(values, basis)
@@ -51,6 +57,11 @@ def slogdet(symbol: jax.Array, basis: Basis) -> Slogdet:
         signs, logs = symbol[0, 0], jnp.log(abs(symbol[0, 0]))
     else:
         signs, logs = jnp.linalg.slogdet(_matrices(symbol))
+    return over_frequencies(signs, logs, basis)
+
+
+def over_frequencies(signs: jax.Array, logs: jax.Array, basis: Basis) -> Slogdet:
+    """The whole determinant, from that of the small matrix at each frequency."""
     signs, logs = (jnp.broadcast_to(x, basis.frequencies) for x in (signs, logs))
     if basis.halved_axis is None:
         return Slogdet(determinants.of_values(signs).sign, logs.sum())

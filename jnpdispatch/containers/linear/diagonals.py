@@ -69,7 +69,7 @@ def _of(part: Part, dtype: jnp.dtype) -> jax.Array | None:
     ways = (
         _by_elements,
         _by_scaling,
-        by_squares,
+        _by_squares,
         _by_symbol,
         _by_thin_halves,
         _by_stencil,
@@ -121,7 +121,7 @@ def _by_scaling(part: Part, dtype: jnp.dtype) -> jax.Array | None:
     return None if inner is None else weights[: len(inner)] * inner
 
 
-def by_squares(part: Part, dtype: jnp.dtype) -> jax.Array | None:
+def _by_squares(part: Part, dtype: jnp.dtype) -> jax.Array | None:
     """diagonal(A.T @ diag(w) @ B) = (A * B).T @ w, for two kernels with the same places."""
     if not isinstance(part, parts.Product):
         return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
@@ -58,6 +59,12 @@ class Basis(NamedTuple):
         axes = range(-len(self.grid), 0)
         return tuple(self.grid[i] // 2 + 1 if i == self.halved_axis else self.grid[i] for i in axes)
 
+    @property
+    def varying(self) -> Grid:
+        """The frequencies, with length one along the axes that no symbol depends on."""
+        sizes = zip(self.frequencies, self.kinds, strict=True)
+        return tuple(1 if kind == FREE else n for n, kind in sizes)
+
     def fft(self, x: jax.Array, axes: Sequence[int]) -> jax.Array:
         """Along some of its Fourier axes."""
         transform = jnp.fft.rfftn if self.halved_axis in axes else jnp.fft.fftn
@@ -80,13 +87,16 @@ class Basis(NamedTuple):
         return jnp.roll(jnp.flip(symbol, axes), 1, axes) if axes else symbol
 
 
-class Filter(Part, kind="filter"):
-    """Between stacks of grids. ``symbol[i, j]`` takes the transform of grid ``j`` to ``i``."""
+class Transformed(Part):
+    """Between stacks of grids: a transform, a small matrix at each frequency, and the way back."""
 
-    symbol: jax.Array
     grid: Grid = dataclasses.field(metadata=STATIC)
     kinds: tuple[str, ...] = dataclasses.field(metadata=STATIC)
     is_real: bool = dataclasses.field(metadata=STATIC)
+
+    @abc.abstractmethod
+    def mixed(self, spectra: jax.Array) -> jax.Array:
+        """The transforms of the result's grids, from those of the operand's."""
 
     @property
     def basis(self) -> Basis:
@@ -95,13 +105,22 @@ class Filter(Part, kind="filter"):
     def _apply(self, x: jax.Array) -> jax.Array:
         basis = self.basis
         x = basis.cosines(jax.scipy.fft.dct, x.reshape(-1, *self.grid))
-        y = (self.symbol * basis.fft(x, basis.axes(FOURIER))).sum(1)
+        y = self.mixed(basis.fft(x, basis.axes(FOURIER)))
         return basis.cosines(jax.scipy.fft.idct, basis.ifft(y)).ravel()
 
     def times(self, x: jax.Array) -> jax.Array:
         if self.is_real:
             return transforming_columns(lambda x: in_halves(self._apply, x), for_fft(x))
         return transforming_columns(self._apply, x)
+
+
+class Filter(Transformed, kind="filter"):
+    """``symbol[i, j]`` takes the transform of grid ``j`` to that of grid ``i``."""
+
+    symbol: jax.Array
+
+    def mixed(self, spectra: jax.Array) -> jax.Array:
+        return (self.symbol * spectra).sum(1)
 
     def transposed(self) -> Part:
         return self.flipped(symbol=self.basis.mirrored(self.symbol).swapaxes(0, 1))
@@ -111,11 +130,10 @@ class Filter(Part, kind="filter"):
 
     def held(self) -> Sequence[Held]:
         channels = [n // math.prod(self.grid) for n in self.shape]
-        sizes = zip(self.basis.frequencies, self.kinds, strict=True)
-        return [(self.symbol, (*channels, *(1 if kind == FREE else n for n, kind in sizes)))]
+        return [(self.symbol, (*channels, *self.basis.varying))]
 
 
 def filtering(symbol: jax.Array, basis: Basis) -> Filter:
     rows, columns = (n * math.prod(basis.grid) for n in symbol.shape[:2])
-    found = Filter((rows, columns), symbol, *basis)
+    found = Filter((rows, columns), *basis, symbol)
     return dataclasses.replace(found, symbol=jnp.broadcast_to(symbol, found.held()[0][1]))

@@ -301,6 +301,11 @@ def reflections(part: Part) -> list[Reflected]:
     return [inner for inner in part.within() if isinstance(inner, Reflected)]
 
 
+def are_symmetric(part: Part) -> jax.Array:
+    """Whether all its reflected kernels are."""
+    return jnp.array([inner.is_symmetric() for inner in reflections(part)], bool).all()
+
+
 def symbol_of(part: Part, dtype: DTypeLike) -> tuple[jax.Array, Basis] | None:
     """The symbol of a simplified part, which broadcasts to ``(rows, columns, *frequencies)``."""
     return None if reflections(part) else symbol_if_symmetric(part, dtype)

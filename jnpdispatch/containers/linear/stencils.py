@@ -116,6 +116,14 @@ def _wraps_evenly(part: Part) -> bool:
     return len(grids) == 1 or not wraps
 
 
+def row_length(part: Part) -> tuple[int, int] | None:
+    """The most entries in a row of a stencil, and along how many axes they lie."""
+    if (found := _stencil(part)) is None:
+        return None
+    box = found.high - found.low + 1
+    return len(found.inputs) * int(box.prod()), int((box > 1).sum())
+
+
 def _along(length: int, period: int) -> NDArray[numpy.int32]:
     """Colours that repeat with a period. Those left over, which might wrap, get their own."""
     places = numpy.arange(length, dtype="int32")
