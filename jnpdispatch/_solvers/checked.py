@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from jnpdispatch.containers.linear import spectra
 from jnpdispatch.containers.linear.conversion import flat
+from jnpdispatch.containers.linear.correlation import unfused
 from jnpdispatch.containers.linear.map import compiled
 from jnpdispatch.containers.linear.parts import (
     STATIC,
@@ -201,7 +202,7 @@ class Iterated(_Judged, kind="iterated"):
             # The rescue is a loop too, so it takes its turn in the same rounds.
             depth = rescue.working_depth(size)
             if self.loop == "pcg":
-                depth = max(rescue.reserve_depth(size), _LEAST_DEPTH)
+                depth = max(rescue.reserve_depth(2 * size), _LEAST_DEPTH)
             return Loops(default_steps(size), depth, hermitian)
         # A loop gets about as long as the dense rescue would take.
         if hermitian:
@@ -209,13 +210,13 @@ class Iterated(_Judged, kind="iterated"):
         return Loops(40 + size, _DEPTH_IF_SMALL)
 
     def solve(self, b: jax.Array) -> jax.Array:
-        run = functools.partial(
-            precision.solve, flat(self.matrix, b.dtype)._times, b, self._loops()
-        )
+        a = flat(self.matrix, b.dtype)._times
         if self.loop == "pcg":
-            first = run(precondition=functools.partial(nearest.preconditioner, self.matrix))
+            a = functools.partial(unfused, a)  # else XLA repeats a stencil in each of its uses
+            precondition = functools.partial(nearest.preconditioner, self.matrix)
+            first = precision.solve(a, b, self._loops(), precondition=precondition)
         else:
-            first = run()
+            first = precision.solve(a, b, self._loops())
         if rescue.is_small(self.matrix):
             return rescue.of_solve(rescue.System(self.matrix), b, first)
         return nan_unless(first.is_solved, first.x)

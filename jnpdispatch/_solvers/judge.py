@@ -57,6 +57,7 @@ def of_solve(
     change: jax.Array,
     row_sizes: jax.Array,
     fill: int = 1,
+    is_by_loop: bool = False,
 ) -> Verdict:
     """Whether ``x`` is about as accurate as a dense solve's.
 
@@ -67,6 +68,7 @@ def of_solve(
       change: the last correction to ``x``, which at first is all of it.
       row_sizes: about the size of each row of the matrix.
       fill: the least length of a row of its dense factors. Longer sums round more.
+      is_by_loop: whether a loop has converged to ``x``, so that only rounding is left over.
     """
     residual, noise = errors
     # As it is, the system hides its small rows. With rows of one size, it may hide large columns.
@@ -86,6 +88,8 @@ def of_solve(
     residuals, noises, sides = views.T
     allowed = min(max(_MOST_RESIDUAL, fill**0.5 / 6), _MOST_IF_FILLED)
     is_noise = residuals <= allowed**2 * noises
+    if is_by_loop:  # an FFT's rounding follows x, and a further round would not lessen it
+        is_noise = is_noise.at[-1].max(residuals[-1] <= epsilon(x.dtype) ** 2 * sides[-1])
     is_clear = noises <= _SMALL_SHARE**2 * sides
     # Where the noise is near b, the system may be singular, with huge solutions whose residuals
     # are noise. Those do not settle, and they leave the part of b that lies along them.

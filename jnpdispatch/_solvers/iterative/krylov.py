@@ -29,6 +29,7 @@ class Task(NamedTuple):
     show_x: Callable[[jax.Array], None] | None = None  # after each step, or each cycle of GMRES
     show_residual: Callable[[jax.Array], None] | None = None  # after each step of GMRES
     most_residual: jax.Array | float = jnp.inf  # past which the loop has diverged
+    measure: Callable[[jax.Array], jax.Array] = length  # of a residual, for preconditioned CG
 
 
 class _State(NamedTuple):
@@ -62,7 +63,7 @@ def _iterate(
             return kept._replace(own=later.own)  # type: ignore[no-any-return]
         return new
 
-    start = _State(jnp.zeros_like(task.b), length(task.b), own, jnp.array(False))
+    start = _State(jnp.zeros_like(task.b), task.measure(task.b), own, jnp.array(False))
     return lax.while_loop(goes_on, counted, start)
 
 
@@ -98,7 +99,7 @@ def cg(task: Task) -> Run:
         distance, is_broken = _ratio(jnp.ones((), r.dtype), dot(direction, image))
         r -= distance * image
         x = jnp.where(is_broken, state.x, state.x + distance * direction)
-        return _State(x, length(r), (r, direction), is_broken)
+        return _State(x, task.measure(r), (r, direction), is_broken)
 
     return _result(task, _iterate(task, step, task.b, jnp.zeros_like(task.b)))
 

@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from .. import judge, scaling
 from ..batches import batch_max
 from ..scaling import ScaledSystem
-from ..vectors import Linear, epsilon, norm, probe_like, same, squares, sums
+from ..vectors import Linear, epsilon, length, norm, probe_like, same, squares, sums
 from . import krylov
 from .gcr import gcr
 from .restarts import Run
@@ -74,7 +74,7 @@ def _balanced_run(
         left, right = jnp.where(is_hermitian, roots, left), jnp.where(is_hermitian, roots, right)
     balanced = task._replace(
         a=lambda x: left * task.a(right * x),
-        m=same if task.m is same else lambda x: task.m(x / left) / right,
+        m=same if task.m is same else lambda x: task.m(x / left),
         b=left * task.b,
         target=task.target / right.max(),
         most_residual=task.most_residual / right.min(),
@@ -103,7 +103,11 @@ def _run(
 
     def by_hermitian_loop() -> Run:
         loop = krylov.cg if loops.hermitian == "cg" else krylov.minres
-        return _balanced_run(loop, task._replace(m=for_cg), weights, True)
+        if for_cg is same:
+            return _balanced_run(loop, task, weights, True)
+        # The preconditioner evens out the rows, so only the residual's measure needs the weights.
+        found = loop(task._replace(m=for_cg, measure=lambda r: length(weights * r)))
+        return found._replace(steps=jnp.int32(0))
 
     def by_general_loop() -> Run:
         is_hermitian = now.has_first_choice if guess is None and not loops.hermitian else False
@@ -140,7 +144,7 @@ def solve(
       guess: an approximate inverse for the general loop, which goes on without it if that fails.
       row_sizes: those of the matrix, if they are known. It is then not tested for symmetry.
       rtol: a residual that is this small beside ``b`` is enough, however the rows are scaled.
-      precondition: gives a positive definite preconditioner, for the Hermitian loop.
+      precondition: gives a positive definite preconditioner, for CG.
     """
     has_first_choice = jnp.array(guess is not None)
     if row_sizes is None:
@@ -161,7 +165,7 @@ def solve(
         errors = judge.errors_of(system.a, system.b, x, now.rounds)
         of_noise = jnp.where(is_trial, of_change, now.of_noise)
         last_change = jnp.where(is_trial, now.last_change, of_change)
-        verdict = judge.of_solve(errors, system.b, x, change, system.row_sizes)
+        verdict = judge.of_solve(errors, system.b, x, change, system.row_sizes, is_by_loop=True)
         is_as_good = judge.has_the_error_of_noise(last_change, of_noise, of_x) & verdict.is_regular
         is_solved = has_converged & (
             (verdict.is_accurate & ~is_trial) | (is_as_good & (now.converged >= _TRIAL_ROUND))

@@ -9,17 +9,18 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy
+from jax import lax
 
 from jnpdispatch.containers.linear import parts, spectra
 from jnpdispatch.containers.linear.convolution import Convolving
 from jnpdispatch.containers.linear.differences import Difference, difference
-from jnpdispatch.containers.linear.fourier import COSINE, FOURIER, PLAIN, Fourier, filtering
+from jnpdispatch.containers.linear.fourier import (
+    Fourier,
+)
 from jnpdispatch.containers.linear.parts import Conjugated, Part
 from jnpdispatch.containers.linear.probing import probe
 from jnpdispatch.containers.linear.reflection import Reflected
@@ -127,7 +128,7 @@ class _Approximation:
             case parts.Product():
                 return self._around_all(factor.parts, inner)
             case parts.Pointwise():
-                return self._smoothed(inner, factor.diagonal(self.dtype))
+                return self._diagonal(inner, factor.shape[0]) * squares(factor.diagonal(self.dtype))
             case Selection():
                 return factor.transposed().times(self._diagonal(inner, factor.shape[0]))
             case Fourier() | Conjugated(part=Fourier()):
@@ -143,26 +144,11 @@ class _Approximation:
         return found if spectra.spectrum_of(found) else None
 
     def _around_rows(self, stack: parts.Stack, inner: Near) -> Near | None:
-        ends = numpy.cumsum([rows.shape[0] for rows in stack.parts])
-        weights = jnp.split(self._diagonal(inner, stack.shape[0]), ends[:-1])
-        found = list(map(self._around, stack.parts, weights))
+        sizes = [rows.shape[0] for rows in stack.parts]
+        blocks = lax.split(self._diagonal(inner, stack.shape[0]), sizes)
+        found = list(map(self._around, stack.parts, blocks))
         known = [x for x in found if x is not None]
         return self._total(known, stack.shape[1]) if len(known) == len(found) else None
-
-    def _smoothed(self, inner: Near, weights: jax.Array) -> Near:
-        """Between weights, a symbol is blurred by their spectrum. This is T. Chan's circulant."""
-        if not isinstance(inner, Part):
-            return inner * squares(weights)
-        found = spectra.symbol_of(inner, self.dtype)
-        if found is None or len(found[0]) > 1 or COSINE in found[1].kinds:
-            return self._scaled(squares(weights).mean(), inner)
-        symbol, basis = found
-        axes = basis.axes(FOURIER)
-        power = squares(basis.fft(weights.reshape(basis.grid), axes))
-        overlaps = basis.ifft(power).conj() / math.prod(basis.grid[axis] for axis in axes)
-        column = basis.ifft(jnp.broadcast_to(symbol, (1, 1, *basis.frequencies)))
-        kinds = tuple(FOURIER if kind == FOURIER else PLAIN for kind in basis.kinds)
-        return filtering(basis.fft(column * overlaps, axes).real, basis._replace(kinds=kinds))
 
     @property
     def _real(self) -> jnp.dtype:

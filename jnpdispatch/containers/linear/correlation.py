@@ -8,7 +8,7 @@ as the sum does.
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -81,14 +81,14 @@ def _spelt_out(weights: jax.Array, x: jax.Array, window: Window) -> jax.Array:
     return _slide(window, weights, window.extended(x))
 
 
-def _unfused(weights: jax.Array, x: jax.Array, window: Window) -> jax.Array:
-    """In a branch that is always taken, since the compiler fuses nothing across one."""
-    slide = functools.partial(_slide, window)
-    shape = _abstract(jax.typeof(weights), jax.typeof(x), window).shape
-    always = lax.optimization_barrier(jnp.array(True))
-    return lax.cond(  # type: ignore[no-any-return]
-        always, slide, lambda *_: jnp.zeros(shape, x.dtype), weights, window.extended(x)
-    )
+def unfused(f: Callable[..., jax.Array], *operands: jax.Array) -> jax.Array:
+    """``f(*operands)`` in a branch that is always taken. The compiler fuses nothing across one."""
+    like, always = jax.eval_shape(f, *operands), lax.optimization_barrier(jnp.array(True))
+    return lax.cond(always, f, lambda *_: jnp.zeros_like(like), *operands)  # type: ignore[no-any-return]
+
+
+def _on_cpu(weights: jax.Array, x: jax.Array, window: Window) -> jax.Array:
+    return unfused(functools.partial(_slide, window), weights, window.extended(x))
 
 
 def _abstract(
@@ -183,4 +183,4 @@ ad.defjvp(
 ad.primitive_transposes[_primitive] = _transpose
 batching.primitive_batchers[_primitive] = _batch
 mlir.register_lowering(_primitive, mlir.lower_fun(_spelt_out, multiple_results=False))
-mlir.register_lowering(_primitive, mlir.lower_fun(_unfused, multiple_results=False), platform="cpu")
+mlir.register_lowering(_primitive, mlir.lower_fun(_on_cpu, multiple_results=False), platform="cpu")

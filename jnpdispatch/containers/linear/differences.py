@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from jax.typing import DTypeLike
 
 from .convolution import Convolution, convolution
 from .entries import Entries
-from .parts import STATIC, Grid, Part
+from .parts import STATIC, Grid, Part, are_alike
 
 
 def differenced(grid: Grid, axis: int, wraps: bool) -> Grid:
@@ -48,6 +49,27 @@ class Difference(Part, kind="difference"):
         else:
             y = jnp.diff(x, axis=axis)
         return y.reshape(self.shape[0], *columns)
+
+    def is_gram_with(self, right: Part) -> bool:
+        """Whether ``self @ right`` is ``D.T @ D``."""
+        return self.is_transposed and are_alike(self.transposed(), right)
+
+    def after(self, right: Part) -> Callable[[jax.Array], jax.Array] | None:
+        return self._second if self.is_gram_with(right) and all(self.shape) else None
+
+    def _second(self, x: jax.Array) -> jax.Array:
+        """XLA makes one pass of these flat shifts, where it would store the pieces of each roll."""
+        length, stride = self.grid[self.axis], math.prod(self.grid[self.axis + 1 :])
+        places = lax.broadcasted_iota("uint32", x.shape, 0) // stride % length
+
+        def shifted(steps: int) -> jax.Array:
+            widths = [(steps * stride, -steps * stride, 0)] + [(0, 0, 0)] * (x.ndim - 1)
+            return lax.pad(x, jnp.zeros((), x.dtype), widths)
+
+        previous = jnp.where(places == 0, shifted(1 - length) if self.wraps else x, shifted(1))
+        last = length - 1
+        following = jnp.where(places == last, shifted(last) if self.wraps else x, shifted(-1))
+        return (x - previous) + (x - following)
 
     def transposed(self) -> Part:
         return self.flipped(is_transposed=not self.is_transposed)

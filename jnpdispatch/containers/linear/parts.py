@@ -73,6 +73,10 @@ class Part(_Pytree, abc.ABC):
         y = self.times(x.reshape(len(x), math.prod(x.shape[1:])))
         return jnp.moveaxis(y.reshape(len(y), *x.shape[1:]), 0, axis)
 
+    def after(self, right: Part) -> Callable[[jax.Array], jax.Array] | None:
+        """The product with ``self @ right``, if one step is quicker than the two."""
+        return None
+
     def conjugated(self) -> Part:
         return Conjugated(self.shape, self)
 
@@ -421,8 +425,14 @@ class Sum(_Joined, kind="sum"):
 
 class Product(_Joined, kind="product"):
     def times(self, x: jax.Array) -> jax.Array:
-        for part in reversed(self.parts):
-            x = part.times(x)
+        remaining = list(self.parts)
+        while remaining:
+            right = remaining.pop()
+            if remaining and (both := remaining[-1].after(right)):
+                remaining.pop()
+                x = both(x)
+            else:
+                x = right.times(x)
         return x
 
     def transposed(self) -> Part:

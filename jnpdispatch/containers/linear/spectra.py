@@ -172,12 +172,6 @@ def _joined(
     )
 
 
-def _is_second_difference(left: Part, right: Part) -> bool:
-    if not (isinstance(left, Difference) and isinstance(right, Difference)):
-        return False
-    return not (right.wraps or right.is_transposed) and left.fields() == right.transposed().fields()
-
-
 def _is_adjoint_transform(left: Part, right: Part) -> bool:
     if isinstance(right, Conjugated):
         left, right = right, left
@@ -207,8 +201,12 @@ def _of_factors(factors: Sequence[Part]) -> Iterator[Spectrum | None]:
     while factors:
         first, *rest = factors
         ends = [i for i, other in enumerate(rest, 2) if _is_adjoint_transform(first, other)]
-        if rest and _is_second_difference(first, rest[0]):
-            assert isinstance(first, Difference)
+        if (
+            rest
+            and isinstance(first, Difference)
+            and not first.wraps
+            and first.is_gram_with(rest[0])
+        ):
             yield _differencing(first)
             factors = rest[1:]
         elif ends:
