@@ -6,5 +6,6 @@ spoilt must pass ``judge.py``, and goes to ``rescue.py`` if it does not.
 """
 
 from . import solve
+from .spectra import norms
 
-__all__ = ["solve"]
+__all__ = ["norms", "solve"]

@@ -10,13 +10,14 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 
-from jnpdispatch.containers.linear import parts
+from jnpdispatch.containers.linear import parts, spectra
 from jnpdispatch.containers.linear.conversion import flat
 from jnpdispatch.containers.linear.map import LinearMap, compiled
 from jnpdispatch.containers.linear.parts import STATIC, Part, Product
 
 from . import routes
-from .checked import Checked
+from .checked import Checked, Direct, Iterated
+from .structured import thin_symbols, transforms
 from .structured.separable import Diagonalised
 
 Tree = TypeVar("Tree")
@@ -34,9 +35,18 @@ class _Checked:
     dtype: jnp.dtype = dataclasses.field(metadata=STATIC)
 
 
+def _before_imaging(inverse: Direct | Checked, dtype: jnp.dtype) -> Part:
+    """What stood in place of a stencil's factors or of a thin symbol: a whole symbol, or a loop."""
+    if found := spectra.symbol_of(inverse.matrix, dtype):
+        return transforms.inverse(*found, is_guess=False)
+    return Iterated(inverse.shape, _as_stored([inverse.matrix], dtype)[0], "gmres")
+
+
 def _as_stored(tree: Tree, dtype: jnp.dtype | None) -> Tree:
     def has_changed(x: object) -> bool:
-        return x is not tree and isinstance(x, LinearMap | Checked | Diagonalised | Product)
+        return x is not tree and isinstance(
+            x, LinearMap | Checked | Direct | Diagonalised | Product
+        )
 
     def replace(x: object) -> object:
         if isinstance(x, LinearMap):
@@ -45,9 +55,11 @@ def _as_stored(tree: Tree, dtype: jnp.dtype | None) -> Tree:
             return parts.product(*x.factors())
         if isinstance(x, Product):
             return parts.product(*_as_stored(list(x.parts), dtype))
-        if not isinstance(x, Checked):
+        if not isinstance(x, Checked | Direct):
             return x
         assert dtype is not None
+        if isinstance(x, Direct) or isinstance(x.guess, thin_symbols.ThinFilter):
+            return _before_imaging(x, dtype)
         matrix, guess = _as_stored([x.matrix, x.guess], dtype)
         if isinstance(matrix, Product):  # the inverses of factors had no check
             return guess

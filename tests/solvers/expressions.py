@@ -25,6 +25,10 @@ def matrix_of(f, shape):
 def scipy_convolve(x, kernel, mode):
     if mode == "wrap":
         return scipy.ndimage.convolve(x, kernel, mode="wrap")
+    if mode == "reflect":  # padded here, since a kernel may be several times the longer
+        margins = [(k, k) for k in kernel.shape]
+        extended = scipy.ndimage.convolve(numpy.pad(x, margins, "symmetric"), kernel)
+        return extended[tuple(slice(k, -k) for k in kernel.shape)]
     return scipy.signal.convolve(x, kernel, mode, method="direct")
 
 
@@ -36,11 +40,18 @@ def _convolve(kernel, shape, mode):
     return jnp.tensordot(kernel.ravel(), numpy.stack(parts), 1)
 
 
-def _diff(shape, axis=None, wrap=False):
+def _filter_bank(kernels, shape, mode):
+    return jnp.block([[_convolve(kernel, shape, mode) for kernel in row] for row in kernels])
+
+
+def _diff(shape, axis=None, wrap=False, pad=False):
     if axis is None:
-        return numpy.vstack([_diff(shape, i, wrap) for i in range(len(shape))])
-    f = (lambda x: numpy.roll(x, -1, axis) - x) if wrap else lambda x: numpy.diff(x, axis=axis)
-    return matrix_of(f, shape)
+        return numpy.vstack([_diff(shape, i, wrap, pad) for i in range(len(shape))])
+    if wrap:
+        return matrix_of(lambda x: numpy.roll(x, -1, axis) - x, shape)
+    if pad:
+        return matrix_of(lambda x: numpy.diff(x, axis=axis, append=x.take([-1], axis)), shape)
+    return matrix_of(lambda x: numpy.diff(x, axis=axis), shape)
 
 
 def _toeplitz(c, r=None):
@@ -70,7 +81,9 @@ def _band(values):
 
 
 DENSE = types.SimpleNamespace(
-    diag=lambda d: jnp.diag(d.ravel()),
+    diag=lambda d, shape=None: jnp.diag(jnp.broadcast_to(d, shape or d.shape).ravel()),
+    select=lambda shape, index: matrix_of(lambda x: x[index], shape),
+    filter_bank=_filter_bank,
     kron=lambda *matrices: functools.reduce(jnp.kron, matrices),
     kronsum=_kronsum,
     low_rank=lambda u, v: u @ v.T,
@@ -134,6 +147,22 @@ def square_matrices(L, draw, grid):
     def smoothing():
         return eye + abs(draw()) * gram(L.diff(grid))
 
+    def mirrored(kernel):
+        kernel = kernel + kernel[::-1]
+        return L.convolve((kernel + kernel[:, ::-1]) / 4, grid, "reflect")
+
+    def bank(outputs):
+        """Each row of the grid is a channel."""
+        return L.filter_bank(draw.kernel(outputs, m, 3), (n,), "wrap")
+
+    def subsampled():
+        """The step is the length of an axis, or its half."""
+        steps = [k if k % 2 else 2 for k in grid]
+        return L.select(grid, numpy.s_[1 :: steps[0], :: steps[1]]) @ blur(3, 2)
+
+    def masked(a):
+        return a.conj().T @ L.diag(abs(draw(a.shape[0]))) @ a
+
     def in_blocks(assemble, empty):
         low = L.low_rank(draw(n, 1), draw(size - n, 1))
         rest = L.kron(draw.regular(m - 1), L.banded(draw.regular(n)))
@@ -169,8 +198,25 @@ def square_matrices(L, draw, grid):
         "blocks in turn, stacked": lambda: in_blocks(L.stacked, L.zeros((size - n, n))).T,
         "sparse": lambda: L.banded(draw.regular(size)) + L.diag(abs(draw(size))),
         "dense": lambda: L.convolve(draw.kernel(2, 3), grid, "same") + draw.regular(size),
-        "checked loop": lambda: gram(L.convolve(draw.kernel(2, 3), grid, "full")) + eye,
-        "checked loop, of valid": lambda: gram(L.convolve(draw.kernel(2, 1), grid, "valid")) + eye,
+        "sparse, of a stencil": lambda: gram(L.convolve(draw.kernel(2, 3), grid, "full")) + eye,
+        "sparse, of padded differences": lambda: masked(L.diff(grid, pad=True)) + eye,
+        "FFT, with weights": lambda: gram(L.diag(draw(m, 1), grid) @ blur(1, 3)) + eye,
+        "FFT, of a selection": lambda: (
+            gram(L.select(grid, numpy.array([0, 1, 1])) @ L.fft(grid, norm="ortho"))
+            + gram(blur(2, 2))
+            + eye
+        ),
+        "each frequency": lambda: gram(bank(1)) + eye,
+        "each frequency, with weights": lambda: gram(bank(1)) + L.diag(2 + draw(m, 1), grid),
+        "coarse grid": lambda: gram(subsampled()) + eye,
+        "coarse grid, with differences": lambda: (
+            9 * gram(subsampled()) + gram(L.diff(grid, wrap=True)) + eye / 9
+        ),
+        "cosine transform if": lambda: gram(mirrored(draw.kernel(3, 5))) + smoothing(),
+        "checked loop": lambda: L.convolve(draw.kernel(6, 7), grid, "same") + 2 * eye,
+        "checked loop, for normal equations": lambda: (
+            masked(L.convolve(draw.kernel(4, 5), grid, "full")) + smoothing()
+        ),
     }
 
 

@@ -83,6 +83,7 @@ DENSE = types.SimpleNamespace(
     kron=numpy.kron,
     kronsum=lambda a, b: numpy.kron(a, numpy.eye(len(b))) + numpy.kron(numpy.eye(len(a)), b),
     low_rank=lambda u, v: u @ v.T,
+    every=lambda n, step, dtype: numpy.eye(n)[1::step],
     sparse=lambda a: a,
     stored=lambda a: a,
     function=lambda a, dtype: a,
@@ -99,6 +100,7 @@ LAZY = types.SimpleNamespace(
     kron=np.lazy.kron,
     kronsum=np.lazy.kronsum,
     low_rank=np.lazy.low_rank,
+    every=lambda n, step, dtype: np.lazy.select(n, slice(1, None, step), dtype=dtype),
     sparse=_band,
     stored=np.lazy.aslinear,
     function=lambda a, dtype: np.LinearMap(lambda x: a @ x, jnp.zeros(a.shape[1], dtype)),
@@ -115,7 +117,7 @@ def _entries(L, p):
 
 
 def _of_stencil(L, p, taps=3):
-    """With more than 96 taps, its products are by the FFT."""
+    """With more than 32 taps it is not factorised. With more than 96, its products are by the FFT."""
     kernel = L.xp.pad(p.stencil, taps // 2 - 1)
     return L.scaled(p.rows, L.convolve(kernel, len(p.rows), "same") + L.diag(p.extra), p.columns)
 
@@ -135,6 +137,20 @@ def _smoothing(L, p):
     return L.second_differences(size, dtype) + (p.stencil.sum() + 1e-5) * L.eye(size, dtype)
 
 
+def _subsampled(L, p):
+    size, dtype = len(p.rows), p.rows.dtype
+    a = L.every(size, 2 + size % 2, dtype) @ _circulant(L, p)
+    d = L.convolve(L.xp.array([1, -1], dtype), size, "wrap")
+    return a.T @ a + 1e-3 * (d.T @ d)
+
+
+def _normal(L, p):
+    """Its weights have both signs where the stencil is indefinite."""
+    a = L.convolve(L.xp.pad(p.stencil, 8), len(p.rows), "same")
+    weights = L.diag(p.rows * p.columns * (1 + L.xp.sign(p.stencil.sum()) * 4 * p.extra))
+    return a.T @ weights @ a + L.diag(p.rows * p.extra)
+
+
 # Each makes a matrix of one Line, by the name of its route.
 OF_ONE_LINE = {
     "FFT": lambda L, p: _circulant(L, p) + 1e-5 * L.eye(len(p.rows), p.rows.dtype),
@@ -146,11 +162,14 @@ OF_ONE_LINE = {
     "Woodbury": _updated,
     "sparse": lambda L, p: L.sparse(_entries(L, p)),
     "dense": lambda L, p: L.stored(_entries(L, p)),
-    "loop": _of_stencil,
+    "sparse, of a stencil": _of_stencil,
+    "coarse grid": _subsampled,
+    "loop": lambda L, p: _of_stencil(L, p, 35),
+    "loop, for normal equations": _normal,
     "loop, by the FFT": lambda L, p: _of_stencil(L, p, 101),
     "loop, of a function": lambda L, p: L.function(_of_stencil(L, p), p.rows.dtype),
-    "loop, cg": lambda L, p: L.assuming(_of_stencil(L, p), "pos"),
-    "loop, minres": lambda L, p: L.assuming(_of_stencil(L, p), "her"),
+    "loop, cg": lambda L, p: L.assuming(_of_stencil(L, p, 35), "pos"),
+    "loop, minres": lambda L, p: L.assuming(_of_stencil(L, p, 35), "her"),
 }
 # And of two, whose sizes multiply. Only the second is hard, unless it is indefinite or singular.
 OF_TWO_LINES = {

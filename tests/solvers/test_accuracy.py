@@ -24,6 +24,7 @@ WITH_A_RESCUE = [
     "Woodbury",
     "loop",
     "loop, cg",
+    "loop, for normal equations",
     "eigenvectors, of a sum",
 ]
 WITH_DETERMINANT = [name for name in ROUTES if not name.startswith("loop")]
