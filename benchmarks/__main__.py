@@ -10,6 +10,7 @@ import jnpdispatch as np
 from . import (
     blocks,
     compiling,
+    composed,
     direct,
     dispatch,
     eager,
@@ -46,6 +47,7 @@ SUITES = {
     "stiff": stiff.run,
     "structured": structured.run,
     "imaging": imaging.run,
+    "composed": composed.run,
     "jacobians": jacobians.run,
     "lift": lifted.run,
     "large-float32": lambda: sparse.run_large("float32"),

@@ -171,6 +171,15 @@ def inverses():
     return found | {f"{name}, transposed": x.T @ Z.diag(steps) for name, x in found.items()}
 
 
+def imaging_inverses():
+    """Those that were a whole symbol, or a loop, in version 0.5."""
+    Z, steps = np.lazy, numpy.arange(1, 13, dtype="float32")
+    row = np.hstack([Z.convolve(steps[i : i + 2] / 9, 4, "wrap") for i in range(3)])
+    wide = Z.convolve(numpy.sin(numpy.arange(40, dtype="float32")) / 9, 12, "same")
+    matrices = {"bank": row.T @ row + Z.eye(12), "normal": wide.T @ wide + Z.diag(steps)}
+    return {name: Z.inv(A) for name, A in matrices.items()}
+
+
 def savable():
     """What ``np.savez`` is given."""
     values = numpy.array([[0, 1.5], [2, 0]], "float32")
@@ -309,6 +318,11 @@ def write_solvers(path):
     save(path, checkpoints(solvers()))
 
 
+def write_imaging(path):
+    """``data/imaging-0.5.0.zip``, with commit cf06492 installed."""
+    save(path, checkpoints(imaging_inverses(), by_flax=False))
+
+
 def write_inverses(path):
     """``data/inverses-0.5.0.zip``, with commit cf06492 installed."""
     state = inverses()
@@ -330,5 +344,6 @@ if __name__ == "__main__":
         "reshaped": write_reshaped,
         "inverses": write_inverses,
         "solvers": write_solvers,
+        "imaging": write_imaging,
     }
     writers[Path(sys.argv[1]).name.partition("-")[0]](sys.argv[1])

@@ -93,6 +93,8 @@ def run(monkeypatch, capsys):
     [
         ("tv_denoise.py", 7),
         ("patch_filter.py", 4),
+        ("super_resolution.py", 3),
+        ("sparse_coding.py", 5),
         ("ct_reconstruction.py --rounds 8", 2),
     ],
 )

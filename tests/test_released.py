@@ -178,6 +178,19 @@ def test_inverses_whose_leaves_have_changed(tmp_path):
             restore(blank)
 
 
+def test_inverses_that_have_gained_a_route(tmp_path):
+    zipfile.ZipFile(Path(__file__).parent / "data/imaging-0.5.0.zip").extractall(tmp_path)
+    folder, state = tmp_path / "checkpoints", released.imaging_inverses()
+    blank, b = jax.tree.map(np.ones_like, state), np.cos(np.arange(12, dtype="float32"))
+    for restore in (
+        lambda target: equinox.tree_deserialise_leaves(folder / "leaves.eqx", target),
+        lambda target: orbax.checkpoint.StandardCheckpointer().restore(folder / "orbax", target),
+    ):
+        found = np.interop.checkpoints.restore_old(restore, blank, "0.5")
+        for name, x in state.items():
+            assert_same(found[name] @ b, x @ b)
+
+
 def test_solvers_from_before_their_factors_were_leaves(tmp_path):
     zipfile.ZipFile(Path(__file__).parent / "data/solvers-0.5.0.zip").extractall(tmp_path)
     folder, state = tmp_path / "checkpoints", released.solvers()

@@ -22,6 +22,7 @@ from jnpdispatch.containers.linear.conversion import as_map, flat
 from jnpdispatch.containers.linear.fourier import Fourier
 from jnpdispatch.containers.linear.map import LinearMap
 from jnpdispatch.containers.linear.parts import Conjugated, Kron, Part, Product, Scaled, Stored, Sum
+from jnpdispatch.containers.linear.selection import Selection
 from jnpdispatch.containers.linear.simplify import Term, simplified, terms, total
 from jnpdispatch.containers.linear.stored import matrix_of
 from jnpdispatch.containers.sparse.dynamic.array import either, is_any_sparse
@@ -54,7 +55,7 @@ _LOOP_NAMES = {
     "minres": "a checked loop, minres",
     "gmres": "a checked loop, gcr",
 }
-_NO_FILL = Stored, parts.Zero, parts.Identity, parts.Pointwise, Scaled, Conjugated, Sum, parts.Stack
+_NO_FILL = Stored, parts.Zero, parts.Identity, parts.Pointwise, Selection, Scaled, Conjugated, Sum, parts.Stack
 
 
 class Question(NamedTuple):

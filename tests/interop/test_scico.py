@@ -166,6 +166,12 @@ def known_operators(linop, rng):
         (linop.SingleAxisFiniteDifference(shape, axis=-1, prepend=0), "cosine"),
         (linop.VerticalStack([blur, 3 * linop.Identity(shape)]), "real FFT"),
         (linop.Diagonal(h[0, :1] * 1j + np.arange(5), shape, "float32"), "division"),
+        (linop.Slice(numpy.s_[:, 1::5], shape) @ blur, "the coarse grid"),
+        (linop.Slice(numpy.s_[1:3], shape), "division"),
+        (
+            linop.Sum(shape, axis=0) @ linop.CircularConvolve(jnp.vstack([h, h**2]), shape, ndims=1),
+            "at each frequency",
+        ),
         (linop.FiniteDifference(shape, append=1), "loop"),
     ]
 

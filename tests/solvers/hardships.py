@@ -117,7 +117,7 @@ def _entries(L, p):
 
 
 def _of_stencil(L, p, taps=3):
-    """With more than 32 taps it is not factorised. With more than 96, its products are by the FFT."""
+    """Past 32 taps it is not factorised, and past 96 its products are by the FFT."""
     kernel = L.xp.pad(p.stencil, taps // 2 - 1)
     return L.scaled(p.rows, L.convolve(kernel, len(p.rows), "same") + L.diag(p.extra), p.columns)
 

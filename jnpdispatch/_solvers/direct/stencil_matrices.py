@@ -15,7 +15,7 @@ from . import kernel
 # more of them pay, since a loop might need a step for each unknown.
 _MOST_ENTRIES, _MOST_ALONG_ONE_AXIS = 2**17, 2**21
 _LONGEST_ROW = 32
-_MOST_WORK = 4000  # operations for each unknown, which a few hundred steps of a loop would take
+_MOST_WORK = 20_000  # operations for each unknown, which take as long as 50 steps of a loop
 
 
 def if_cheap(part: Part, dtype: jnp.dtype) -> SparseArray | None:

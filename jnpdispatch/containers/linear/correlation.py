@@ -117,9 +117,11 @@ def _pulled_to_weights(
     """The correlation of the extended operand with the cotangent."""
     shape, first = weights.aval.shape, window.batch_rank(x)
     if math.prod(shape[first:]) <= _MOST_WEIGHTS_BY_SUMS:
-        shifts = _shifts(window.extended(x), shape[first:])
-        sums = [(shift * cotangent).sum(range(first, x.ndim)) for shift in shifts]
-        return jnp.stack(sums, -1).reshape(shape)
+        # One reduction of them all is one pass. Each alone would store its shift first.
+        terms = [shift * cotangent for shift in _shifts(window.extended(x), shape[first:])]
+        zeros = [numpy.zeros((), x.dtype)] * len(terms)
+        by_line = lax.reduce(terms, zeros, lambda a, b: list(map(lax.add, a, b)), (x.ndim - 1,))
+        return jnp.stack(by_line, -1).sum(range(first, x.ndim - 1)).reshape(shape)
 
     sliding = [axis for axis in range(first, x.ndim) if shape[axis] > 1]
     others = [axis for axis in range(first, x.ndim) if shape[axis] == 1]

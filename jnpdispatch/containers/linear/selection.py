@@ -6,7 +6,7 @@ import abc
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -177,6 +177,9 @@ class Kept(Pointwise, kind="kept"):
 
     def conjugated(self) -> Part:
         return self
+
+    def children(self) -> Sequence[Part]:
+        return [self.selection]
 
 
 def is_traced(index: object) -> bool:

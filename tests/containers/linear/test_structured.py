@@ -181,7 +181,8 @@ def test_files_and_pickles():
 
 def test_what_was_stored_still_opens():
     folder = Path(__file__).parents[2] / "data"
-    kept = dict(np.load(folder / "maps.npz")) | dict(np.load(folder / "maps-0.6.0.npz"))
+    files = "maps.npz", "maps-0.6.0.npz", "imaging-0.6.0.npz"
+    kept = {name: x for file in files for name, x in dict(np.load(folder / file)).items()}
     maps = {name: a for name, a in kept.items() if isinstance(a, np.LinearMap)}
     pickled = pickle.loads(numpy.asarray(kept["pickle"]).tobytes())
     for name, a in [*maps.items(), *pickled.items()]:
