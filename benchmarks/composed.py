@@ -70,7 +70,9 @@ def run():
                 "grad": t["grad"] / both,
             }
             shares = "  ".join(f"{label} {ratio:.2g}x" for label, ratio in ratios.items())
-            print(f"  {name + f', {n}²':28} {spell(t['alone']):>9} {spell(t['adjoint']):>9}  {shares}")
+            print(
+                f"  {name + f', {n}²':28} {spell(t['alone']):>9} {spell(t['adjoint']):>9}  {shares}"
+            )
             found.append(ratios)
     for label in found[0]:
         summarize(label, [{"its steps alone": x[label]} for x in found], "its steps alone")

@@ -2,6 +2,7 @@
 
 from ._jacobian.transforms import hessian, jacobian, jacobian_pattern
 from ._solvers.direct.solver import Solver, factorize
+from ._solvers.partition import partition
 from ._solvers.preconditioners.preconditioner import preconditioner
 from .containers.sparse.array import from_coo
 from .containers.sparse.construct import asarray, diags, eye, zeros
@@ -27,6 +28,7 @@ __all__ = [
     "jacobian_pattern",
     "load",
     "matmul",
+    "partition",
     "preconditioner",
     "sampled_matmul",
     "save",

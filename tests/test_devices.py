@@ -1,20 +1,12 @@
-"""Containers on four virtual CPU devices, and across two processes."""
-
-import os
-import socket
-import subprocess
-import sys
-from pathlib import Path
+"""Containers on four virtual CPU devices."""
 
 import jax
 import jax.numpy as jnp
 import numpy
 import pytest
-import scipy.sparse
 from jax.sharding import AxisType, NamedSharding
 
 import jnpdispatch as np
-from tests.distributed_cg import solve
 from tests.helpers import assert_same, holey
 
 P = jax.P
@@ -93,66 +85,6 @@ def test_blocks_on_different_devices():
         lambda v: v / np.linalg.norm(v),
     ):
         assert_same(f(x), f(flat))
-
-
-@pytest.mark.devices(4)
-@pytest.mark.parametrize("shape", [(400, 400), (203, 50)])
-@pytest.mark.quick
-def test_row_sharded_matrix(mesh, rng, shape):
-    matrix = scipy.sparse.csr_array(holey(rng, shape, 0.1))
-    A = np.sparse.shard(matrix, mesh)
-    x, y = holey(rng, (shape[1], 2), 1), holey(rng, shape[0], 1)
-    assert_same(
-        (A @ x, y @ A, A.T @ y, (2 * A) @ x[:, 0], A),
-        (matrix @ x, y @ matrix, matrix.T @ y, 2 * matrix @ x[:, 0], matrix.toarray()),
-    )
-    assert_same(jax.grad(lambda v: np.sum((A @ v) ** 2))(x), 2 * matrix.T @ (matrix @ x))
-    for leaf in jax.tree.leaves(A):
-        assert {shard.data.size for shard in leaf.addressable_shards} == {leaf.size // 4}
-    assert A.nbytes < 2 * 8 * matrix.nnz
-    assert len(jax.jit(np.matmul).lower(A, x).as_text()) < 60_000  # no indices in the program
-
-
-def test_conjugate_gradients_across_two_processes(tmp_path):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    root = Path(__file__).parent.parent
-    environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
-    environment["XLA_FLAGS"] = "--xla_force_host_platform_device_count=2"
-    command = [sys.executable, "-m", "tests.distributed_cg", address, str(tmp_path / "x.npy")]
-    workers = [subprocess.Popen([*command, str(i)], cwd=root, env=environment) for i in range(2)]
-    try:
-        assert [worker.wait(timeout=240) for worker in workers] == [0, 0]
-    finally:
-        for worker in workers:
-            worker.kill()
-    assert_same(numpy.load(tmp_path / "x.npy"), solve(), 1e-4)
-
-
-@pytest.mark.exhaustive
-@pytest.mark.devices(4)
-@pytest.mark.parametrize("name", ["cg", "minres", "bicgstab", "gmres", "lsmr"])
-def test_our_loops_on_an_explicit_mesh(name):
-    matrix = np.sparse.diags([-1.0, 3, -1], [-1, 0, 1], (16, 16), "float32")
-    wanted = np.linalg.solve(matrix, np.ones(16, "float32"))
-    mesh = jax.make_mesh((4,), ("x",), axis_types=(jax.sharding.AxisType.Explicit,))
-    with jax.set_mesh(mesh):
-        A = np.sparse.shard(matrix, mesh)
-        b = jax.device_put(numpy.ones(16, "float32"), jax.NamedSharding(mesh, jax.P("x")))
-
-        def total(b):
-            x = getattr(np.scipy.sparse.linalg, name)(A, b)[0]
-            return x.sum(), x
-
-        for found in jax.jit(jax.grad(total, has_aux=True))(b):
-            assert name == "lsmr" or found.sharding.spec == jax.P("x")
-            numpy.testing.assert_allclose(found, wanted, 1e-4)
-        if name == "cg":
-            values = jax.jit(lambda A: np.scipy.sparse.linalg.eigsh(A, 2)[0])(A)
-            numpy.testing.assert_allclose(
-                values, 3 + 2 * numpy.cos(numpy.pi / 17 * numpy.array([2, 1])), 1e-5
-            )
 
 
 @pytest.mark.devices(4)

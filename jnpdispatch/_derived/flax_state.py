@@ -71,7 +71,7 @@ def _from_state(node: Node, target: Any, state: Any) -> Any:
     children = structure.unflatten(sys.modules[_MODULE].from_state_dict(known, state))
     if node.from_bytes and data is not None:
         static, data = node.deserialise(data), None
-    is_another = data is not None and data.decode() != node.digest(static)
+    is_another = data is not None and data.decode() != node.digest(static, bool(has_fewer))
     if is_another or (node.meaning and _was_skipped(target, saved, children)):
         raise ValueError(
             f"flax: the checkpoint holds no {name} with the pattern or layout of this target. "

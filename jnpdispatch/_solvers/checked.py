@@ -14,7 +14,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from numpy.typing import NDArray
 
-from jnpdispatch.containers.linear import spectra
+from jnpdispatch.containers.linear import spectra, varying
 from jnpdispatch.containers.linear.conversion import flat
 from jnpdispatch.containers.linear.correlation import unfused
 from jnpdispatch.containers.linear.map import compiled
@@ -28,9 +28,10 @@ from jnpdispatch.containers.linear.parts import (
     lacks_adjoint,
 )
 from jnpdispatch.containers.linear.simplify import terms
+from jnpdispatch.containers.sparse.kernels.binding import is_explicitly_sharded
 from jnpdispatch.extend import accumulator
 
-from . import derivatives, judge, rescue, scaling
+from . import derivatives, judge, meshes, rescue, scaling
 from .batches import batch_max
 from .inverses import Inverse
 from .iterative import precision
@@ -57,7 +58,9 @@ class _Judged(Inverse):
         """The solution for one vector, or NaN."""
 
     def times(self, x: jax.Array) -> jax.Array:
-        wide = x.astype(accumulator(x.dtype))
+        if is_explicitly_sharded(jax.tree.leaves((self, x))):
+            return meshes.staying_split(self.shape, _Judged.times, self, x)
+        wide = varying.like(x.astype(accumulator(x.dtype)), self)
         solve = type(self).solve
         of_vector = functools.partial(
             derivatives.implicitly,
@@ -104,7 +107,7 @@ def _refined(scaled: ScaledSystem, guess: Linear, fill: int) -> Attempt:
         is_solved=jnp.array(False),
         is_gaining=jnp.array(True),
     )
-    end = lax.while_loop(goes_on, step, start)
+    end = meshes.while_loop(goes_on, step, start)
     return Attempt(end.x * scaled.unit, end.is_solved)
 
 
@@ -238,7 +241,7 @@ class IfSymmetric(Iterated, kind="if symmetric"):
     def solve(self, b: jax.Array) -> jax.Array:
         needs_loop = batch_max(~spectra.are_symmetric(self.matrix))
         by_formula = flat(self.formula, b.dtype)._times
-        return lax.cond(needs_loop, super().solve, by_formula, b)  # type: ignore[no-any-return]
+        return meshes.cond(needs_loop, super().solve, by_formula, b)  # type: ignore[no-any-return]
 
     def transposed(self) -> Part:
         return self.flipped(matrix=self.matrix.transposed(), formula=self.formula.transposed())

@@ -14,11 +14,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
+from jnpdispatch.containers.linear import varying
 from jnpdispatch.containers.linear.conversion import flat
 from jnpdispatch.containers.linear.map import LinearMap, compiled
 from jnpdispatch.containers.linear.parts import Part, lacks_adjoint
+from jnpdispatch.containers.sparse.sharded import holds_sharded
 
-from . import derivatives, rescue
+from . import derivatives, meshes, rescue
 from .iterative.gmres import Cycles
 from .iterative.precision import Attempt
 from .iterative.square import Loop, Products, Solution, Tolerances, iterate
@@ -37,7 +39,7 @@ class _IfItServes(Part):
     serves: jax.Array
 
     def times(self, x: jax.Array) -> jax.Array:
-        return lax.cond(self.serves, flat(self.part, x.dtype)._times, same, x)  # type: ignore[no-any-return]
+        return meshes.cond(self.serves, flat(self.part, x.dtype)._times, same, x)  # type: ignore[no-any-return]
 
     def transposed(self) -> Part:
         return self.flipped(part=self.part.transposed())
@@ -138,7 +140,8 @@ def _derivative(
     """The implicit derivative, by a solve that has no start, no ``atol`` and no ``maxiter``."""
     (system, b, _, tolerances), (d_system, db, *_) = primals[0], tangents[0]
     solution = _solve(loop, is_traced, *primals)
-    loop = Loop(loop.name, loop.cycles._replace(counts_steps=False))  # with no callback
+    cycles = loop.cycles._replace(counts_steps=False)
+    loop = Loop(loop.name, cycles, is_split=loop.is_split)  # with no callback
     moved = db if derivatives.moves(db) else jnp.zeros_like(b)
     if derivatives.moves(d_system.a):
         x, info = solution
@@ -172,6 +175,8 @@ def solve(
 ) -> Solution:
     """Solve by ``loop``. ``b`` and ``x0`` are flat, and have a dtype that can hold the result."""
     run = _solve_traced if isinstance(b, jax.core.Tracer) else _solve_concrete
+    b = varying.like(b, system)
+    loop = dataclasses.replace(loop, is_split=holds_sharded(system))
     if loop.callback:  # the cache of programs must not keep it alive
         return run(loop, (system, b, x0, tolerances))
-    return compiled(run, loop, (system, b, x0, tolerances))
+    return meshes.staying_split(b.shape, run, loop, (system, b, x0, tolerances))

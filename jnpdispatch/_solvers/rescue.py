@@ -18,14 +18,15 @@ from jnpdispatch.containers.linear.convolution import Convolving
 from jnpdispatch.containers.linear.function import Function
 from jnpdispatch.containers.linear.parts import STATIC, Part
 
+from . import meshes
 from .batches import item_by_item, when_needed
 from .direct import dense, determinants
 from .direct.determinants import Slogdet
 from .inverses import stored
 from .iterative import precision
-from .iterative.gathering import whole
 from .iterative.precision import Attempt, Loops
 from .iterative.square import default_steps
+from .meshes import whole
 from .vectors import is_finite, nan_unless
 
 DENSE_UP_TO = 2048  # rows
@@ -90,7 +91,7 @@ def _by_loop(system: System, b: jax.Array, first: Attempt) -> jax.Array:
         found = precision.solve(a, b, loops, guess, system.row_sizes, system.rtol)
         return nan_unless(found.is_solved, found.x)
 
-    return lax.cond(first.is_solved, lambda: first.x, run)  # type: ignore[no-any-return]
+    return meshes.cond(first.is_solved, lambda: first.x, run)  # type: ignore[no-any-return]
 
 
 @jax.custom_batching.custom_vmap
@@ -102,7 +103,7 @@ def _rescued(system: System, sides: jax.Array, first: Attempt) -> jax.Array:
         return jnp.where(first.is_solved[:, None], first.x, found)
 
     if is_small(system.matrix):
-        return lax.cond(first.is_solved.all(), lambda: first.x, by_factors)  # type: ignore[no-any-return]
+        return meshes.cond(first.is_solved.all(), lambda: first.x, by_factors)  # type: ignore[no-any-return]
     if len(sides) == 1:
         return _by_loop(system, sides[0], Attempt(first.x[0], first.is_solved[0]))[None]
     return lax.map(lambda row: _by_loop(system, *row), (sides, first))  # type: ignore[no-any-return]

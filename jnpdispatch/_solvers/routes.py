@@ -26,6 +26,7 @@ from jnpdispatch.containers.linear.selection import Selection
 from jnpdispatch.containers.linear.simplify import Term, simplified, terms, total
 from jnpdispatch.containers.linear.stored import matrix_of
 from jnpdispatch.containers.sparse.dynamic.array import either, is_any_sparse
+from jnpdispatch.containers.sparse.sharded import holds_sharded
 from jnpdispatch.extend import accumulator
 from jnpdispatch.extend import namespace as np
 
@@ -55,7 +56,17 @@ _LOOP_NAMES = {
     "minres": "a checked loop, minres",
     "gmres": "a checked loop, gcr",
 }
-_NO_FILL = Stored, parts.Zero, parts.Identity, parts.Pointwise, Selection, Scaled, Conjugated, Sum, parts.Stack
+_NO_FILL = (
+    Stored,
+    parts.Zero,
+    parts.Identity,
+    parts.Pointwise,
+    Selection,
+    Scaled,
+    Conjugated,
+    Sum,
+    parts.Stack,
+)
 
 
 class Question(NamedTuple):
@@ -386,7 +397,7 @@ def _low_rank_update(part: Part, question: Question) -> Route | None:
 
 def _own(part: Part, question: Question) -> Route | None:
     """Its type has registered the functions."""
-    if not isinstance(part, Stored) or is_any_sparse(part.matrix):
+    if not isinstance(part, Stored) or is_any_sparse(part.matrix) or holds_sharded(part):
         return None
     if not all(extend.has_rule(part.matrix, name) for name in question.needs):
         return None
@@ -408,6 +419,8 @@ def _lists_few_entries(part: Part) -> bool:
 
 def _sparse(part: Part, question: Question) -> Route | None:
     """Its entries are stored. A product's may be far more than its factors'."""
+    if holds_sharded(part) and SLOGDET not in question.needs:  # its factors would be on one host
+        return None
     matrix = matrix_of(part)
     is_listed = is_any_sparse(matrix) or (
         _lists_few_entries(part) and part.entries(question.dtype) is not None

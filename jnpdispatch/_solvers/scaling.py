@@ -14,6 +14,7 @@ from jnpdispatch.containers.linear.parts import Part
 from jnpdispatch.containers.linear.probing import probe
 from jnpdispatch.containers.linear.simplify import terms
 
+from . import meshes
 from .vectors import Linear, epsilon, magnitude, power_of_two, probe_like, sums
 
 _PROBES = 3  # With fewer, too many rows would seem small by chance.
@@ -53,7 +54,7 @@ def row_sizes(part: Part, dtype: DTypeLike) -> jax.Array:
         image = part.times(probe(part.shape[1], dtype, seed))
         return jnp.maximum(sizes, abs(image).astype(real))
 
-    return lax.fori_loop(1, _PROBES + 1, step, jnp.zeros(part.shape[0], real))  # type: ignore[no-any-return]
+    return meshes.fori_loop(1, _PROBES + 1, step, jnp.zeros(part.shape[0], real))  # type: ignore[no-any-return]
 
 
 class ScaledSystem(NamedTuple):

@@ -19,6 +19,7 @@ from jnpdispatch.containers.linear.parts import Matrix, within_limits
 from jnpdispatch.containers.linear.spaces import Vector, dense, has_blocks, result_space
 from jnpdispatch.containers.sparse.array import SparseArray
 from jnpdispatch.containers.sparse.dynamic.array import DynamicArray
+from jnpdispatch.containers.sparse.sharded.matrix import ShardedMatrix, gathered
 from jnpdispatch.extend import Call, accumulator
 from jnpdispatch.extend import namespace as np
 
@@ -198,6 +199,20 @@ for _type in SparseArray, DynamicArray:
     extend.rule(_type, *_DETERMINANTS, note="by a sparse factorisation.", explain=_explain_sparse)(
         sparse_rules.slogdet
     )
+
+
+@extend.rule(ShardedMatrix, "linalg.solve", note="by a loop, on its devices.", explain=_explain)
+def solve_sharded(call: Call) -> Vector:
+    (matrix, b), who = call.operands, str(call)
+    if not isinstance(matrix, ShardedMatrix) or extend.is_container(b) or np.ndim(b) > 2:
+        return NotImplemented
+    return call.apply([as_map(matrix, who), b])
+
+
+@extend.rule(ShardedMatrix, *_DETERMINANTS, via=SparseArray, note="is gathered and factorised.")
+def slogdet_of_sharded(call: Call) -> Determinant:
+    return call.map(gathered)  # type: ignore[no-any-return]
+
 
 # Block matrices
 

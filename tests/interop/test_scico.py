@@ -169,7 +169,8 @@ def known_operators(linop, rng):
         (linop.Slice(numpy.s_[:, 1::5], shape) @ blur, "the coarse grid"),
         (linop.Slice(numpy.s_[1:3], shape), "division"),
         (
-            linop.Sum(shape, axis=0) @ linop.CircularConvolve(jnp.vstack([h, h**2]), shape, ndims=1),
+            linop.Sum(shape, axis=0)
+            @ linop.CircularConvolve(jnp.vstack([h, h**2]), shape, ndims=1),
             "at each frequency",
         ),
         (linop.FiniteDifference(shape, append=1), "loop"),

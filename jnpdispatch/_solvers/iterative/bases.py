@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from .. import meshes
 from ..vectors import Linear, dot, length, matmul, same
 
 LEAST_KEPT = 0.7  # of a vector's length in a pass, for the result to be orthogonal to rounding
@@ -52,7 +53,9 @@ def orthogonalised(
         ), passes + 1
 
     start = Remainder(w, jnp.zeros(len(basis), w.dtype), size_of(w), jnp.array(False))
-    return lax.while_loop(lambda s: ~s[0].is_new & (s[1] < _MOST_PASSES), one_pass, (start, 0))[0]
+    return meshes.while_loop(lambda s: ~s[0].is_new & (s[1] < _MOST_PASSES), one_pass, (start, 0))[
+        0
+    ]
 
 
 def orthogonalised_in_turn(basis: jax.Array, count: jax.Array, w: jax.Array) -> Remainder:
@@ -64,7 +67,7 @@ def orthogonalised_in_turn(basis: jax.Array, count: jax.Array, w: jax.Array) -> 
         share = dot(vector, w)
         return w - share * vector, lax.dynamic_update_index_in_dim(coefficients, share, i, 0)
 
-    w, coefficients = lax.fori_loop(0, count, without_row, (w, jnp.zeros(len(basis), w.dtype)))
+    w, coefficients = meshes.fori_loop(0, count, without_row, (w, jnp.zeros(len(basis), w.dtype)))
     size = length(w)
     return Remainder(w, coefficients, size, size > 0)
 

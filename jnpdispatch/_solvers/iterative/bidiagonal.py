@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
+from .. import meshes
 from ..vectors import Linear, dot, epsilon, length, matmul, over
 from .bases import components
 from .restarts import Run
@@ -173,5 +173,5 @@ def run(task: Task, is_lsmr: bool, window: int, wants_variances: bool) -> Run:
         *(second, zero, Estimates(zero, zero, zero, zeros.real)),
         *(beta, alpha * beta, jnp.zeros((), int)),
     )
-    end = lax.while_loop(goes_on, step, start)
+    end = meshes.while_loop(goes_on, step, start)
     return Run(end.x, end.steps, has_converged(end), end.estimates, gives_up(end))

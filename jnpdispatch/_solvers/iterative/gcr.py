@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from .. import meshes
 from ..vectors import dots, epsilon, over, squares
 from .bases import row, with_row
 from .krylov import Task
@@ -79,7 +80,7 @@ def gcr(task: Task, depth: int, is_hermitian: jax.Array | bool = False) -> Run:
 
         direction, x_before = next_direction(now)
         pair = [direction, task.a(direction)]
-        direction, image = lax.fori_loop(now.oldest, now.steps, without, pair)
+        direction, image = meshes.fori_loop(now.oldest, now.steps, without, pair)
         of_image, along, square = dots(
             (image, image), (image, now.residual), (now.residual, now.residual)
         )
@@ -119,5 +120,5 @@ def gcr(task: Task, depth: int, is_hermitian: jax.Array | bool = False) -> Run:
         steps=jnp.int32(0),
         oldest=jnp.int32(0),
     )
-    end = lax.while_loop(goes_on, step, start)
+    end = meshes.while_loop(goes_on, step, start)
     return Run(end.x, end.steps, end.square <= task.target**2)

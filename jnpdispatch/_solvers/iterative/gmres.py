@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from .. import meshes
 from ..vectors import epsilon, length, matmul, over
 from . import bases
 from .bases import Remainder, row, with_row
@@ -114,7 +115,7 @@ def gmres(task: Task, cycles: Cycles) -> Run:
 
         basis, eye = with_row(now.basis, 0, now.residual / now.size), jnp.eye(rows, dtype=dtype)
         start = _Cycle(basis, eye, eye, jnp.int32(0), jnp.ones_like(now.size), jnp.array(False))
-        return lax.while_loop(goes_on, step, start)
+        return meshes.while_loop(goes_on, step, start)
 
     def one_cycle(now: _State) -> _State:
         end = arnoldi(now)
@@ -159,5 +160,5 @@ def gmres(task: Task, cycles: Cycles) -> Run:
         is_stuck=jnp.array(False),
         steps=jnp.int32(0),
     )
-    end = lax.while_loop(goes_on, one_cycle, start)
+    end = meshes.while_loop(goes_on, one_cycle, start)
     return Run(end.x, end.steps, end.size <= task.target)

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
+from .. import meshes
 from ..vectors import Linear, dot, epsilon, length, magnitude, over, probe_like, same
 from .restarts import Run
 
@@ -64,7 +64,7 @@ def _iterate(
         return new
 
     start = _State(jnp.zeros_like(task.b), task.measure(task.b), own, jnp.array(False))
-    return lax.while_loop(goes_on, counted, start)
+    return meshes.while_loop(goes_on, counted, start)
 
 
 def _result(task: Task, end: _State) -> Run:
@@ -102,6 +102,29 @@ def cg(task: Task) -> Run:
         return _State(x, task.measure(r), (r, direction), is_broken)
 
     return _result(task, _iterate(task, step, task.b, jnp.zeros_like(task.b)))
+
+
+def cg_with_two_sums(task: Task) -> Run:
+    """``cg`` with the preconditioner last, so that ``r @ z`` and ``r @ r`` share an all-reduce.
+
+    It then appears twice in the program, which takes longer to compile.
+    """
+
+    def turned(r: jax.Array, direction: jax.Array) -> tuple[jax.Array, jax.Array]:
+        z = task.m(r)
+        along, square = dot(r[:, None], jnp.stack([z, r], 1))
+        return direction + z * (1 / along), jnp.sqrt(square.real)
+
+    def step(state: _State) -> _State:
+        r, direction = state.own
+        image = task.a(direction)
+        distance, is_broken = _ratio(jnp.ones((), r.dtype), dot(direction, image))
+        x = jnp.where(is_broken, state.x, state.x + distance * direction)
+        direction, size = turned(r := r - distance * image, direction)
+        return _State(x, size, (r, direction), is_broken)
+
+    direction, _ = turned(task.b, jnp.zeros_like(task.b))
+    return _result(task, _iterate(task, step, task.b, direction))
 
 
 def minres(task: Task) -> Run:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import NamedTuple
 
 import jax
@@ -11,12 +12,13 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jnpdispatch.containers.linear.map import LinearMap, compiled
+from jnpdispatch.containers.sparse.sharded import devices_of
 
 from .. import derivatives, judge
+from ..meshes import staying_split
 from ..vectors import Linear, epsilon, is_finite, magnitude, nan_unless, norm, normalised, same
 from . import bidiagonal
 from .bidiagonal import Estimates
-from .gathering import gathered
 from .restarts import Progress, Run, scaled_back, until_solved
 from .square import default_steps
 
@@ -43,16 +45,36 @@ class Problem(NamedTuple):
     x0: jax.Array
     damp: jax.Array | None
 
+    @property
+    def runs(self) -> int:
+        """Vectors are joined in this many runs, so that nothing moves between devices."""
+        return math.gcd(devices_of(self.a) or 1, *self.a.shape)
+
+    def joined(self, first: jax.Array, second: jax.Array) -> jax.Array:
+        return jnp.hstack(
+            [x.reshape(self.runs, len(x) // self.runs) for x in (first, second)]
+        ).ravel()
+
+    def parted(self, x: jax.Array, length: int) -> list[jax.Array]:
+        """The inverse of ``joined``, whose first vector had this length."""
+        by_run = x.reshape(self.runs, len(x) // self.runs)
+        return [piece.ravel() for piece in jnp.hsplit(by_run, [length // self.runs])]
+
     def times(self, x: jax.Array) -> jax.Array:
         y = self.a._times(x)
-        return y if self.damp is None else jnp.concatenate([y, self.damp * x])
+        return y if self.damp is None else self.joined(y, self.damp * x)
+
+    def undamped(self, y: jax.Array) -> jax.Array:
+        return self.parted(y, len(self.b))[0]
 
     def adjoint_times(self, y: jax.Array) -> jax.Array:
-        x = self.a.H._times(y[: len(self.b)])
-        return x if self.damp is None else x + self.damp * y[len(self.b) :]
+        if self.damp is None:
+            return self.a.H._times(y)
+        upper, lower = self.parted(y, len(self.b))
+        return self.a.H._times(upper) + self.damp * lower
 
     def target(self) -> jax.Array:
-        return self.b if self.damp is None else jnp.concatenate([self.b, self.damp * self.x0])
+        return self.b if self.damp is None else self.joined(self.b, self.damp * self.x0)
 
 
 class StoppingRule(NamedTuple):
@@ -81,7 +103,7 @@ def _iterate(
     b: jax.Array,
     x0: jax.Array,
     rule: StoppingRule,
-    rows: int | None = None,
+    undamped: Linear = same,
 ) -> Solution:
     """Try each variant in turn, on the problem scaled so that no square is out of range."""
     a, gain = normalised(products[0], x0)
@@ -141,7 +163,7 @@ def _iterate(
         ),
         jnp.asarray(now.steps, "int32"),
         size * norm(now.residual),
-        size * norm(now.residual[:rows]),
+        size * norm(undamped(now.residual)),
         size * norm(adjoint(now.residual)) * gain,
         norm(x),
         Estimates(
@@ -176,21 +198,24 @@ def _exact(problem: Problem, rtol: jax.Array, is_adjoint: bool, b: jax.Array) ->
         taken, given = given, taken
 
     def padded(x: jax.Array) -> jax.Array:
-        return jnp.pad(x, (0, max(taken, given) - len(x)))
+        return problem.joined(x, jnp.zeros(max(taken, given) - len(x), x.dtype))
+
+    def cut(x: jax.Array, length: int) -> jax.Array:
+        return problem.parted(x, length)[0]
 
     def forward(b: jax.Array) -> jax.Array:
-        return padded(compiled(_SIDES[is_adjoint], problem, b[:taken], rtol))
+        return padded(compiled(_SIDES[is_adjoint], problem, cut(b, taken), rtol))
 
     def backward(b: jax.Array) -> jax.Array:
-        return padded(compiled(_SIDES[not is_adjoint], problem, b[:given].conj(), rtol).conj())
+        return padded(compiled(_SIDES[not is_adjoint], problem, cut(b, given).conj(), rtol).conj())
 
-    return derivatives.implicitly(same, padded(b), forward, backward)[:given]
+    return cut(derivatives.implicitly(same, padded(b), forward, backward), given)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _solve(variant: Variant, problem: Problem, rule: StoppingRule) -> Solution:
     products = problem.times, problem.adjoint_times
-    return _iterate([variant], products, problem.target(), problem.x0, rule, len(problem.b))
+    return _iterate([variant], products, problem.target(), problem.x0, rule, problem.undamped)
 
 
 def _derivative(
@@ -227,4 +252,4 @@ _solve.defjvp(_derivative, symbolic_zeros=True)
 
 
 def solve(variant: Variant, problem: Problem, rule: StoppingRule) -> Solution:
-    return compiled(_solve, variant, gathered(problem), rule)
+    return staying_split(problem.a.shape, _solve, variant, problem, rule)

@@ -9,10 +9,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import ArrayLike
 
-from .. import judge, scaling
+from .. import judge, meshes, scaling
 from ..batches import batch_max
 from ..scaling import ScaledSystem
 from ..vectors import Linear, epsilon, length, norm, probe_like, same, squares, sums
@@ -114,7 +113,7 @@ def _run(
         given = task
         if guess is not None:
             is_guessed = batch_max(now.has_first_choice)
-            given = task._replace(m=lambda x: lax.cond(is_guessed, guess, same, x * system.gain))
+            given = task._replace(m=lambda x: meshes.cond(is_guessed, guess, same, x * system.gain))
         return _balanced_run(
             lambda x: gcr(x, loops.depth, is_hermitian), given, weights, is_hermitian
         )
@@ -123,7 +122,7 @@ def _run(
         return by_general_loop()
     if not loops.depth:
         return by_hermitian_loop()
-    return lax.cond(batch_max(~now.has_first_choice), by_general_loop, by_hermitian_loop)  # type: ignore[no-any-return]
+    return meshes.cond(batch_max(~now.has_first_choice), by_general_loop, by_hermitian_loop)  # type: ignore[no-any-return]
 
 
 def solve(
@@ -203,5 +202,5 @@ def solve(
         is_solved=no,
         has_failed=no,
     )
-    end = lax.while_loop(goes_on, one_round, start)
+    end = meshes.while_loop(goes_on, one_round, start)
     return Attempt(end.x * scaled.unit, end.is_solved)

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
+from .. import meshes
 from ..judge import Claim
 from ..vectors import Linear, is_finite, magnitude, norm
 
@@ -71,7 +71,7 @@ def until_solved(
         claim = Claim(found.has_converged & is_sound, norm(change))
         return new._replace(is_solved=accepts(new, claim))
 
-    return lax.while_loop(goes_on, step, start._replace(least=norm(start.residual)))
+    return meshes.while_loop(goes_on, step, start._replace(least=norm(start.residual)))
 
 
 def scaled_back(progress: Progress, ratio: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -8,11 +8,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy
-from jax import lax
 from jax.typing import ArrayLike
 from numpy.typing import NDArray
 
-from .. import judge
+from .. import judge, meshes
 from ..vectors import (
     MOST_STEPS,
     Linear,
@@ -48,8 +47,11 @@ class Loop:
     cycles: Cycles = Cycles()  # noqa: RUF009  (it cannot change)
     callback: Callable[[NDArray[numpy.inexact]], object] | None = None
     shows_residual: bool = False
+    is_split: bool = False  # over devices, so that each sum is an all-reduce
 
     def run(self, task: krylov.Task) -> Run:
+        if self.name == "cg" and self.is_split and task.m is not same:
+            return krylov.cg_with_two_sums(task)
         if self.name == "gmres":
             return gmres(task, self.cycles)
         return _WITHOUT_BASIS[self.name](task)
@@ -132,7 +134,7 @@ def iterate(
 
     def accepts(now: Progress, claim: judge.Claim) -> jax.Array:
         residual = norm(now.residual)
-        return lax.cond(  # type: ignore[no-any-return]
+        return meshes.cond(  # type: ignore[no-any-return]
             residual <= target,
             lambda: jnp.array(True),  # the usual case needs no further product
             lambda: judge.solves(a, b, now.x, residual, target, claim),

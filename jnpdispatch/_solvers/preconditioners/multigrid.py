@@ -136,6 +136,27 @@ def hierarchy(
     return [*levels, Level(matrix)], (before, after)
 
 
+def _resized(x: CSR, rows: int, columns: int) -> CSR:
+    x = x.copy()
+    x.resize(rows, columns)
+    return x
+
+
+def in_equal_runs(levels: list[Level], parts: int, least: int) -> list[Level]:
+    """With idle unknowns after those of each large coarse level, so that it splits evenly."""
+    sizes = [level.matrix.shape[0] for level in levels]
+    sizes[1:] = [n + -n % parts if n > least else n for n in sizes[1:]]
+    padded = []
+    for (matrix, weights, down, up), size, coarse in zip(
+        levels, sizes, [*sizes[1:], 0], strict=True
+    ):
+        if weights is not None:
+            weights = numpy.pad(weights, (0, size - len(weights)))
+            down, up = _resized(down, coarse, size), _resized(up, size, coarse)
+        padded.append(Level(_resized(matrix, size, size), weights, down, up))
+    return padded
+
+
 def scales(matrix: CSR) -> NDArray:
     """The inverse diagonal, over the spectral radius that it leaves."""
     import pyamg

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jnpdispatch.containers.linear import diagonals, spectra, stencils
 from jnpdispatch.containers.linear.conversion import flat
 from jnpdispatch.containers.linear.parts import Part
 
+from .. import meshes
 from ..batches import batch_max
 from ..scaling import ScaledSystem
 from ..structured import normal, thin_symbols, transforms
@@ -65,4 +65,6 @@ def preconditioner(part: Part, system: ScaledSystem) -> Linear:
     if guess is None:
         return by_weights
     inverse, is_skipped = flat(guess.inverse, dtype), batch_max(is_poor)
-    return lambda r: lax.cond(is_skipped, by_weights, lambda r: inverse._times(r * system.gain), r)
+    return lambda r: meshes.cond(
+        is_skipped, by_weights, lambda r: inverse._times(r * system.gain), r
+    )

@@ -28,21 +28,25 @@ from jnpdispatch.containers.sparse.assembly import Values
 from jnpdispatch.containers.sparse.construct import asarray
 from jnpdispatch.containers.sparse.coordinates import locate
 from jnpdispatch.containers.sparse.dynamic.array import has_traced_indices
+from jnpdispatch.containers.sparse.sharded import ShardedMatrix, shard
 from jnpdispatch.extend import namespace as np
 
 from ..direct.solver import with_entries
+from ..meshes import staying_split
+from ..vectors import module_of
 from . import multigrid
 from .multigrid import CHEBYSHEV, WHO, Steps
 
 _MOST_DENSE = 2000  # rows of the coarsest level; past that, it is only smoothed
+_LEAST_SPLIT = 2000  # rows of a coarse level of a sharded matrix. Every device holds a smaller one.
 _POWER_STEPS = 24  # which find a spectral radius to within a few percent, from below
 
 
 class _Level(NamedTuple):
-    matrix: SparseArray
+    matrix: SparseArray | ShardedMatrix
     scales: jax.Array  # the inverse diagonal, over the spectral radius that it leaves
-    restriction: SparseArray | None
-    prolongation: SparseArray | None
+    restriction: SparseArray | ShardedMatrix | None
+    prolongation: SparseArray | ShardedMatrix | None
 
 
 def _smooth(level: _Level, steps: Steps, b: jax.Array, x: jax.Array | None = None) -> jax.Array:
@@ -103,7 +107,7 @@ class Preconditioner(conversion.Convertible):
             raise ValueError(
                 f"A preconditioner of the shape {self.shape} cannot take the shape {flat.shape}."
             )
-        x = np.reshape(compiled(_apply, self, flat), np.shape(b))
+        x = np.reshape(staying_split(self.shape, _apply, self, flat), np.shape(b))
         return x if isinstance(x, jax.Array) else np.broadcast_arrays(x, b)[0]  # with b's names
 
     def refresh(self, matrix: Matrix) -> Preconditioner:
@@ -130,7 +134,7 @@ class Preconditioner(conversion.Convertible):
             )
         with staying_concrete(matrix):
             matrix = asarray(with_entries(matrix, who), self.dtype)
-        if self._levels and not _lies_on(matrix, self._levels[0].matrix):
+        if self._levels and not _lies_on(matrix, _whole(self._levels[0].matrix)):
             raise ValueError(f"{who}: {matrix!r} has entries outside the first pattern. Use {WHO}.")
         return compiled(_refreshed, self, matrix)
 
@@ -153,11 +157,12 @@ def _square(matrix: Matrix, who: str) -> Matrix:
 
 
 def _check_diagonal(diagonal: Values, others: Values | int, who: str) -> None:
-    if not (numpy.isfinite(diagonal).all() and numpy.isfinite(others).all()):
+    xp = module_of(diagonal)
+    if not (xp.isfinite(diagonal).all() and numpy.isfinite(others).all()):
         raise ValueError(f"{who}: the matrix has values that are not finite. Check its assembly.")
     if not diagonal.all():
         raise ValueError(
-            f"{who}: the diagonal is zero in row {numpy.argmin(diagonal != 0)}. For a saddle "
+            f"{who}: the diagonal is zero in row {xp.argmin(diagonal != 0)}. For a saddle "
             "point, precondition each block, or use np.sparse.factorize."
         )
 
@@ -166,7 +171,8 @@ def _inverse_diagonal(matrix: Matrix, dtype: DTypeLike, who: str) -> jax.Array:
     with staying_concrete(matrix):
         diagonal = np.to_dense(np.diagonal(matrix)).astype(dtype)
         if not is_traced(diagonal):
-            _check_diagonal(numpy.asarray(diagonal), 0, who)
+            is_local = getattr(diagonal, "is_fully_addressable", True)
+            _check_diagonal(numpy.asarray(diagonal) if is_local else diagonal, 0, who)
         return 1 / diagonal  # type: ignore[no-any-return]
 
 
@@ -204,15 +210,43 @@ def _traced_scales(matrix: SparseArray) -> jax.Array:
     return inverse / (1.02 * radii[-1])  # type: ignore[no-any-return]
 
 
+def _whole(matrix: SparseArray | ShardedMatrix) -> SparseArray:
+    with staying_concrete(matrix):
+        return asarray(matrix)
+
+
 def _refreshed(old: Preconditioner, matrix: SparseArray) -> Preconditioner:
+    """Each device finds the whole of a split level's values, and keeps its share."""
     levels = []
     for level in old._levels:
-        matrix = _on_pattern(matrix, level.matrix)
-        levels.append(level._replace(matrix=matrix, scales=_traced_scales(matrix)))
-        if level.restriction is None:
+        matrix = _on_pattern(matrix, _whole(level.matrix))
+        new = level._replace(matrix=matrix, scales=_traced_scales(matrix))
+        if isinstance(level.matrix, ShardedMatrix):
+            split = level.matrix.with_values(matrix.values)
+            new = new._replace(matrix=split, scales=split._split.by_rows(new.scales))
+        levels.append(new)
+        if level.restriction is None or level.prolongation is None:
             return Preconditioner(levels, None, old._steps)
-        matrix = level.restriction @ (matrix @ level.prolongation)
+        matrix = _whole(level.restriction) @ (matrix @ _whole(level.prolongation))
     return Preconditioner(levels, _pseudoinverse(np.to_dense(matrix), old.dtype, jnp), old._steps)
+
+
+def _on_one_device(level: multigrid.Level, dtype: DTypeLike) -> _Level:
+    matrix, scales, *transfers = level
+    assert scales is not None
+    down, up = (x if x is None else asarray(x, dtype) for x in transfers)
+    return _Level(asarray(matrix, dtype), jax.device_put(scales.astype(dtype)), down, up)
+
+
+def _split_like(like: ShardedMatrix, level: _Level) -> _Level:
+    plan = like._static.plan
+    matrix = shard(level.matrix, plan.mesh, plan.axis)
+    down, up = (x if x is None else shard(x, plan.mesh, plan.axis) for x in level[2:])
+    scales = numpy.asarray(level.scales)
+    is_even = len(scales) % len(plan.counts) == 0
+    sharding = plan.sharding if is_even else jax.NamedSharding(plan.mesh, jax.P())
+    split = jax.make_array_from_callback(scales.shape, sharding, scales.__getitem__)
+    return _Level(matrix, split, down, up)
 
 
 def _multigrid(matrix: Matrix, dtype: DTypeLike, options: multigrid.Keywords) -> Preconditioner:
@@ -220,20 +254,22 @@ def _multigrid(matrix: Matrix, dtype: DTypeLike, options: multigrid.Keywords) ->
     on_host = to_scipy_coo(asarray(with_entries(matrix, WHO)), WHO).tocsr()
     on_host = on_host.astype(numpy.promote_types(dtype, float))
     _check_diagonal(on_host.diagonal(), on_host.data, WHO)
-    (*finer, last), steps = multigrid.hierarchy(on_host, rows if rows == columns else 1, options)
-
-    def converted(level: multigrid.Level) -> _Level:
-        matrix, scales, *transfers = level
-        assert scales is not None
-        down, up = (x if x is None else asarray(x, dtype) for x in transfers)
-        return _Level(asarray(matrix, dtype), jax.device_put(scales.astype(dtype)), down, up)
-
-    levels = list(map(converted, finer))
+    found, steps = multigrid.hierarchy(on_host, rows if rows == columns else 1, options)
+    if isinstance(matrix, ShardedMatrix):
+        found = multigrid.in_equal_runs(found, len(matrix._static.plan.counts), _LEAST_SPLIT)
+    *finer, last = found
+    inverse = None
     if last.matrix.shape[0] > _MOST_DENSE:
-        smoothed = converted(last._replace(scales=multigrid.scales(last.matrix)))
-        return Preconditioner([*levels, smoothed], None, steps)
-    inverse = _pseudoinverse(last.matrix.toarray(), dtype, numpy)
-    return Preconditioner(levels, jax.device_put(inverse), steps)
+        finer.append(last._replace(scales=multigrid.scales(last.matrix)))
+    else:
+        inverse = jax.device_put(_pseudoinverse(last.matrix.toarray(), dtype, numpy))
+    levels = [_on_one_device(level, dtype) for level in finer]
+    if isinstance(matrix, ShardedMatrix):
+        levels = [
+            _split_like(matrix, x) if not depth or len(x.scales) > _LEAST_SPLIT else x
+            for depth, x in enumerate(levels)
+        ]
+    return Preconditioner(levels, inverse, steps)
 
 
 def preconditioner(matrix: Matrix, kind: str, **options: object) -> Preconditioner:
@@ -269,7 +305,7 @@ def preconditioner(matrix: Matrix, kind: str, **options: object) -> Precondition
             f"{WHO}: multigrid is built on the host, so the {type(matrix).__name__} cannot be "
             "traced. Build it outside the transform, and call its refresh method inside."
         )
-    with jax.core.eval_context():
+    with jax.core.eval_context(), jax.set_mesh(None):
         return _multigrid(matrix if hasattr(matrix, "blocksize") else checked, dtype, options)
 
 

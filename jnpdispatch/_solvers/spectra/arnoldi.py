@@ -8,6 +8,7 @@ from jax import lax
 
 from jnpdispatch.containers.linear.probing import probe
 
+from .. import meshes
 from ..iterative.bases import orthogonalised
 from ..vectors import Linear, dot, matmul, over, same
 
@@ -72,11 +73,13 @@ def filled(operator: Operator, basis: Basis, seed: jax.Array) -> Basis:
             v = _fresh(operator, vectors, j + 1, seed * (width + 1) + j)
             return v, (v != 0).any()
 
-        v, has_next = lax.cond(is_new, lambda: (found.vector * (1 / found.size), is_new), another)
+        v, has_next = meshes.cond(
+            is_new, lambda: (found.vector * (1 / found.size), is_new), another
+        )
         projected = projected.at[j + 1, j].set(jnp.where(is_new, found.size, 0))
         return Basis(vectors.at[j + 1].set(v), projected, is_alive.at[j + 1].set(has_next), j + 1)
 
-    return lax.while_loop(lambda basis: basis.used < width, step, basis)
+    return meshes.while_loop(lambda basis: basis.used < width, step, basis)
 
 
 def restarted(basis: Basis, kept: jax.Array, projected: jax.Array, is_alive: jax.Array) -> Basis:

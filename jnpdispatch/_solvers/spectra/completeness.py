@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
+from .. import meshes
 from ..vectors import dot, over
 from .arnoldi import Operator
 
@@ -61,7 +61,7 @@ def has_none_beyond(
 
     v, ones = operator.deflate(start), jnp.ones_like(bounds)
     vectors, zero = (jnp.zeros_like(v), over(v, size_of(v))), jnp.zeros((), bounds.dtype)
-    end = lax.while_loop(
+    end = meshes.while_loop(
         goes_on, step, _State(vectors, zero, (0 * ones, ones), ones, jnp.array(False))
     )
     return (end.sums >= enough).all() & ~end.has_crossed

@@ -6,11 +6,11 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from jnpdispatch.containers.linear.map import LinearMap, compiled
+from jnpdispatch.containers.linear.map import LinearMap
 from jnpdispatch.containers.linear.parts import lacks_adjoint
 
 from .. import derivatives, judge
-from ..iterative.gathering import gathered
+from ..meshes import staying_split
 from ..vectors import dot, magnitude, nan_unless, norm, normalised, same
 from . import eigenvectors, lanczos, pencils
 from .arnoldi import Operator
@@ -107,7 +107,8 @@ _values.defjvp(_values_derivative, symbolic_zeros=True)
 
 def solve(request: Request, pencil: Pencil, start: jax.Array, limits: Limits) -> Pairs | jax.Array:
     """The values, with the vectors as columns if they are wanted. They are NaN if it fails."""
-    pencil, start = gathered((pencil, start))
     if request.return_eigenvectors:
-        return compiled(_pairs, request, pencil, start, limits)
-    return compiled(_values, dataclasses.replace(request, fixes_signs=False), pencil, start, limits)
+        return staying_split(start.shape, _pairs, request, pencil, start, limits)
+    return staying_split(
+        start.shape, _values, dataclasses.replace(request, fixes_signs=False), pencil, start, limits
+    )

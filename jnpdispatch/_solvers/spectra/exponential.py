@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jnpdispatch.containers.linear import varying
 from jnpdispatch.containers.linear.fourier import filtering
 from jnpdispatch.containers.linear.map import LinearMap
 from jnpdispatch.containers.linear.probing import probe
@@ -14,6 +15,7 @@ from jnpdispatch.containers.linear.stored import stored_matrix
 from jnpdispatch.containers.sparse.dynamic.array import is_any_sparse
 from jnpdispatch.extend import namespace as np
 
+from .. import meshes
 from ..batches import batch_max
 from ..derivatives import unless
 from ..structured import separable, separable_exponential
@@ -50,7 +52,7 @@ def _repeat(
 
     @jax.checkpoint
     def part(x: State, left: jax.Array) -> tuple[State, None]:
-        return lax.cond(left > 0, lambda: _repeat(step, left, x, level - 1), lambda: x), None
+        return meshes.cond(left > 0, lambda: _repeat(step, left, x, level - 1), lambda: x), None
 
     return lax.scan(part, x, count - span * jnp.arange(_FAN, dtype=count.dtype))[0]
 
@@ -72,7 +74,7 @@ def evolved(a: LinearMap, b: jax.Array, times: jax.Array) -> jax.Array:
     """``expm(t * A) @ b`` for each of the times, by steps of a Taylor series."""
     if not b.size:
         return jnp.zeros((len(times), *b.shape), b.dtype)
-    precision = jnp.finfo(b.dtype)
+    precision, b = jnp.finfo(b.dtype), varying.like(b, a, times)
     (reach, terms), bound = _SERIES[precision.bits], _norm_bound(lax.stop_gradient(a))
 
     def advance(x: jax.Array, time: jax.Array) -> State:

@@ -7,16 +7,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy
-from jax import lax
 from numpy.typing import NDArray
 
 from jnpdispatch._callback import call_host
-from jnpdispatch.containers.linear.map import compiled
 from jnpdispatch.containers.linear.stored import stored_matrix
 from jnpdispatch.containers.sparse.dynamic.array import is_any_sparse
 
-from .. import derivatives, judge
-from ..iterative.gathering import gathered
+from .. import derivatives, judge, meshes
+from ..meshes import staying_split
 from ..vectors import epsilon, is_finite, magnitude, matmul, nan_unless, norm, normalised
 from . import arnoldi, arpack, pencils
 from .pencils import Limits, Pencil, Request
@@ -95,7 +93,7 @@ def _by_loop(request: Request, pencil: Pencil, start: jax.Array, limits: Limits)
     first = _Progress(
         arnoldi.started(operator, start, width), jnp.eye(k, dtype=start.dtype), jnp.array(False)
     )
-    end = lax.while_loop(goes_on, cycle, first)
+    end = meshes.while_loop(goes_on, cycle, first)
     v = matmul(end.basis.vectors[:k].T, end.combinations)
     w, tolerance = pencil.quotients(v), pencils.tolerance(limits.tol, pencil.inverse is not None)
     is_sound = end.is_accurate & judge.are_eigenpairs(pencil.a._times, pencil.mass, w, v, tolerance)
@@ -149,6 +147,5 @@ _pairs.defjvp(_derivative, symbolic_zeros=True)
 
 def solve(request: Request, pencil: Pencil, start: jax.Array, limits: Limits) -> Pairs | jax.Array:
     """The values, with the vectors as columns if they are wanted. They are NaN if it fails."""
-    pencil, start = gathered((pencil, start))
-    found = compiled(_pairs, request, pencil, start, limits)
+    found = staying_split(start.shape, _pairs, request, pencil, start, limits)
     return found if request.return_eigenvectors else found[0]

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jnpdispatch.containers.linear.probing import probe
 
+from .. import meshes
 from ..iterative.bases import components
 from ..vectors import epsilon, is_finite, matmul, over, same
 from . import arnoldi, completeness
@@ -106,7 +106,7 @@ def _round(
 
     no = jnp.array(False)
     first = _Round(arnoldi.started(operator, start, width), jnp.zeros(k, bool), no, no)
-    return lax.while_loop(lambda now: ~now.is_over & (now.cycles < most), cycle, first)
+    return meshes.while_loop(lambda now: ~now.is_over & (now.cycles < most), cycle, first)
 
 
 def _beside(operator: Operator, locked: Pairs) -> Operator:
@@ -146,7 +146,7 @@ def eigenpairs(
     def one_round(state: tuple[Pairs, jax.Array, jax.Array]) -> tuple[Pairs, jax.Array, jax.Array]:
         locked, number, _ = state
         deflate, seed = _beside(operator, locked).deflate, 7919 * (number + 1)
-        beside = operator._replace(deflate=lambda w: lax.cond(number > 0, deflate, same, w))
+        beside = operator._replace(deflate=lambda w: meshes.cond(number > 0, deflate, same, w))
         first = jnp.where(number == 0, start, probe(len(start), start.dtype, seed))
         basis, is_wanted, is_accurate, _, cycles = _round(
             search, beside, locked, first, seed, tol, most_cycles
@@ -175,6 +175,6 @@ def eigenpairs(
     none = Pairs(
         jnp.zeros(k, start.real.dtype), jnp.zeros((k, len(start)), start.dtype), jnp.zeros(k, bool)
     )
-    return lax.while_loop(
+    return meshes.while_loop(
         lambda state: state[2], one_round, (none, jnp.zeros((), int), jnp.array(True))
     )[0]

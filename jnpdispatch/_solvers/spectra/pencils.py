@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jnpdispatch.containers.linear.conversion import as_map, flat
 from jnpdispatch.containers.linear.map import LinearMap
@@ -15,7 +14,7 @@ from jnpdispatch.containers.linear.stored import stored_matrix
 from jnpdispatch.containers.sparse.construct import eye
 from jnpdispatch.containers.sparse.dynamic.array import is_any_sparse
 
-from .. import routes
+from .. import meshes, routes
 from ..batches import batch_max
 from ..vectors import Linear, dot, epsilon, is_finite, module_of, norm, same
 
@@ -90,7 +89,7 @@ class Pencil(NamedTuple):
         is_singular = ~is_finite(inverse._times(probe(self.a.shape[0], self.a.dtype)))
         step = least + 8 * epsilon(self.a.dtype) * abs(sigma)
         sigma = jnp.where(is_singular, sigma - step, sigma)
-        inverse = lax.cond(
+        inverse = meshes.cond(
             batch_max(is_singular), lambda: routes.inverse(self._shifted(sigma)), lambda: inverse
         )
         return inverse._times, sigma

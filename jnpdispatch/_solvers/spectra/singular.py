@@ -5,10 +5,10 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from jnpdispatch.containers.linear.map import LinearMap, compiled
+from jnpdispatch.containers.linear.map import LinearMap
 
 from .. import derivatives, judge
-from ..iterative.gathering import gathered
+from ..meshes import staying_split
 from ..vectors import dot, magnitude, matmul, nan_unless, normalised, same
 from . import eigenvectors, lanczos, pencils
 from .arnoldi import Operator
@@ -75,7 +75,6 @@ _values.defjvp(_values_derivative, symbolic_zeros=True)
 
 def solve(request: Request, a: LinearMap, start: jax.Array, limits: Limits) -> Triplets | jax.Array:
     """The values, or with the vectors ``u``, ``s`` and ``v``. They are NaN if it fails."""
-    a, start = gathered((a, start))
     if request.return_eigenvectors:
-        return compiled(_triplets, request, a, start, limits)
-    return compiled(_values, request, a, start, limits)
+        return staying_split(a.shape, _triplets, request, a, start, limits)
+    return staying_split(a.shape, _values, request, a, start, limits)

@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from .. import derivatives
+from .. import derivatives, meshes
 from ..batches import batch_max
 from ..direct import dense, determinants
 from ..direct.determinants import Slogdet
@@ -111,7 +110,7 @@ def _in_general(layout: Layout, given: _Given, is_strict: bool) -> _Found:
 def _with_slopes(layout: Layout, is_strict: bool, given: _Given) -> tuple[Slogdet, _Given]:
     _, vectors = separable.eigh(given.matrices)  # outside the cond, so that a solve can share it
     are_hermitian = jnp.stack([*map(separable.is_hermitian, given.matrices.values())]).all()
-    found = lax.cond(
+    found = meshes.cond(
         batch_max(~are_hermitian),
         lambda: _in_general(layout, given, is_strict),
         lambda: _if_hermitian(layout, given, vectors, is_strict),

@@ -11,6 +11,7 @@ from jax import lax
 from jnpdispatch.containers.linear import parts
 from jnpdispatch.containers.linear.parts import Part
 
+from .. import meshes
 from ..batches import batch_max, when_needed
 from ..inverses import stored
 from ..vectors import dot, epsilon, matmul, nan_unless
@@ -62,7 +63,7 @@ def _exponential_less_identity(matrix: jax.Array) -> jax.Array:
         return (small + matmul(small, rest)) / order, None
 
     def square(now: jax.Array, step: jax.Array) -> tuple[jax.Array, None]:
-        return lax.cond(step < count, lambda: 2 * now + matmul(now, now), lambda: now), None
+        return meshes.cond(step < count, lambda: 2 * now + matmul(now, now), lambda: now), None
 
     terms = _TERMS[jnp.finfo(size.dtype).bits]
     series = lax.scan(add_term, small / terms, jnp.arange(terms - 1, 0, -1, size.dtype))[0]

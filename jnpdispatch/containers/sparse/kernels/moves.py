@@ -86,6 +86,9 @@ def take(x: Any, indices: Any, axis: int = 0) -> Any:
         return host.xp().zeros((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype)
     if host.is_running():
         return x.take(indices, axis)
+    is_whole = indices.shape == (x.shape[axis],) and isinstance(indices, numpy.ndarray)
+    if is_whole and (indices == numpy.arange(len(indices))).all():  # so a split vector stays split
+        return jnp.asarray(x)
     index = (slice(None),) * axis + (as_index(indices, x.shape[axis]),)
     return jnp.asarray(x).at[index].get(**_UNCHECKED)
 

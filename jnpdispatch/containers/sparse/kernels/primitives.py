@@ -110,13 +110,19 @@ def _transpose(cotangent: Any, *operands: Any, output: int, **params: Any) -> li
     return results
 
 
-def _batch(operands: Sequence[Any], axes: Sequence[int | None], **params: Any) -> tuple[Any, int]:
+def _batch(
+    operands: Sequence[Any], axes: Sequence[int | None], **params: Any
+) -> tuple[Any, int | None]:
     (first, second, *indices), form, output = operands, params["form"], params["output"]
     has_one_pattern = all(axis is None for axis in axes[2:])
     if isinstance(form, forms.Shard) and not has_one_pattern:
-        raise ValueError(
-            "A ShardedMatrix cannot be mapped over. Use a SparseArray, or np.to_dense."
-        )
+        # Its pattern is static, so these are copies, as a cond with a batched condition makes.
+        indices = [
+            x if i is None else x.max(i, initial=-1) for x, i in zip(indices, axes[2:], strict=True)
+        ]
+        if axes[0] is None and axes[1] is None:
+            return _bind(first, second, *indices, **params), None
+        return _batch([first, second, *indices], [*axes[:2], None, None], **params)
     if has_one_pattern and axes[0] is None and forms.has_columns(form, output):  # more columns
         second = jnp.moveaxis(second, axes[1], 2)  # type: ignore[arg-type]
         count, columns = second.shape[2:]
