@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy
 from jax.extend.core import ClosedJaxpr, Literal, Var, jaxpr_as_fun
 
+from .. import _varying
 from .._callback import meaning_of
 from .programs import Equation, Program, evaluate, is_function, is_program, opened, walk, within
 from .unpacking import PLAIN_CALLS, Called, nested
@@ -55,7 +56,9 @@ class Closure:
         return _key((self.program, rules))
 
     def __call__(self, constants: Sequence[jax.Array], x: jax.Array) -> jax.Array:
-        result: jax.Array = jaxpr_as_fun(self.program)(*constants, x)[0]
+        kinds = map(_varying.axes_of, self.program.in_avals)
+        operands = map(_varying.cast, (*constants, x), kinds)
+        result: jax.Array = jaxpr_as_fun(self.program)(*operands)[0]
         return result
 
     def __hash__(self) -> int:
@@ -145,6 +148,7 @@ def close(
     *functions: tuple[Callable[[jax.Array], jax.Array], jax.ShapeDtypeStruct],
 ) -> tuple[list[Closure], list[jax.Array]]:
     """Trace each function for an operand like that beside it. They share their constants."""
+    functions = tuple((f, _varying.example(like)) for f, like in functions)
     programs = [jax.make_jaxpr(f)(like) for f, like in functions]
     found = {id(x): x for p in programs for x in _closed_over(p) if not _is_structure(x)}
 

@@ -14,7 +14,8 @@ from jax import lax
 from jax.typing import DTypeLike
 from numpy.typing import NDArray
 
-from jnpdispatch.containers.linear import spectra, varying
+from jnpdispatch import _varying
+from jnpdispatch.containers.linear import spectra
 from jnpdispatch.containers.linear.conversion import flat
 from jnpdispatch.containers.linear.correlation import unfused
 from jnpdispatch.containers.linear.map import compiled
@@ -60,7 +61,7 @@ class _Judged(Inverse):
     def times(self, x: jax.Array) -> jax.Array:
         if is_explicitly_sharded(jax.tree.leaves((self, x))):
             return meshes.staying_split(self.shape, _Judged.times, self, x)
-        wide = varying.like(x.astype(accumulator(x.dtype)), self)
+        wide = _varying.like(x.astype(accumulator(x.dtype)), self)
         solve = type(self).solve
         of_vector = functools.partial(
             derivatives.implicitly,

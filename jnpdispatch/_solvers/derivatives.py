@@ -35,6 +35,9 @@ def implicitly(
       solve: undoes ``product``.
       solve_transposed: undoes its transpose, for reverse mode.
     """
+    if not jax.sharding.get_abstract_mesh().empty:
+        # JAX changes the types of the constants that it takes out of these, and then refuses them.
+        product, solve, solve_transposed = map(jax.jit, (product, solve, solve_transposed))
     x: T = lax.custom_linear_solve(
         product, b, lambda _, b: solve(b), lambda _, b: solve_transposed(b)
     )

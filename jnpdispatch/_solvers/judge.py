@@ -243,7 +243,8 @@ def are_eigenpairs(
     a: Linear, m: Linear, values: jax.Array, vectors: jax.Array, tolerance: ArrayLike
 ) -> jax.Array:
     """Whether ``a(v) = w * m(v)`` for each column, beside the size of the two sides."""
-    sample = probe(len(vectors), vectors.dtype, xp=module_of(vectors))
+    # The zeros make XLA split the sample as the vectors are.
+    sample = 0 * vectors[:, 0] + probe(len(vectors), vectors.dtype, xp=module_of(vectors))
     of_a, of_m = (norm(f(sample)) / norm(sample) for f in (a, m))
     residuals = norm(a(vectors) - values * m(vectors)) / norm(vectors)
     return _meet(residuals, of_a + of_m * abs(values).max(), tolerance)

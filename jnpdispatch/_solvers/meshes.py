@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jnpdispatch.containers.linear import varying
+from jnpdispatch import _varying
 from jnpdispatch.containers.linear.map import compiled
 from jnpdispatch.containers.sparse.kernels.binding import is_explicitly_sharded
 
@@ -42,9 +42,13 @@ def _with_automatic_axes(job: _Job, *trees: object) -> object:
     axis = next(filter(None, given.spec))
     devices = math.prod(given.mesh.shape[name] for name in jax.tree.leaves(axis))
 
+    def on_the_mesh(x: jax.Array) -> jax.Array:
+        """Else its cotangent would keep the automatic axes."""
+        return jax.reshard(x, given.update(spec=jax.typeof(x).sharding.spec))  # type: ignore[no-any-return]
+
     def run(shardings: object) -> object:
         f = functools.partial(compiled, job.f)
-        return jax.sharding.auto_axes(f, out_sharding=shardings)(*trees)
+        return jax.sharding.auto_axes(f, out_sharding=shardings)(*jax.tree.map(on_the_mesh, trees))
 
     def sharding_of(x: jax.ShapeDtypeStruct) -> jax.NamedSharding:
         is_split = x.ndim and x.shape[0] in job.lengths and x.shape[0] % devices == 0
@@ -62,31 +66,28 @@ def staying_split(lengths: Sequence[int], f: Callable[..., T], *trees: object) -
 
 
 def while_loop(goes_on: Callable[[T], jax.Array], step: Callable[[T], T], start: T) -> T:
-    if not varying.is_in_shard_map():
+    if not _varying.is_in_shard_map():
         return lax.while_loop(goes_on, step, start)
-    axes = varying.axes_of(start, jax.eval_shape(lambda: (step(start), goes_on(start))))
+    axes = _varying.axes_of(start, jax.eval_shape(lambda: (step(start), goes_on(start))))
     return lax.while_loop(
-        goes_on, lambda now: varying.cast(step(now), axes), varying.cast(start, axes)
+        goes_on, lambda now: _varying.cast(step(now), axes), _varying.cast(start, axes)
     )
 
 
 def fori_loop(lower: ArrayLike, upper: ArrayLike, step: Callable[[jax.Array, T], T], start: T) -> T:
-    if not varying.is_in_shard_map():
+    if not _varying.is_in_shard_map():
         return lax.fori_loop(lower, upper, step, start)  # type: ignore[no-any-return]
-    axes = varying.axes_of(
-        lower, upper, start, jax.eval_shape(lambda: step(jnp.asarray(lower), start))
-    )
-    lower = varying.cast(lower, varying.axes_of(upper))
-    return lax.fori_loop(
-        lower, upper, lambda *x: varying.cast(step(*x), axes), varying.cast(start, axes)
-    )  # type: ignore[no-any-return]
+    after_one = jax.eval_shape(lambda: step(jnp.asarray(lower), start))
+    axes = _varying.axes_of(lower, upper, start, after_one)
+    lower, start = _varying.like(lower, upper), _varying.cast(start, axes)
+    return lax.fori_loop(lower, upper, lambda *x: _varying.cast(step(*x), axes), start)  # type: ignore[no-any-return]
 
 
 def cond(
     is_first: jax.Array, first: Callable[..., T], second: Callable[..., T], *operands: object
 ) -> T:
-    if not varying.is_in_shard_map():
+    if not _varying.is_in_shard_map():
         return lax.cond(is_first, first, second, *operands)  # type: ignore[no-any-return]
-    axes = varying.axes_of(is_first, jax.eval_shape(lambda: (first(*operands), second(*operands))))
-    branches = (lambda *x, f=f: varying.cast(f(*x), axes) for f in (first, second))
+    axes = _varying.axes_of(is_first, jax.eval_shape(lambda: (first(*operands), second(*operands))))
+    branches = (lambda *x, f=f: _varying.cast(f(*x), axes) for f in (first, second))
     return lax.cond(is_first, *branches, *operands)  # type: ignore[no-any-return]

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jnpdispatch.containers.linear import varying
+from jnpdispatch import _varying
 from jnpdispatch.containers.linear.conversion import flat
 from jnpdispatch.containers.linear.map import LinearMap, compiled
 from jnpdispatch.containers.linear.parts import Part, lacks_adjoint
@@ -175,7 +175,7 @@ def solve(
 ) -> Solution:
     """Solve by ``loop``. ``b`` and ``x0`` are flat, and have a dtype that can hold the result."""
     run = _solve_traced if isinstance(b, jax.core.Tracer) else _solve_concrete
-    b = varying.like(b, system)
+    b = _varying.like(b, system)
     loop = dataclasses.replace(loop, is_split=holds_sharded(system))
     if loop.callback:  # the cache of programs must not keep it alive
         return run(loop, (system, b, x0, tolerances))

@@ -30,9 +30,12 @@ def _halves(graph: CSR, first: int) -> NDArray:
 
 
 def _by_bisection(graph: CSR, run: int) -> NDArray:
+    """Within a run, a narrow band keeps a product's reads close together."""
     size = graph.shape[0]
-    if size <= run or not graph.nnz:
+    if not graph.nnz:
         return numpy.arange(size)
+    if size <= run or not orderings.has_metis():
+        return scipy.sparse.csgraph.reverse_cuthill_mckee(graph, symmetric_mode=True).astype(int)  # type: ignore[no-any-return]
     first = -(-size // run) // 2 * run
     pieces = map(numpy.sort, numpy.split(_halves(graph, first), [first]))
     return numpy.concatenate([x[_by_bisection(graph[x][:, x], run)] for x in pieces])
@@ -64,6 +67,4 @@ def partition(matrix: Matrix, parts: int) -> NDArray:
         )
     entries = numpy.ones(matrix.nnz, "int8"), matrix.coords
     graph = orderings.graph_of(scipy.sparse.csr_array(entries, matrix.shape))
-    if graph.nnz and not orderings.has_metis():
-        return scipy.sparse.csgraph.reverse_cuthill_mckee(graph, symmetric_mode=True).astype(int)  # type: ignore[no-any-return]
     return _by_bisection(graph, -(-matrix.shape[0] // parts))

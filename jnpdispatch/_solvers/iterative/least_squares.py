@@ -48,7 +48,7 @@ class Problem(NamedTuple):
     @property
     def runs(self) -> int:
         """Vectors are joined in this many runs, so that nothing moves between devices."""
-        return math.gcd(devices_of(self.a) or 1, *self.a.shape)
+        return math.gcd(devices_of(self.a), *self.a.shape)
 
     def joined(self, first: jax.Array, second: jax.Array) -> jax.Array:
         return jnp.hstack(
@@ -58,7 +58,7 @@ class Problem(NamedTuple):
     def parted(self, x: jax.Array, length: int) -> list[jax.Array]:
         """The inverse of ``joined``, whose first vector had this length."""
         by_run = x.reshape(self.runs, len(x) // self.runs)
-        return [piece.ravel() for piece in jnp.hsplit(by_run, [length // self.runs])]
+        return [piece.ravel() for piece in jnp.split(by_run, [length // self.runs], 1)]
 
     def times(self, x: jax.Array) -> jax.Array:
         y = self.a._times(x)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jnpdispatch.containers.linear import varying
+from jnpdispatch import _varying
 from jnpdispatch.containers.linear.fourier import filtering
 from jnpdispatch.containers.linear.map import LinearMap
 from jnpdispatch.containers.linear.probing import probe
@@ -74,7 +74,7 @@ def evolved(a: LinearMap, b: jax.Array, times: jax.Array) -> jax.Array:
     """``expm(t * A) @ b`` for each of the times, by steps of a Taylor series."""
     if not b.size:
         return jnp.zeros((len(times), *b.shape), b.dtype)
-    precision, b = jnp.finfo(b.dtype), varying.like(b, a, times)
+    precision, b = jnp.finfo(b.dtype), _varying.like(b, a, times)
     (reach, terms), bound = _SERIES[precision.bits], _norm_bound(lax.stop_gradient(a))
 
     def advance(x: jax.Array, time: jax.Array) -> State:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from jnpdispatch import _varying
 from jnpdispatch._jaxpr import Closure, close
 
 from . import opaque
@@ -82,7 +83,7 @@ class Function(Part):
         return jnp.result_type(self.products.forward.operand, self.products.forward.result)
 
     def times(self, x: jax.Array) -> jax.Array:
-        products = self.products
+        products, x = self.products, _varying.like(x, self.products.forward.program.in_avals)
         is_given = products.is_transposed and products.adjoint is not None
         has_rules = products.is_differentiable and not is_given
         if has_rules and "custom_vjp_call" not in products.forward.primitives:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jnpdispatch import extend
+from jnpdispatch import _varying, extend
 from jnpdispatch._jaxpr import Closure
 
 from . import proof
@@ -129,14 +129,15 @@ def checked(part: Function, who: str) -> Part:
     """The part, or an error. What only the running program can tell, it checks, and gives NaN."""
     products, f = part.products, part.products.forward
     traced = [x for x in part.constants if isinstance(x, jax.core.Tracer)]
-    if not traced:
+    can_try_now = not _varying.is_in_shard_map()  # whose programs run only inside it
+    if can_try_now and not traced:
         _raise_for(_tried_now(products, part.constants), f, who)
         return part
 
     are_floats = [jnp.issubdtype(x.dtype, jnp.inexact) for x in traced]
     primitives = f.primitives | (products.adjoint or f).primitives
     doubts_adjoint = products.adjoint is not None
-    if not primitives & _NEED_REAL_VALUES:
+    if can_try_now and not primitives & _NEED_REAL_VALUES:
         faults = _tried_now(products, part.constants)
         # What it adds may really be zero, and the adjoint may have arrays of its own to match.
         may_add_zeros = faults.moves_zero and any(are_floats)

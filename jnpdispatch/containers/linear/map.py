@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy
 from jax.typing import DTypeLike
 
-from jnpdispatch import extend
+from jnpdispatch import _varying, extend
 from jnpdispatch.extend import namespace as np
 
-from . import function, linearity, storing, varying
+from . import function, linearity, storing
 from .banks import with_banks
 from .entries import Indices
 from .parts import Conjugated, Part, check_unbatched, within_limits
@@ -161,7 +161,7 @@ class LinearMap(extend.Operators):
         """The product with a flat vector or with columns, for code that is being traced."""
         check_unbatched(self._part)
         dtype = jnp.result_type(self.dtype, x)
-        return with_banks(self._part).times(varying.like(x, self).astype(dtype)).astype(dtype)
+        return with_banks(self._part).times(_varying.like(x, self).astype(dtype)).astype(dtype)
 
     def _product(self, x: Vector, who: str) -> Vector:
         """The same with an operand in any shape, as one compiled call."""

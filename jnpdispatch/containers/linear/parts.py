@@ -21,10 +21,10 @@ from jax import lax
 from jax.typing import DTypeLike
 from numpy.typing import NDArray
 
-from jnpdispatch import extend
+from jnpdispatch import _varying, extend
 from jnpdispatch.extend import namespace as np
 
-from . import entries, varying
+from . import entries
 from .entries import Entries
 from .spaces import dense
 
@@ -290,7 +290,7 @@ class Applied(Part, kind="applied"):
         return self.matrix(x)  # type: ignore[no-any-return]
 
     def times(self, x: jax.Array) -> jax.Array:
-        x = varying.like(x, self)  # else the transpose would add up over the devices
+        x = _varying.like(x, self)  # else the transpose would add up over the devices
         # So a type needs a product from one side only.
         return pulled_back(self.apply, x, self.shape[0]) if self.is_transposed else self.apply(x)
 

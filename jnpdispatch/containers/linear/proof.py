@@ -34,7 +34,7 @@ _LINEAR_IN = {
             """add add_any sub neg concatenate stack unstack split pad reshape transpose squeeze
             broadcast_in_dim tile slice rev reduce_sum reduce_window_sum cumsum fft copy complex
             real imag conj convert_element_type device_put reshard sharding_constraint name
-            optimization_barrier""",
+            optimization_barrier pvary""",
             slice(None),
         ),
         (f"div gather dynamic_slice {opaque.NAME}", slice(1)),

@@ -319,6 +319,22 @@ def test_meshes(kernels, rng, axis_type):
     assert_same((A @ whole, A @ whole[:, 0]), (matrix @ x_on_host, matrix @ x_on_host[:, 0]))
 
 
+@pytest.mark.devices(2)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_runs_of_a_sharded_matrix_that_leave_the_operand(rng, dtype):
+    """A band's chunks are read eight at a time. Shifted, some runs lie partly outside."""
+    with jax.enable_x64(True):
+        matrix = scipy.sparse.diags_array([1, 2, 3], offsets=[0, 1, 5], shape=(90, 90), dtype=dtype)
+        A, x = np.sparse.shard(matrix, jax.sharding.Mesh(jax.devices()[:2], "x")), rng.random(90)
+        assert_same(A @ x.astype(dtype), matrix @ x.astype(dtype))
+        (values, at, rows, sends), structure = jax.tree.flatten(A)
+        for shift in -3, 13:
+            moved = structure.unflatten([values, at + shift, rows + shift, sends])
+            with np.options(native=False):
+                expected = jax.jit(lambda A: A @ x.astype(dtype))(moved)
+            assert_same(moved @ x.astype(dtype), expected)
+
+
 @pytest.mark.devices(4)
 @pytest.mark.parametrize("dtype", ["float32", "complex64"])
 @pytest.mark.parametrize("columns", [1, 19])
@@ -330,9 +346,9 @@ def test_a_sharded_matrix_with_any_indices(kernels, rng, dtype, columns):
     x, y = holey(rng, (30, columns), 1, dtype), holey(rng, (40, columns), 1, dtype)
     is_native = HAS_NATIVE and native.is_wanted()
     assert ("jnpdispatch_shard" in lowered(np.matmul, A, x)) == is_native
-    (values, at, rows), structure = jax.tree.flatten(A)
+    (values, at, rows, sends), structure = jax.tree.flatten(A)
     at, rows = numpy.array(at), numpy.array(rows)
-    at.ravel()[::3] = rng.choice([-(2**31), -2, 30, 2**31 - 1], at.ravel()[::3].size)
+    at.ravel()[::3] = rng.choice([-(2**31), -2, 32, 2**31 - 1], at.ravel()[::3].size)
     rows.ravel()[::5] = rng.choice([-(2**31), -1, 10, 2**31 - 1], rows.ravel()[::5].size)
     real = (at >= 0) & (at < 30) & ((rows >= 0) & (rows < 10))[:, None]
     rows_of = numpy.broadcast_to((rows + 10 * numpy.arange(4)[:, None])[:, None], at.shape)
@@ -341,7 +357,7 @@ def test_a_sharded_matrix_with_any_indices(kernels, rng, dtype, columns):
     )
 
     def product(values, x):
-        return structure.unflatten([values, at, rows]) @ x
+        return structure.unflatten([values, at, rows, sends]) @ x
 
     result, pull_back = jax.vjp(product, values, x)
     sampled = numpy.zeros(at.shape, dtype)

@@ -141,14 +141,19 @@ class ShardedMatrix(extend.Operators):
         return f"ShardedMatrix({dtype}[{rows},{columns}], nnz={self.nnz}, over {devices} devices)"
 
 
-def devices_of(tree: object) -> int:
-    """Over how many the first sharded matrix in it is split, or zero if it holds none."""
+def _first_in(tree: object) -> ShardedMatrix | None:
     leaves = jax.tree.leaves(tree, lambda x: isinstance(x, ShardedMatrix))
-    return next((len(x._static.plan.counts) for x in leaves if isinstance(x, ShardedMatrix)), 0)
+    return next((x for x in leaves if isinstance(x, ShardedMatrix)), None)
 
 
 def holds_sharded(tree: object) -> bool:
-    return devices_of(tree) > 0
+    return _first_in(tree) is not None
+
+
+def devices_of(tree: object) -> int:
+    """Over how many devices the first sharded matrix in it is split, or else 1."""
+    found = _first_in(tree)
+    return 1 if found is None else len(found._static.plan.counts)
 
 
 def gathered(x: ShardedMatrix) -> SparseArray:
@@ -198,7 +203,8 @@ extend.container(
     ShardedMatrix,
     materialize=gathered,
     to_coo=lambda x: to_coo(gathered(x)),
-    outranks=[SparseArray, "jnpdispatch.LazyArray"],
+    from_coo=from_coo,  # so that a lazy identity meets it as a SparseArray
+    outranks=[SparseArray],
 )
 extend.serializable(
     ShardedMatrix,

@@ -110,6 +110,7 @@ class Split:
 
     # On all
 
+    @jax.jit
     def by_rows(self, x: jax.Array) -> jax.Array:
         """A vector, split as the rows are if they split evenly."""
         return x if len(x) % len(self.plan.counts) else self._on_devices(lambda _, x: x, x)

@@ -14,7 +14,6 @@ from jnpdispatch.extend import Call
 from jnpdispatch.extend import namespace as np
 
 from ...linear import LinearMap, aslinear
-from ...linear.parts import Matrix
 from ...linear.structured import diag
 from ..array import SparseArray, staying_concrete
 from .matrix import ShardedMatrix, gathered
@@ -38,11 +37,6 @@ def _diagonal_of(x: SparseArray | None) -> jax.Array | None:
     return x.values if x.nnz == x.shape[0] else np.to_dense(np.diagonal(x))
 
 
-def _unless_lazy(x: Matrix) -> Matrix:
-    """A lazy constant as the dense array that it stands for."""
-    return extend.convert(x, jax.Array, "np.matmul") if hasattr(x, "__jax_array__") else x
-
-
 def _times(matrix: ShardedMatrix, x: jax.Array, transposed: bool) -> jax.Array:
     flipped = transposed != matrix._static.transposed
     return matrix._split.times(matrix._stored, x, transposed=flipped)  # type: ignore[no-any-return]
@@ -57,7 +51,6 @@ def product(call: Call) -> jax.Array | ShardedMatrix:
     a, b = call.operands
     matrix, x, is_right = (a, b, False) if isinstance(a, ShardedMatrix) else (b, a, True)
     diagonal = _diagonal_of(_as_sparse(x))
-    x = x if diagonal is not None else _unless_lazy(x)
     is_dense = not extend.is_container(x) and np.ndim(x) in (1, 2)
     if not (is_dense or diagonal is not None) or not call.uses_only():
         return NotImplemented  # type: ignore[no-any-return]

@@ -16,6 +16,7 @@ from jnpdispatch.containers.linear.probing import probe
 from jnpdispatch.containers.linear.spaces import Space
 from jnpdispatch.containers.sparse.array import is_traced
 from jnpdispatch.containers.sparse.dynamic.array import is_any_sparse
+from jnpdispatch.containers.sparse.sharded import ShardedMatrix
 
 from .._mirror import Function, falls_through, label
 from . import _in_scipy, _operands
@@ -66,11 +67,13 @@ def _limits(given: Arguments, size: int) -> Limits:
     return Limits(given.get("tol", 0.0), _operands.most_steps(given.get("maxiter", 10 * size)))  # type: ignore[arg-type]
 
 
-def _start(given: Arguments, space: Space, who: str) -> ArrayLike:
+def _start(given: Arguments, a: Operand, space: Space) -> ArrayLike:
     if "v0" in given:
-        return _operands.flat_vector(given["v0"], space, who, "v0")
+        return _operands.flat_vector(given["v0"], space, a.who, "v0")
     if "rng" in given:
         return numpy.random.default_rng(given["rng"]).uniform(-1, 1, space.size)
+    if isinstance(a.given, ShardedMatrix):  # as a constant, every device would hold all of it
+        return a.given._split.by_rows(probe(space.size, "float32"))
     return probe(space.size, float, xp=numpy)
 
 
@@ -132,7 +135,7 @@ def _eigenpairs(name: str, given: Arguments) -> object:
     others = _operands.helpers(given, _PENCIL, a)
     _check(name, a, others, given)
     dtype, size = _operands.working_dtype(a, *others.values()), a.shape[0]
-    start, limits = _start(given, a.spaces()[1], who), _limits(given, size)
+    start, limits = _start(given, a, a.spaces()[1]), _limits(given, size)
     sigma = given.get("sigma")
     _operands.check_tolerance(who, limits.tol, dtype)
     if _operands.runs_in_scipy(a, others, (start, sigma, limits), dtype):
@@ -201,7 +204,7 @@ def svds(*args: object, **kwargs: object) -> Any:
     matrix, space = a.as_map(dtype), a.spaces()[a.shape[0] >= a.shape[1]]
     if given.get("solver") == "propack" and v0 is not None and len(v0) != space.size:
         given["v0"] = matrix.H._times(jnp.asarray(v0))  # its start is on the left
-    start = jnp.asarray(_start(given, space, who), matrix.dtype)
+    start = jnp.asarray(_start(given, a, space), matrix.dtype)
     found = singular.solve(dataclasses.replace(request, k=int(k)), matrix, start, limits)
     _check_found(found, who)
     if not isinstance(found, tuple):

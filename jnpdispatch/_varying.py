@@ -29,3 +29,12 @@ def cast(tree: T, axes: frozenset[str]) -> T:
 def like(tree: T, *others: object) -> T:
     """``tree``, varying over every axis that any of these does."""
     return cast(tree, axes_of(tree, others)) if is_in_shard_map() else tree
+
+
+def example(kind: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    """The same, varying over every axis. What is traced for it can take any such operand."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if not mesh.manual_axes:
+        return kind
+    axes = frozenset(mesh.manual_axes)
+    return jax.eval_shape(lambda: cast(lax.full(kind.shape, 0, kind.dtype), axes))  # type: ignore[no-any-return]
