@@ -17,9 +17,8 @@ def maps_without_a_route(n):
     """Each makes a map on images of n² pixels, from weights of that shape."""
     grid = n, n
 
-    def smoothing(weights):
-        D = np.lazy.diff(grid)
-        return np.lazy.diag(weights) + 0.1 * D.T @ D
+    def advection(weights):
+        return np.lazy.diag(4 + weights) + np.lazy.convolve(numpy.tri(7) / 28, grid, "same")
 
     def masked_blur(weights):
         H, D = np.lazy.convolve(gaussian(15, 2.0), grid, "wrap"), np.lazy.diff(grid, wrap=True)
@@ -28,7 +27,7 @@ def maps_without_a_route(n):
     def function(weights):
         return np.LinearMap(lambda x: (4 + weights) * x - jnp.roll(x, 1, 0) - x[::-1], weights)
 
-    return {"smoothing": smoothing, "masked blur": masked_blur, "a function": function}
+    return {"advection": advection, "masked blur": masked_blur, "a function": function}
 
 
 def compile_time(f, *arguments, rounds=3):

@@ -18,9 +18,7 @@ from jax import lax
 from jnpdispatch.containers.linear import parts, spectra
 from jnpdispatch.containers.linear.convolution import Convolving
 from jnpdispatch.containers.linear.differences import Difference, difference
-from jnpdispatch.containers.linear.fourier import (
-    Fourier,
-)
+from jnpdispatch.containers.linear.fourier import Fourier
 from jnpdispatch.containers.linear.parts import Conjugated, Part
 from jnpdispatch.containers.linear.probing import probe
 from jnpdispatch.containers.linear.reflection import Reflected
@@ -170,11 +168,9 @@ class _Approximation:
 
     def as_part(self, near: Near, size: int) -> Part:
         """A diagonal gives way to its mean, which any transform leaves as it is."""
-        return (
-            near
-            if isinstance(near, Part)
-            else parts.Scaled((size, size), parts.identity(size), near.mean())
-        )
+        if isinstance(near, Part):
+            return near
+        return parts.Scaled((size, size), parts.identity(size), near.mean())
 
     def _total(self, addends: Sequence[Near], size: int) -> Near:
         diagonals = [x for x in addends if not isinstance(x, Part)]

@@ -188,6 +188,8 @@ def total(call: Call) -> jax.Array:
     is_narrowed = jnp.promote_types(a.dtype, result.dtype) != result.dtype
     if not (axes and call.uses_only("axis", "keepdims", "dtype")) or is_narrowed:
         return NotImplemented  # type: ignore[no-any-return]
+    if 1 not in axes and parts.lacks_adjoint(a._part):
+        return NotImplemented  # type: ignore[no-any-return]
     a = a if 1 in axes else a.T
     ones = jnp.ones(a.shape[1], extend.accumulator(result.dtype))
     sums = flat(a._part, a.dtype)._product(ones, str(call))

@@ -132,13 +132,13 @@ def test_a_gradient_through_an_operator():
 
 
 @pytest.mark.parametrize(
-    "f", [np.block, lambda M: 2 * M - M.T, lambda M: M @ M, lambda M: np.linalg.solve(M, B)]
+    "f", [np.block, np.sum, lambda M: 2 * M - M.T, lambda M: M @ M, lambda M: np.linalg.solve(M, B)]
 )
 def test_the_algebra_of_operator_blocks(f, never_densify):
     assert_same(f(saddle(ours())), f(jnp.asarray(WHOLE)), 1e-4)
 
 
-@pytest.mark.parametrize("f", [np.sum, np.sort])
+@pytest.mark.parametrize("f", [np.max, np.sort])
 def test_the_elements_of_an_operator_follow_the_policy(f):
     with pytest.warns(np.DensifyWarning, match="makes a LinearMap"):
         assert_same(f(saddle(ours())), f(WHOLE))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy
 import pytest
 import scipy.ndimage
+import scipy.sparse.linalg
 
 import jnpdispatch as np
 from tests.containers.linear.test_structured import assert_is, close, draw, saved
@@ -190,6 +191,12 @@ def test_functions_that_form_no_matrix(rng):
     ):
         close(np.to_dense(f(a)), f(dense))
     assert all(isinstance(x, np.LinearMap) for x in (a[::2], np.real(a)))
+
+
+def test_a_row_of_a_map_with_no_adjoint():
+    a = L.aslinear(scipy.sparse.linalg.LinearOperator((3, 3), numpy.cumsum, dtype="float32"))
+    with np.options(densify="allow"):
+        close([a.sum(0), a.sum(1), a[1]], [[3, 2, 1], [1, 2, 3], [1, 1, 0]])
 
 
 NORMED = {
