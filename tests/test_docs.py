@@ -54,13 +54,23 @@ def test_pages(page, request):
     run_doctest(page.read_text().replace("```", ""), page.name)
 
 
+@pytest.mark.parametrize(
+    "thing",
+    [getattr(module, name) for module in (np.sparse, np.lazy) for name in module.__all__],
+    ids=lambda thing: thing.__name__,
+)
+def test_each_constructor_explains_itself(thing):
+    sections = ["Examples:"] if isinstance(thing, type) else ["Args:", "Returns:", "Examples:"]
+    assert [section for section in sections if section not in thing.__doc__] == []
+    run_doctest(thing.__doc__, thing.__name__, np=np, jax=jax)
+
+
 def test_own_docstrings():
     for thing in (
         np.BlockArray,
         np.BlockMatrix,
         np.SparseArray,
-        np.sparse.DynamicArray,
-        np.sparse.jacobian,
+        np.sparse.ShardedMatrix.with_values,
         np.lift,
         np.ArrayView,
         np.LazyArray,

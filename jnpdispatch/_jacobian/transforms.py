@@ -136,6 +136,9 @@ def jacobian(
         found from the program, holds for every input value, and is kept for later calls.
       has_aux: whether ``f`` returns a pair, whose second item is passed on.
 
+    Returns:
+      A function that takes the arguments of ``f``, and gives the Jacobian.
+
     Examples:
       >>> print(np.sparse.jacobian(lambda x: x[1:] * x[:-1])(np.arange(1.0, 4.0)))
       [[2. 1. 0.]
@@ -147,14 +150,44 @@ def jacobian(
 def hessian(
     f: Callable[..., Any], argnums: int = 0, *, pattern: Any = None, has_aux: bool = False
 ) -> Callable[..., Any]:
-    """The :func:`jacobian` of the gradient of a scalar function, as a ``SparseArray``."""
+    """The :func:`jacobian` of the gradient of a scalar function, as a ``SparseArray``.
+
+    Args:
+      f: a function with a scalar result, which ``jax.jit`` can trace.
+      argnums: the argument to differentiate in.
+      pattern: a matrix with at least the Hessian's entries. By default it is found from the
+        program.
+      has_aux: whether ``f`` returns a pair, whose second item is passed on.
+
+    Returns:
+      A function that takes the arguments of ``f``, and gives the Hessian.
+
+    Examples:
+      >>> print(np.sparse.hessian(lambda x: np.sum(x**3))(np.array([1.0, 2.0])))
+      [[ 6.  0.]
+       [ 0. 12.]]
+    """
     if isinstance(argnums, Sequence):
         raise TypeError("np.sparse.hessian: argnums is one number. Pass several arrays as a tuple.")
     return _transform("np.sparse.hessian", jax.grad(f, argnums, has_aux), argnums, pattern, has_aux)
 
 
 def jacobian_pattern(f: Callable[..., Any], x: Any, *args: Any, **kwargs: Any) -> SparseArray:
-    """A boolean ``SparseArray`` with the entries of the :func:`jacobian` of ``f(x, *args)``."""
+    """A boolean ``SparseArray`` with the entries of the :func:`jacobian` of ``f(x, *args)``.
+
+    Args:
+      f: a function that ``jax.jit`` can trace.
+      x: the argument to differentiate in. The pattern holds for any values of its shape.
+      args: the further arguments of ``f``.
+      kwargs: its keyword arguments.
+
+    Returns:
+      A ``SparseArray`` of the shape ``(outputs, inputs)``, which suits ``pattern=``.
+
+    Examples:
+      >>> np.sparse.jacobian_pattern(np.diff, np.zeros(4))
+      SparseArray(bool[3,4], nnz=6)
+    """
     (call,) = Traced("np.sparse.jacobian_pattern", f, [0], (x, *args), kwargs, False).calls()
     pattern = call.detect().pattern
     return call.widened(from_coo(numpy.ones(pattern.nnz, bool), pattern.coords, pattern.shape))

@@ -43,6 +43,11 @@ class Solver(conversion.Convertible):
     It is a pytree, so it can be passed through ``jit`` and ``lax.cond``, pickled, and
     differentiated in the matrix's values. Its leaves are the matrix's, and one more for the
     multifrontal factors. Make one with :func:`factorize`.
+
+    Examples:
+      >>> solver = np.sparse.factorize(np.sparse.diags([2.0, 1.0], [0, 1], (2, 2)))
+      >>> print(solver.solve(np.array([4.0, 4.0]), trans="T"))
+      [2. 1.]
     """
 
     __module__ = "jnpdispatch.sparse"

@@ -96,6 +96,17 @@ def aslinear(
       output_shape: likewise, for a result.
       assume_a: ``"her"`` for a Hermitian matrix, or ``"pos"`` for a positive definite one, which
         lets a solve use a quicker method. A wrong assumption costs only time.
+
+    Returns:
+      A :class:`~jnpdispatch.LinearMap`. If ``A`` is one, it has the same products.
+
+    Raises:
+      TypeError: if ``A`` is no matrix or operator.
+      ValueError: if a shape has another number of elements than the matrix needs.
+
+    Examples:
+      >>> np.lazy.aslinear(np.sparse.eye(6), input_shape=(2, 3))
+      LinearMap(float32[6,6], (2, 3) -> (6,))
     """
     who = "np.lazy.aslinear"
     found = as_map(A, who)

@@ -119,6 +119,16 @@ def kron(*matrices: Matrix) -> LinearMap:
     """The Kronecker product of matrices of any type, each of which acts on one axis.
 
     For two of them, ``kron(A, B) @ X`` is ``A @ X @ B.T``.
+
+    Args:
+      matrices: at least one.
+
+    Returns:
+      A :class:`~jnpdispatch.LinearMap`, whose operand has an axis for each factor.
+
+    Examples:
+      >>> print(np.lazy.kron(np.ones((1, 2)), 2 * np.eye(2)) @ np.eye(2))
+      [[2. 2.]]
     """
     factors = _factors(matrices, "np.lazy.kron")
     return _with_axes(rules.kron_of(factors), factors)
@@ -128,6 +138,20 @@ def kronsum(*matrices: Matrix) -> LinearMap:
     """The sum of square matrices, each of which acts on one axis: ``kron(A, I) + kron(I, B)``.
 
     ``scipy.sparse.kronsum`` takes them in the opposite order.
+
+    Args:
+      matrices: at least one, of any types.
+
+    Returns:
+      A :class:`~jnpdispatch.LinearMap`, whose operand has an axis for each term.
+
+    Raises:
+      ValueError: if a matrix is not square.
+
+    Examples:
+      >>> print(np.lazy.kronsum(np.diag(np.array([1.0, 2.0])), 10 * np.eye(2)) @ np.ones((2, 2)))
+      [[11. 11.]
+       [12. 12.]]
     """
     factors = _factors(matrices, who := "np.lazy.kronsum")
     if not all(parts.is_square(a._part) for a in factors):
@@ -139,7 +163,22 @@ def kronsum(*matrices: Matrix) -> LinearMap:
 
 
 def low_rank(U: Matrix, V: Matrix) -> LinearMap:
-    """``U @ V.T``, of matrices of any type. A vector counts as one column."""
+    """``U @ V.T``, of matrices of any type. A vector counts as one column.
+
+    Args:
+      U: of the shape ``(m, rank)``.
+      V: of the shape ``(n, rank)``. It is not conjugated.
+
+    Returns:
+      A :class:`~jnpdispatch.LinearMap` of the shape ``(m, n)``.
+
+    Raises:
+      ValueError: if the two differ in their number of columns.
+
+    Examples:
+      >>> print(np.lazy.low_rank([1.0, 2.0], [1.0, 1.0, 1.0]) @ np.ones(3))
+      [3. 6.]
+    """
     who = "np.lazy.low_rank"
     left, right = (
         as_map(x if is_operator(x) or np.ndim(x) != 1 else _values(x, who)[:, None], who)
@@ -248,6 +287,21 @@ def toeplitz(c: ArrayLike, r: ArrayLike | None = None) -> LinearMap:
     """The matrix with constant diagonals whose first column is ``c``, as in ``scipy.linalg``.
 
     ``r`` is its first row, whose first element is ignored. By default it is the conjugate of ``c``.
+
+    Args:
+      c: the first column.
+      r: the first row.
+
+    Returns:
+      A :class:`~jnpdispatch.LinearMap`, which stores only those two.
+
+    Raises:
+      ValueError: if either is empty, or has more than one axis.
+
+    Examples:
+      >>> print(np.to_dense(np.lazy.toeplitz([1.0, 2.0], [1.0, 3.0, 4.0])))
+      [[1. 3. 4.]
+       [2. 1. 3.]]
     """
     who = "np.lazy.toeplitz"
     column = jnp.atleast_1d(_values(c, who))
@@ -324,7 +378,25 @@ def fft(
     *,
     dtype: DTypeLike = complex,
 ) -> LinearMap:
-    """``np.fft.fftn`` with these ``axes`` and this ``norm``, for operands of this shape."""
+    """``np.fft.fftn`` with these ``axes`` and this ``norm``, for operands of this shape.
+
+    Args:
+      shape: that of the operand.
+      axes: those to transform. By default, all.
+      norm: ``"backward"``, ``"ortho"`` or ``"forward"``. By default it is the first, with no
+        scaling.
+      dtype: that of the matrix, which is complex.
+
+    Returns:
+      A :class:`~jnpdispatch.LinearMap`.
+
+    Raises:
+      ValueError: for another ``norm``, or an axis that the shape lacks.
+
+    Examples:
+      >>> print(np.abs(np.lazy.fft(4, norm="ortho") @ np.ones(4)))
+      [2. 0. 0. 0.]
+    """
     who = "np.lazy.fft"
     grid, dtype = extend.checked_shape(shape, who), inexact(dtype, "complex64")
     if norm not in _NORMS:

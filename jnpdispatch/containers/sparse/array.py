@@ -297,6 +297,14 @@ def from_coo(values: Any, coords: Sequence[Any], shape: Any) -> SparseArray:
         with several axes, as element assembly makes them, broadcast with each other and with the
         values.
       shape: the shape of the pattern.
+
+    Returns:
+      A :class:`~jnpdispatch.SparseArray`.
+
+    Examples:
+      >>> print(np.sparse.from_coo([1.0, 2.0, 3.0], ([0, 0, 1], [1, 1, 0]), (2, 2)))
+      [[0. 3.]
+       [3. 0.]]
     """
     return SparseArray._new(*assemble(values, coords, shape))
 

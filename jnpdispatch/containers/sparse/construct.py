@@ -24,7 +24,19 @@ def _host_dtype(dtype: DTypeLike | None) -> numpy.dtype[Any]:
 
 
 def zeros(shape: Any, dtype: DTypeLike | None = None) -> SparseArray:
-    """A sparse array with no entries."""
+    """A sparse array with no entries.
+
+    Args:
+      shape: that of the array.
+      dtype: by default, JAX's float.
+
+    Returns:
+      A :class:`~jnpdispatch.SparseArray`.
+
+    Examples:
+      >>> np.sparse.zeros((2, 3))
+      SparseArray(float32[2,3], nnz=0)
+    """
     shape = checked_shape(shape, "np.sparse.zeros")
     return from_coo(numpy.zeros(0, _host_dtype(dtype)), [numpy.zeros(0, int)] * len(shape), shape)
 
@@ -34,7 +46,22 @@ def diagonal_rows(shape: Sequence[int], offset: int) -> Any:
 
 
 def eye(n: int, m: int | None = None, k: int = 0, dtype: DTypeLike | None = None) -> SparseArray:
-    """An ``n`` by ``m`` matrix with ones on diagonal ``k``."""
+    """An ``n`` by ``m`` matrix with ones on diagonal ``k``.
+
+    Args:
+      n: the number of rows.
+      m: that of columns, which by default is ``n``.
+      k: 0 for the main diagonal, and positive above it.
+      dtype: by default, JAX's float.
+
+    Returns:
+      A :class:`~jnpdispatch.SparseArray`.
+
+    Examples:
+      >>> print(np.sparse.eye(2, 3, k=1))
+      [[0. 1. 0.]
+       [0. 0. 1.]]
+    """
     shape = checked_shape((n, n if m is None else m), "np.sparse.eye")
     rows = diagonal_rows(shape, operator.index(k))
     return from_coo(numpy.ones(len(rows), _host_dtype(dtype)), (rows, rows + k), shape)
@@ -51,6 +78,17 @@ def diags(
       offsets: 0 for the main diagonal, and positive above it.
       shape: by default, the square that the first diagonal fits.
       dtype: by default, that of the diagonals.
+
+    Returns:
+      A :class:`~jnpdispatch.SparseArray`.
+
+    Raises:
+      ValueError: if the diagonals and the offsets differ in number, or a diagonal is too short.
+
+    Examples:
+      >>> print(np.sparse.diags([-1.0, 2.0], [-1, 0], (2, 2)))
+      [[ 2.  0.]
+       [-1.  2.]]
     """
     who = "np.sparse.diags"
     if isinstance(diagonals, Mapping):

@@ -50,6 +50,18 @@ def softmax(x: Any, axis: int | tuple[int, ...] | None = -1) -> Any:
     """The softmax of the **stored** entries along an axis, as graph attention needs.
 
     The result has the same pattern, so an empty row stays empty. A stored zero counts.
+
+    Args:
+      x: a sparse array of either type.
+      axis: the axis or axes along which the entries then add up to one, or None for all.
+
+    Returns:
+      A sparse array with the type and the entries of ``x``.
+
+    Examples:
+      >>> print(np.sparse.softmax(np.sparse.asarray([[3.0, 3.0], [0.0, 7.0]])))
+      [[0.5 0.5]
+       [0.  1. ]]
     """
     who = "np.sparse.softmax"
     x = _sparse(x, who, "Use jnpdispatch.nn.softmax, or np.sparse.extract first.")
@@ -65,6 +77,17 @@ def batch(matrices: Iterable[Any]) -> Any:
     If any is a ``DynamicArray``, so is the result, with the largest of their capacities. Otherwise
     it is a ``SparseArray`` on the union of their patterns, where an item has stored zeros for the
     entries of the others.
+
+    Args:
+      matrices: sparse arrays of one shape.
+
+    Returns:
+      One sparse array, whose first axis is the batch.
+
+    Examples:
+      >>> both = np.sparse.batch([np.sparse.eye(2), np.sparse.eye(2, k=1)])
+      >>> print(jax.vmap(np.sum)(both))
+      [2. 1.]
     """
     who = "np.sparse.batch"
     if extend.is_container(matrices) or isinstance(matrices, Mapping):
@@ -98,6 +121,19 @@ def matmul(a: Any, b: Any, *, capacity: int | None = None) -> Any:
     """The product of two sparse matrices, as a ``DynamicArray`` of this capacity.
 
     Their indices may be traced. Too small a capacity is an error. With none, this is ``a @ b``.
+
+    Args:
+      a: a sparse matrix of either type.
+      b: another.
+      capacity: the most entries that the result may have.
+
+    Returns:
+      The product. With a capacity it is a :class:`DynamicArray`.
+
+    Examples:
+      >>> shift = np.sparse.eye(3, k=1)
+      >>> print(np.sparse.matmul(shift, shift, capacity=4).capacity)
+      4
     """
     who = "np.sparse.matmul"
     if capacity is None:

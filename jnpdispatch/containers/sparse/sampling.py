@@ -41,6 +41,18 @@ def extract(dense: Any, pattern: Any) -> Any:
 
     ``dense`` may be traced. Its leading axes are batch axes. It may also be the ``np.lazy.inv`` of
     a ``SparseArray``, whose elements then come from its factors.
+
+    Args:
+      dense: an array whose last axes have the pattern's shape.
+      pattern: a sparse array. Its values do not matter.
+
+    Returns:
+      A sparse array with the entries of ``pattern``.
+
+    Examples:
+      >>> print(np.sparse.extract(np.array([[1.0, 2.0], [3.0, 4.0]]), np.sparse.eye(2)))
+      [[1. 0.]
+       [0. 4.]]
     """
     who, pattern = "np.sparse.extract", either(pattern)
     if isinstance(dense, LinearMap) and not is_dynamic(pattern) and dense.shape == pattern.shape:
@@ -75,6 +87,20 @@ def sampled_matmul(a: Any, b: Any, pattern: Any) -> Any:
     """``a @ b`` for dense matrices, evaluated only on the pattern of a sparse one, of either type.
 
     Leading axes of ``a`` and ``b``, such as attention heads, broadcast and become batch axes.
+
+    Args:
+      a: of the shape ``(..., m, k)``.
+      b: of the shape ``(..., k, n)``.
+      pattern: a sparse matrix of the shape ``(m, n)``. Its values do not matter.
+
+    Returns:
+      A sparse array with the type and the entries of ``pattern``.
+
+    Examples:
+      >>> a = np.array([[1.0], [2.0]])
+      >>> print(np.sparse.sampled_matmul(a, a.T, np.sparse.eye(2)))
+      [[1. 0.]
+       [0. 4.]]
     """
     who, pattern = "np.sparse.sampled_matmul", either(pattern)
     a, b = as_values(a, who), as_values(b, who)

@@ -25,7 +25,23 @@ def constant(shape: Shape, value: Any) -> LazyArray:
 
 
 def full(shape: Any, fill_value: Any, dtype: DTypeLike | None = None) -> LazyArray:
-    """An array with one value everywhere. The value is a scalar, and may be traced."""
+    """An array with one value everywhere. The value is a scalar, and may be traced.
+
+    Args:
+      shape: that of the array.
+      fill_value: the value.
+      dtype: by default, that of the value.
+
+    Returns:
+      A :class:`~jnpdispatch.LazyArray`.
+
+    Raises:
+      ValueError: if the value is no scalar.
+
+    Examples:
+      >>> print(np.sum(np.lazy.full((1000, 1000), 0.5)))
+      500000.0
+    """
     value = jnp.asarray(fill_value, dtype)
     if value.ndim:
         raise ValueError(
@@ -36,12 +52,36 @@ def full(shape: Any, fill_value: Any, dtype: DTypeLike | None = None) -> LazyArr
 
 
 def ones(shape: Any, dtype: DTypeLike | None = None) -> LazyArray:
-    """An array of ones."""
+    """An array of ones.
+
+    Args:
+      shape: that of the array.
+      dtype: by default, JAX's float.
+
+    Returns:
+      A :class:`~jnpdispatch.LazyArray`.
+
+    Examples:
+      >>> print(np.lazy.ones((2, 3)) @ np.arange(3.0))
+      [3. 3.]
+    """
     return full(shape, jnp.ones((), dtype))
 
 
 def zeros(shape: Any, dtype: DTypeLike | None = None) -> LazyArray:
-    """An array of zeros. Beside a sparse array, it has no entries."""
+    """An array of zeros. Beside a sparse array, it has no entries.
+
+    Args:
+      shape: that of the array.
+      dtype: by default, JAX's float.
+
+    Returns:
+      A :class:`~jnpdispatch.LazyArray`.
+
+    Examples:
+      >>> np.sparse.eye(2) + np.lazy.zeros((2, 2))
+      SparseArray(float32[2,2], nnz=2)
+    """
     shape = checked_shape(shape, "np.lazy.zeros")
     return _unit(Formula("delta"), IndexMap(shape, ((0,),) * len(shape), (1,)), dtype)
 
@@ -58,17 +98,63 @@ def _band(kind: str, n: int, m: int | None, k: int, dtype: DTypeLike | None) -> 
 
 
 def eye(N: int, M: int | None = None, k: int = 0, dtype: DTypeLike | None = None) -> LazyArray:
-    """An ``N`` by ``M`` matrix with ones on diagonal ``k``. Multiplying by it is a shift."""
+    """An ``N`` by ``M`` matrix with ones on diagonal ``k``. Multiplying by it is a shift.
+
+    Args:
+      N: the number of rows.
+      M: that of columns, which by default is ``N``.
+      k: 0 for the main diagonal, and positive above it.
+      dtype: by default, JAX's float.
+
+    Returns:
+      A :class:`~jnpdispatch.LazyArray`.
+
+    Raises:
+      TypeError: if ``N`` is a shape.
+
+    Examples:
+      >>> print(np.lazy.eye(3, k=1) @ np.array([1.0, 2.0, 3.0]))
+      [2. 3. 0.]
+    """
     return _band("delta", N, M, k, dtype)
 
 
 def tri(N: int, M: int | None = None, k: int = 0, dtype: DTypeLike | None = None) -> LazyArray:
-    """A matrix with ones on and below diagonal ``k``. Multiplying by it is a cumulative sum."""
+    """A matrix with ones on and below diagonal ``k``. Multiplying by it is a cumulative sum.
+
+    Args:
+      N: the number of rows.
+      M: that of columns, which by default is ``N``.
+      k: 0 for the main diagonal, and positive above it.
+      dtype: by default, JAX's float.
+
+    Returns:
+      A :class:`~jnpdispatch.LazyArray`.
+
+    Raises:
+      TypeError: if ``N`` is a shape.
+
+    Examples:
+      >>> print(np.lazy.tri(3) @ np.array([1.0, 2.0, 3.0]))
+      [1. 3. 6.]
+    """
     return _band("tri", N, M, k, dtype)
 
 
 def delta(shape: Any, dtype: DTypeLike | None = None) -> LazyArray:
-    """The Kronecker delta of any rank: one where all the indices are equal, and else zero."""
+    """The Kronecker delta of any rank: one where all the indices are equal, and else zero.
+
+    Args:
+      shape: that of the array.
+      dtype: by default, JAX's float.
+
+    Returns:
+      A :class:`~jnpdispatch.LazyArray`.
+
+    Examples:
+      >>> print(np.sum(np.lazy.delta((3, 3, 3))))
+      3.0
+    """
     shape = checked_shape(shape, "np.lazy.delta")
     others = range(1, len(shape))
     strides = tuple(
@@ -80,7 +166,25 @@ def delta(shape: Any, dtype: DTypeLike | None = None) -> LazyArray:
 def arange(
     start: Any, stop: Any = None, step: Any = None, dtype: DTypeLike | None = None
 ) -> LazyArray:
-    """Evenly spaced values, as ``numpy.arange`` gives them. The arguments must be concrete."""
+    """Evenly spaced values, as ``numpy.arange`` gives them. The arguments must be concrete.
+
+    Args:
+      start: the first value. If it is the only argument, it is ``stop``, and the values start at 0.
+      stop: the values end before this.
+      step: by default, 1.
+      dtype: by default, an integer if all three are, and else JAX's float.
+
+    Returns:
+      A :class:`~jnpdispatch.LazyArray`.
+
+    Raises:
+      ValueError: if the step is zero.
+      OverflowError: if a value does not fit an integer dtype.
+
+    Examples:
+      >>> print(np.lazy.arange(1, 7, 2))
+      [1 3 5]
+    """
     given = (0, start, step) if stop is None else (start, stop, step)
     start, stop, step = (1 if x is None else numpy.asarray(x).item() for x in given)
     if not step:

@@ -38,6 +38,17 @@ def asarray(x: Any, dtype: DTypeLike | None = None) -> SparseArray:
     """Convert a dense array, any ``scipy.sparse`` matrix, a ``BCOO``, a ``BCSR`` or a container.
 
     A dense array must be concrete, and its zeros are dropped. Stored zeros are kept.
+
+    Args:
+      x: the array, or nested lists.
+      dtype: by default, that of ``x``.
+
+    Returns:
+      A :class:`~jnpdispatch.SparseArray`.
+
+    Examples:
+      >>> np.sparse.asarray([[1.0, 0.0], [0.0, 2.0]])
+      SparseArray(float32[2,2], nnz=2)
     """
     if (entries := foreign_entries(x, dtype)) is not None:
         x = from_coo(*entries)

@@ -68,6 +68,19 @@ def load(file: File, *, max_bytes: int | None = None) -> SparseArray:
       file: a path, or an open file.
       max_bytes: the most that a compressed file may expand to. By default, 50 times its size, or
         256 MiB if that is more.
+
+    Returns:
+      A :class:`~jnpdispatch.SparseArray`.
+
+    Raises:
+      FileFormatError: if the file is damaged, or in neither format.
+
+    Examples:
+      >>> import io
+      >>> text = b"%%MatrixMarket matrix coordinate real general\\n2 2 1\\n1 2 5\\n"
+      >>> print(np.sparse.load(io.BytesIO(text)))
+      [[0. 5.]
+       [0. 0.]]
     """
     found = read(file, max_bytes)
     return _narrowed(found.entries, found.name)
@@ -102,6 +115,19 @@ def save(file: File, matrix: Any) -> None:
     """Write Matrix Market to a ``.mtx`` or ``.mtx.gz`` path, and else SciPy's ``.npz``.
 
     ``.npz`` is added to a path with none of those endings. Writing to a path is atomic.
+
+    Args:
+      file: a path, or an open binary file.
+      matrix: a sparse matrix with concrete values.
+
+    Returns:
+      None.
+
+    Examples:
+      >>> import io
+      >>> np.sparse.save(file := io.BytesIO(), np.sparse.eye(2))
+      >>> np.sparse.load(io.BytesIO(file.getvalue()))
+      SparseArray(float32[2,2], nnz=2)
     """
     name = os.fsdecode(file).lower() if isinstance(file, str | bytes | os.PathLike) else ""
     is_market, content = name.endswith((".mtx", ".mtx.gz")), io.BytesIO()
