@@ -108,6 +108,14 @@ def sharded():
     return np.sparse.shard(containers()["sparse"], jax.make_mesh((1,), ("x",)))
 
 
+def on_four_devices(shift=0):
+    """A matrix with halos, and one whose products gather. A shift gives other patterns."""
+    mesh, steps = jax.make_mesh((4,), ("x",)), numpy.arange(1, 42, dtype="float32")
+    band = np.sparse.diags([steps, -steps[2:]], [0, 2 - 4 * shift])
+    full = numpy.sin(steps[:30]).reshape(5, 6)
+    return {"band": np.sparse.shard(band, mesh), "full": np.sparse.shard(full, mesh).T}
+
+
 def more_containers():
     """Those that the earliest fixtures lack."""
     small = containers()["sparse"]
@@ -318,6 +326,11 @@ def write_solvers(path):
     save(path, checkpoints(solvers()))
 
 
+def write_sharded(path):
+    """``data/sharded-0.5.0.zip``, with commit cf06492 installed, and four devices."""
+    save(path, checkpoints(on_four_devices()))
+
+
 def write_imaging(path):
     """``data/imaging-0.5.0.zip``, with commit cf06492 installed."""
     save(path, checkpoints(imaging_inverses(), by_flax=False))
@@ -345,5 +358,6 @@ if __name__ == "__main__":
         "inverses": write_inverses,
         "solvers": write_solvers,
         "imaging": write_imaging,
+        "sharded": write_sharded,
     }
     writers[Path(sys.argv[1]).name.partition("-")[0]](sys.argv[1])

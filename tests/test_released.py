@@ -191,6 +191,23 @@ def test_inverses_that_have_gained_a_route(tmp_path):
             assert_same(found[name] @ b, x @ b)
 
 
+@pytest.mark.devices(4)
+def test_sharded_matrices_from_before_the_halo_exchange(tmp_path):
+    zipfile.ZipFile(Path(__file__).parent / "data/sharded-0.5.0.zip").extractall(tmp_path)
+    folder, state = tmp_path / "checkpoints", released.on_four_devices()
+    blank, data = jax.tree.map(np.zeros_like, state), (folder / "flax.msgpack").read_bytes()
+    restores = (
+        lambda target: equinox.tree_deserialise_leaves(folder / "leaves.eqx", target),
+        lambda target: orbax.checkpoint.StandardCheckpointer().restore(folder / "orbax", target),
+        lambda target: flax.training.checkpoints.restore_checkpoint(folder / "flax", target),
+    )
+    restored = [np.interop.checkpoints.restore_old(f, blank, "0.5") for f in restores]
+    for found in *restored, flax.serialization.from_bytes(blank, data):
+        assert_identical(found, state)
+    with pytest.raises(ValueError, match="another pattern"):
+        np.interop.checkpoints.restore_old(restores[0], released.on_four_devices(1), "0.5")
+
+
 def test_solvers_from_before_their_factors_were_leaves(tmp_path):
     zipfile.ZipFile(Path(__file__).parent / "data/solvers-0.5.0.zip").extractall(tmp_path)
     folder, state = tmp_path / "checkpoints", released.solvers()

@@ -101,7 +101,7 @@ class ShardedMatrix(extend.Operators):
         """The entries' values in row-major order, as one array that every device holds whole."""
         if self._static.transposed:
             return gathered(self).values
-        return self._split.listed(self._stored)  # type: ignore[no-any-return]
+        return self._split.listed(self._stored)
 
     def with_values(self, values: ArrayLike) -> ShardedMatrix:
         """The same pattern on the same devices, with other values, which may be traced.
@@ -126,7 +126,7 @@ class ShardedMatrix(extend.Operators):
         if self._static.transposed:
             rows, columns = self._static.plan.coords
             listed = listed[numpy.lexsort((rows, columns)).argsort()]
-        return self._with_stored(self._split.in_chunks(listed))
+        return self._with_stored(self._split.in_chunks(jnp.asarray(listed)))
 
     def __reduce__(self) -> tuple[object, ...]:
         return SparseArray, (gathered(self),)  # a mesh does not outlive its process
@@ -160,10 +160,9 @@ def gathered(x: ShardedMatrix) -> SparseArray:
     """The whole matrix, in every process."""
     plan, transposed, _ = x._static
     with staying_concrete(x._stored):
-        if is_traced(x._stored):
-            values = x._split.listed(x._stored)
-        else:
-            values = numpy.asarray(Split(plan, plan.indices).listed(x._stored).addressable_data(0))
+        split = x._split if is_traced(x._stored) else Split(plan, plan.indices)
+        listed = split.listed(x._stored)
+        values = listed if is_traced(listed) else numpy.asarray(listed.addressable_data(0))
         return from_coo(values, plan.coords[::-1] if transposed else plan.coords, x.shape)
 
 

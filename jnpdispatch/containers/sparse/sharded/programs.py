@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from typing import ParamSpec
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +14,18 @@ import numpy
 from jax import lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
+from ...linear.map import compiled
 from ..kernels import forms
 from ..kernels.primitives import contract
 from ..kernels.products import summed_in
 from .plan import Indices, Plan
+
+Arguments = ParamSpec("Arguments")
+
+
+def _program(method: Callable[Arguments, jax.Array]) -> Callable[Arguments, jax.Array]:
+    """``jax.jit`` would keep each plan alive, and with it indices as large as the matrix."""
+    return functools.wraps(method)(lambda *operands: compiled(method, *operands))  # type: ignore[return-value]
 
 
 @jax.tree_util.register_dataclass
@@ -110,13 +119,20 @@ class Split:
 
     # On all
 
-    @jax.jit
+    @_program
     def by_rows(self, x: jax.Array) -> jax.Array:
         """A vector, split as the rows are if they split evenly."""
         return x if len(x) % len(self.plan.counts) else self._on_devices(lambda _, x: x, x)
 
-    @functools.partial(jax.jit, static_argnames="transposed")
-    def times(self, values: jax.Array, x: jax.Array, transposed: bool) -> jax.Array:
+    @_program
+    def times(self, values: jax.Array, x: jax.Array) -> jax.Array:
+        return self._product(values, x, transposed=False)
+
+    @_program
+    def transposed_times(self, values: jax.Array, x: jax.Array) -> jax.Array:
+        return self._product(values, x, transposed=True)
+
+    def _product(self, values: jax.Array, x: jax.Array, transposed: bool) -> jax.Array:
         dtype = jnp.result_type(values, x)
 
         def product(own: Split, values: jax.Array, x: jax.Array) -> jax.Array:
@@ -128,8 +144,15 @@ class Split:
         y = self._on_devices(product, values, self._in_equal_runs(x))
         return self._cut(y, self.plan.shape[transposed]).astype(dtype)
 
-    @functools.partial(jax.jit, static_argnames="axis")
-    def spread(self, x: jax.Array, axis: int) -> jax.Array:
+    @_program
+    def at_rows(self, x: jax.Array) -> jax.Array:
+        return self._spread(x, axis=0)
+
+    @_program
+    def at_columns(self, x: jax.Array) -> jax.Array:
+        return self._spread(x, axis=1)
+
+    def _spread(self, x: jax.Array, axis: int) -> jax.Array:
         """For each stored value, the element of ``x`` at its row or its column. Padding has 1."""
 
         def read(own: Split, x: jax.Array) -> jax.Array:
@@ -139,7 +162,7 @@ class Split:
 
         return self._on_devices(read, self._in_equal_runs(x[:, None]))
 
-    @jax.jit
+    @_program
     def of_diagonal(self, x: jax.Array) -> jax.Array:
         """The stored values of ``diag(x)``, for a plan that has the diagonal."""
 
@@ -148,7 +171,7 @@ class Split:
 
         return self._on_devices(place, self._in_equal_runs(x[:, None]))
 
-    @jax.jit
+    @_program
     def diagonal(self, values: jax.Array) -> jax.Array:
         """That of a square matrix."""
 
@@ -158,7 +181,7 @@ class Split:
 
         return self._cut(self._on_devices(read, values), self.plan.shape[0]).astype(values.dtype)
 
-    @jax.jit
+    @_program
     def listed(self, values: jax.Array) -> jax.Array:
         """The stored values in row-major order, whole on each device."""
 
@@ -168,7 +191,7 @@ class Split:
 
         return self._on_devices(put, values).sum(0).astype(values.dtype)
 
-    @jax.jit
+    @_program
     def in_chunks(self, listed: jax.Array) -> jax.Array:
         """The inverse of ``listed``."""
 

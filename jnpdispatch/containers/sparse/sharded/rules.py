@@ -38,12 +38,15 @@ def _diagonal_of(x: SparseArray | None) -> jax.Array | None:
 
 
 def _times(matrix: ShardedMatrix, x: jax.Array, transposed: bool) -> jax.Array:
-    flipped = transposed != matrix._static.transposed
-    return matrix._split.times(matrix._stored, x, transposed=flipped)  # type: ignore[no-any-return]
+    if transposed != matrix._static.transposed:
+        return matrix._split.transposed_times(matrix._stored, x)
+    return matrix._split.times(matrix._stored, x)
 
 
 def _spread(matrix: ShardedMatrix, x: jax.Array, axis: int) -> jax.Array:
-    return matrix._split.spread(x, axis=axis ^ matrix._static.transposed)  # type: ignore[no-any-return]
+    """For each stored value, the element of ``x`` at its place along an axis."""
+    is_by_column = bool(axis) != matrix._static.transposed
+    return matrix._split.at_columns(x) if is_by_column else matrix._split.at_rows(x)
 
 
 @rule("matmul", "dot", note="times a dense vector or matrix, or a diagonal one, on its devices.")
@@ -79,7 +82,7 @@ def _as_stored(call: Call, matrix: ShardedMatrix, x: object) -> object | None:
         return x._stored if x._static == matrix._static else None
     if (other := _as_sparse(x)) is not None and other.shape == matrix.shape:
         if matrix._static.plan.has_diagonal and (diagonal := _diagonal_of(other)) is not None:
-            return matrix._split.of_diagonal(diagonal)  # type: ignore[no-any-return]
+            return matrix._split.of_diagonal(diagonal)
         is_alike = other.nnz == matrix.nnz and other._pattern.equals(gathered(matrix)._pattern)
         return matrix.with_values(other.values)._stored if is_alike else None
     if extend.is_container(x) or call.name not in ("multiply", "divide"):
