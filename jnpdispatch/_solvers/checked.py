@@ -34,6 +34,7 @@ from jnpdispatch.extend import accumulator
 
 from . import derivatives, judge, meshes, rescue, scaling
 from .batches import batch_max
+from .direct.solver import Factorised
 from .inverses import Inverse
 from .iterative import precision
 from .iterative.precision import Attempt, Loops
@@ -84,7 +85,7 @@ class _Refinement(NamedTuple):
     is_gaining: jax.Array
 
 
-def _refined(scaled: ScaledSystem, guess: Linear, fill: int) -> Attempt:
+def _refined(scaled: ScaledSystem, guess: Linear, fill: int, least_steps: int) -> Attempt:
     """Apply the guess to the residual, until the judge is content or it gains too little."""
 
     def step(now: _Refinement) -> _Refinement:
@@ -93,6 +94,7 @@ def _refined(scaled: ScaledSystem, guess: Linear, fill: int) -> Attempt:
         x = now.x + change
         errors = judge.errors_of(system.a, system.b, x, now.steps)
         is_solved, _ = judge.of_solve(errors, system.b, x, change, system.row_sizes, fill)
+        is_solved &= now.steps + 1 >= least_steps
         (size,) = sums(squares(change))
         is_gaining = size < now.last_change / 4
         return _Refinement(x, errors.residual, size, now.steps + 1, is_solved, is_gaining)
@@ -149,7 +151,9 @@ class Checked(_Judged, kind="checked"):
         else:
             row_sizes = self.row_sizes.astype(b.real.dtype)
         a, guess = (flat(part, b.dtype)._times for part in (self.matrix, self.guess))
-        first = _refined(ScaledSystem.of(a, b, row_sizes), guess, self._fill())
+        # A stencil's own products round far less than its entries, so a second step gains digits.
+        least_steps = 2 if isinstance(self.guess, Factorised) else 1
+        first = _refined(ScaledSystem.of(a, b, row_sizes), guess, self._fill(), least_steps)
         system = rescue.System(self.matrix, rescue.reserve_depth(len(b)), self.guess, row_sizes)
         return rescue.of_solve(system, b, first)
 
@@ -160,6 +164,10 @@ class Checked(_Judged, kind="checked"):
             row_sizes=self.column_sizes,
             column_sizes=self.row_sizes,
         )
+
+    def elements(self, rows: NDArray, columns: NDArray) -> jax.Array | None:
+        """Only sparse factors give them, and those check their own."""
+        return self.guess.elements(rows, columns)
 
     def children(self) -> Sequence[Part]:
         return [self.matrix, self.guess]
@@ -183,9 +191,6 @@ class Direct(_Judged, kind="direct"):
 
     def transposed(self) -> Part:
         return self.flipped(matrix=self.matrix.transposed(), method=self.method.transposed())
-
-    def elements(self, rows: NDArray, columns: NDArray) -> jax.Array | None:
-        return self.method.elements(rows, columns)
 
     def children(self) -> Sequence[Part]:
         return [self.matrix, self.method]

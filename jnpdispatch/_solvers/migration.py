@@ -17,6 +17,7 @@ from jnpdispatch.containers.linear.parts import STATIC, Part, Product
 
 from . import routes
 from .checked import Checked, Direct, Iterated
+from .direct.solver import Factorised
 from .structured import thin_symbols, transforms
 from .structured.separable import Diagonalised
 
@@ -58,7 +59,7 @@ def _as_stored(tree: Tree, dtype: jnp.dtype | None) -> Tree:
         if not isinstance(x, Checked | Direct):
             return x
         assert dtype is not None
-        if isinstance(x, Direct) or isinstance(x.guess, thin_symbols.ThinFilter):
+        if isinstance(x, Direct) or isinstance(x.guess, Factorised | thin_symbols.ThinFilter):
             return _before_imaging(x, dtype)
         matrix, guess = _as_stored([x.matrix, x.guess], dtype)
         if isinstance(matrix, Product):  # the inverses of factors had no check

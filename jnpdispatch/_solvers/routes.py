@@ -448,7 +448,8 @@ def _stencil(part: Part, question: Question) -> Route | None:
     if (entries := stencil_matrices.if_cheap(part, question.dtype)) is None:
         return None
     route = _by_sparse_factors(entries, question)
-    return route._replace(inverse=lambda: Direct(part.shape, part, route.inverse()))
+    # Rounding the entries may move a small eigenvalue, or make a singular matrix regular.
+    return route._replace(inverse=lambda: Checked.surveyed(part, route.inverse(), question.dtype))
 
 
 def _loop_for(part: Part, question: Question) -> str:
