@@ -120,6 +120,7 @@ def test_other_patterns(mesh, rng):
     assert isinstance(S(dense) + A, np.sparse.ShardedMatrix)
     assert_same((shifted @ x, S(dense) + A), (dense @ x - 2 * x, 2 * dense))
     assert_same(jax.jit(lambda A: A + A.T)(A), dense + dense.T)
+    assert_same(np.sum(A, 0, where=dense > 0), numpy.maximum(dense, 0).sum(0))
     full = holey(rng, (12, 12), 1)  # whose products gather
     assert_same(np.diagonal(shard(full, mesh) + np.sparse.eye(12)), full.diagonal() + 1)
 

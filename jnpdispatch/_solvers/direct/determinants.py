@@ -19,13 +19,14 @@ class Slogdet(NamedTuple):
         return self.sign * jnp.exp(self.logabsdet)
 
 
-def _unit(x: jax.Array) -> jax.Array:
+def unit(x: jax.Array) -> jax.Array:
+    """The sign. Unlike ``jnp.sign``, that of a complex number has a derivative."""
     return x / jnp.where(x == 0, 1, abs(x)) if jnp.iscomplexobj(x) else jnp.sign(x)
 
 
 def of_values(values: jax.Array) -> Slogdet:
     """The determinant of a diagonal matrix with these values."""
-    sign = _unit(lax.stop_gradient(_unit(values)).prod())
+    sign = unit(lax.stop_gradient(unit(values)).prod())
     if jnp.iscomplexobj(values):  # a sum of many angles is too coarse for the value
         angle = jnp.angle(values).sum()
         sign *= jnp.exp(1j * (angle - lax.stop_gradient(angle)))
@@ -38,7 +39,7 @@ def product(powers: Iterable[tuple[Slogdet, int]]) -> Slogdet:
     for found, power in powers:
         sign *= lax.integer_pow(found.sign.conj() if power < 0 else found.sign, abs(power))
         logabsdet += power * found.logabsdet
-    return Slogdet(_unit(sign), logabsdet)
+    return Slogdet(unit(sign), logabsdet)
 
 
 def moved(found: Slogdet, change: jax.Array) -> Slogdet:

@@ -244,5 +244,5 @@ def slogdet(thin: Thin) -> Slogdet:
     pivot = _Pivoted.of(thin.b, thin.u[:, 0], thin.w[:, 0])
     factors = jnp.where(pivot.is_pivot, pivot.determinant, thin.b)
     return transforms.over_frequencies(
-        jnp.sign(factors).prod(0), jnp.log(abs(factors)).sum(0), basis
+        determinants.unit(factors).prod(0), jnp.log(abs(factors)).sum(0), basis
     )

@@ -183,10 +183,12 @@ def real(call: Call) -> LinearMap:
 
 @rule("sum", "mean", note="is a product with ones.")
 def total(call: Call) -> jax.Array:
+    if not call.uses_only("axis", "keepdims", "dtype"):
+        return NotImplemented  # type: ignore[no-any-return]
     (a,), result = call.operands, call.abstract()
     axes = call.options.all_axes(2)
     is_narrowed = jnp.promote_types(a.dtype, result.dtype) != result.dtype
-    if not (axes and call.uses_only("axis", "keepdims", "dtype")) or is_narrowed:
+    if not axes or is_narrowed:
         return NotImplemented  # type: ignore[no-any-return]
     if 1 not in axes and parts.lacks_adjoint(a._part):
         return NotImplemented  # type: ignore[no-any-return]

@@ -138,10 +138,9 @@ def diagonal(call: Call) -> jax.Array:
 
 @rule("sum", "mean", note="is a product with ones.")
 def total(call: Call) -> jax.Array:
-    (x,), result = call.operands, call.abstract()
-    axes = call.options.all_axes(2)
-    if not (axes and call.uses_only("axis", "keepdims")):
+    if not (call.uses_only("axis", "keepdims") and (axes := call.options.all_axes(2))):
         return NotImplemented  # type: ignore[no-any-return]
+    (x,), result = call.operands, call.abstract()
     summed = max(axes)
     ones = jnp.ones((x.shape[summed], 1), extend.accumulator(result.dtype))
     sums = _times(x, ones, transposed=not summed)[:, 0]
