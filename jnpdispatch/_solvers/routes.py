@@ -103,7 +103,7 @@ def _inverse(part: Part, question: Question) -> Route | None:
         return None
     if SLOGDET not in question.needs:
         return Route("its own inverse", part.undone, NotImplemented)
-    if not (undone := find(simplified(part.undone()), question._replace(needs=(SLOGDET,)))):
+    if not (undone := _of_whole(simplified(part.undone()), question._replace(needs=(SLOGDET,)))):
         return None
     return Route(
         "its own inverse", part.undone, lambda: determinants.product([(undone.slogdet(), -1)])
