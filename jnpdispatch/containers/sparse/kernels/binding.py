@@ -5,7 +5,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+
+from jnpdispatch import _varying
 
 from .library import library
 
@@ -32,12 +33,7 @@ def sharded_alike(operands: Sequence[Any]) -> Sequence[Any]:
 
 def varying_alike(operands: Sequence[Any]) -> list[Any]:
     """In shard_map, this cast's transpose is the sum that a shared operand's gradient needs."""
-    varying = [jax.typeof(x).manual_axis_type.varying for x in operands]
-    missing = [tuple(frozenset().union(*varying) - own) for own in varying]
-    return [
-        lax.pcast(x, axes, to="varying") if axes else x
-        for x, axes in zip(operands, missing, strict=True)
-    ]
+    return _varying.cast(list(operands), _varying.axes_of(operands))
 
 
 def batch_length(operands: Sequence[Any]) -> Any:

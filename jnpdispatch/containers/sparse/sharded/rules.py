@@ -79,7 +79,7 @@ def _with_shared_indices(matrices: Sequence[ShardedMatrix]) -> ShardedMatrix:
 def _as_stored(call: Call, matrix: ShardedMatrix, x: object) -> object | None:
     """An operand's value at each stored place, if the function keeps the rest zero with it."""
     if isinstance(x, ShardedMatrix):
-        return x._stored if x._static == matrix._static else None
+        return x._stored
     if (other := _as_sparse(x)) is not None and other.shape == matrix.shape:
         if matrix._static.plan.has_diagonal and (diagonal := _diagonal_of(other)) is not None:
             return matrix._split.of_diagonal(diagonal)
