@@ -37,7 +37,7 @@ def plain_calls(label, peers):
         report(name, race({who: call(xp) for who, xp in ({"ours": np} | peers).items()}, 61))
         for name, call in calls.items()
     ]
-    summarize(label, ratios, "jnp", 1.15)
+    summarize(label, ratios, "jnp", 1.1)
     summarize(label, ratios, "SCICO")
 
 

@@ -2,9 +2,11 @@
 
 import functools
 import re
+import runpy
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +19,7 @@ from .sparse import jitted
 
 ROWS, FEATURES, IN_A_ROW, WIDTH = 100_000, 50_000, 20, 64
 LIMIT = 1e9  # bytes
+EXAMPLES = Path(__file__).parent.parent / "docs" / "examples"
 
 
 def features(rng, columns):
@@ -72,8 +75,51 @@ def run():
         "layer on 100 rows, eagerly",
         race({k: functools.partial(f, *small) for k, f in eager.items()}),
     )
+    low_rank_network()
     if sys.platform == "linux":
         subprocess.run([sys.executable, "-m", "benchmarks.lifted"], check=True)
+
+
+def low_rank_network():
+    """An eager call of a small equinox MLP whose weights are factored, against quax."""
+    import equinox
+    import quax
+
+    LowRank = runpy.run_path(str(EXAMPLES / "low_rank.py"))["LowRank"]
+
+    class QuaxLowRank(quax.ArrayValue):
+        left: jax.Array
+        right: jax.Array
+
+        def materialise(self):
+            return self.left @ self.right
+
+        def aval(self):
+            return jax.core.ShapedArray((len(self.left), self.right.shape[1]), self.left.dtype)
+
+    @quax.register(jax.lax.dot_general_p)
+    def _(w: QuaxLowRank, x: jax.Array, **parameters):
+        return w.left @ (w.right @ x)
+
+    def factored(model, cls):
+        def weights(model):
+            return [layer.weight for layer in model.layers]
+
+        return equinox.tree_at(weights, model, replace_fn=lambda w: cls(w[:, :4], w[:4]))
+
+    ratios = []
+    for width, depth in (16, 1), (64, 2), (512, 6):
+        model = equinox.nn.MLP(width, width, width, depth, key=jax.random.key(0))
+        ours, theirs = np.lift(factored(model, LowRank)), quax.quaxify(factored(model, QuaxLowRank))
+        x = jnp.ones(width)
+        numpy.testing.assert_allclose(ours(x), theirs(x), atol=1e-5)
+        contenders = {"ours": functools.partial(ours, x), "quax": functools.partial(theirs, x)}
+        ratios.append(report(f"low-rank MLP, {depth + 1} layers of {width}", race(contenders)))
+    summarize("lifted eagerly", ratios, "quax", 2)
+    W = LowRank(jnp.ones((64, 4)), jnp.ones((4, 64)))
+    x = jnp.ones(64)
+    contenders = {"ours": lambda: np.einsum("ij,j", W, x), "its matmul rule": lambda: W @ x}
+    report("einsum through lifting, eagerly", race(contenders))
 
 
 def train():

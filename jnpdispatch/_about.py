@@ -20,7 +20,13 @@ def _kernels(backend: str) -> str:
 
 
 def show_config() -> None:
-    """Print the versions in use, and which sparse kernels each kind of device gets."""
+    """Print the versions in use, and which sparse kernels each kind of device gets.
+
+    Examples:
+      >>> np.show_config()
+      Python ...
+      native kernels: ...
+    """
     print(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}")
     for name in "jnpdispatch", "jax", "jaxlib", "numpy", "scipy":
         print(name, import_module(name).__version__)

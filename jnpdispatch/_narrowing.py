@@ -22,9 +22,21 @@ def fits(values: numpy.ndarray, dtype: DTypeLike | None = None) -> bool:
 
 
 def check_fits(values: numpy.ndarray, what: str, dtype: DTypeLike | None = None) -> None:
-    """Raise an ``OverflowError`` that starts with ``what`` if a value is too large for JAX.
+    """Check that JAX can hold values, which it would otherwise narrow silently when x64 is off.
 
-    ``dtype`` is the one that the values were stored in, if they are held in another.
+    Args:
+      values: a NumPy array, such as one that was read from a file.
+      what: how the error's message starts.
+      dtype: the dtype that the values were stored in, if they are held in another.
+
+    Raises:
+      OverflowError: if a value is too large.
+
+    Examples:
+      >>> import numpy
+      >>> extend.check_fits(numpy.array([2**40]), "The counts")
+      Traceback (most recent call last):
+      OverflowError: The counts do not fit in int32. They need jax_enable_x64.
     """
     if not fits(values, dtype):
         stored = numpy.dtype(values.dtype if dtype is None else dtype)

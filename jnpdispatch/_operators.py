@@ -159,6 +159,13 @@ class Operators:
 
     Each one calls the mirrored function, as do NumPy's functions, so a type's rules serve them
     all. A subclass that defines no ``shape`` or ``dtype`` gets those of its dense form.
+
+    Examples:
+      >>> @extend.container(materialize=lambda x: np.ones(x.shape))
+      ... class Ones(extend.Operators):
+      ...     shape, dtype = (3,), np.dtype("float32")
+      >>> print(np.arange(3) - Ones(), Ones().ndim)
+      [-1.  0.  1.] 1
     """
 
     __module__ = "jnpdispatch.extend"

@@ -44,7 +44,15 @@ def _validated(
 
 
 def get_options() -> dict[str, Any]:
-    """Return the options in force in this thread."""
+    """Read the options that are in force in this thread.
+
+    Returns:
+      A new dict, with each argument of :func:`set_options` by name.
+
+    Examples:
+      >>> np.get_options()["densify"]
+      'warn'
+    """
     return {name: context.value for name, context in _CONTEXTS.items()}
 
 
@@ -65,6 +73,15 @@ def set_options(
       native: whether sparse products on the CPU use the C++ kernels, where those are installed.
       kernels: ``"cpu"`` or ``"gpu"`` gives compiled sparse products that platform's spelling on any
         device. With ``"auto"``, each platform gets its own.
+
+    Raises:
+      ValueError: if a value is not one of those above. No option is then changed.
+
+    Examples:
+      >>> np.set_options(densify_limit=2**30)
+      >>> np.get_options()["densify_limit"]
+      1073741824
+      >>> np.set_options(densify_limit=2**28)
     """
     for name, value in _validated(densify, densify_limit, native, kernels).items():
         _CONTEXTS[name].set_global(value)
@@ -78,7 +95,25 @@ def options(
     native: bool | None = None,
     kernels: Kernels | None = None,
 ) -> Iterator[None]:
-    """Set the options of :func:`set_options` for this thread, inside a ``with`` block."""
+    """Set options for this thread, inside a ``with`` block. Those left out stay as they are.
+
+    Args:
+      densify: ``"warn"``, ``"allow"`` or ``"raise"``, when a container is made dense implicitly.
+      densify_limit: the most bytes that a call may densify.
+      native: whether sparse products on the CPU use the C++ kernels.
+      kernels: ``"auto"``, ``"cpu"`` or ``"gpu"``. :func:`set_options` says more of all four.
+
+    Returns:
+      A context manager.
+
+    Raises:
+      ValueError: if a value is not allowed.
+
+    Examples:
+      >>> with np.options(densify="allow"):
+      ...     print(np.cos(np.sparse.zeros(2)))
+      [1. 1.]
+    """
     with contextlib.ExitStack() as stack:
         for name, value in _validated(densify, densify_limit, native, kernels).items():
             stack.enter_context(_CONTEXTS[name](value))

@@ -1,4 +1,4 @@
-"""The types that the generated stubs give to mirrored functions. Only type checkers read this."""
+"""The types that the generated stubs are written in. Only type checkers read this."""
 
 from __future__ import annotations
 
@@ -7,22 +7,31 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar, overload
 
 import numpy
 from jax import Array
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 if TYPE_CHECKING:
     from .containers.block import BlockArray
 
 _F = TypeVar("_F", bound=Callable[..., Any])
-_B = TypeVar("_B", bound="BlockArray")
+Blocks = TypeVar("Blocks", bound="BlockArray")
 
-# Arguments that cannot hold a container or a nested shape.
-_Plain: TypeAlias = ArrayLike | str | type | numpy.dtype[Any] | Sequence[ArrayLike] | None
-_Nested: TypeAlias = "_Plain | Sequence[_Nested]"
 
+class Container(Protocol):
+    """A checker cannot see what is registered, so anything with a shape passes for a container."""
+
+    @property
+    def shape(self) -> Any: ...
+
+
+Operand: TypeAlias = ArrayLike | Container
+# For an array parameter that JAX gives no type: anything that cannot hold a container.
+Plain: TypeAlias = "ArrayLike | str | type | numpy.dtype[Any] | Sequence[Plain] | None"
+Shape: TypeAlias = ArrayLike | Sequence[ArrayLike] | None
+NestedShape: TypeAlias = Sequence[Any]
 Routine: TypeAlias = Callable[..., Any]
 
 
-class _Dispatching(Protocol):
+class Dispatching(Protocol):
     __name__: str
 
     def register(
@@ -34,55 +43,65 @@ class _Dispatching(Protocol):
     ) -> Callable[[_F], _F]: ...
 
 
-class Function(_Dispatching, Protocol):
-    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+class _Reduce(Dispatching, Protocol):
+    @overload
+    def __call__(
+        self,
+        a: ArrayLike,
+        axis: int | None = ...,
+        dtype: DTypeLike | None = ...,
+        out: None = ...,
+        keepdims: bool = ...,
+        initial: ArrayLike | None = ...,
+        where: ArrayLike | None = ...,
+    ) -> Array: ...
+    @overload
+    def __call__(
+        self,
+        a: Operand,
+        axis: int | None = ...,
+        dtype: DTypeLike | None = ...,
+        out: None = ...,
+        keepdims: bool = ...,
+        initial: ArrayLike | None = ...,
+        where: Operand | None = ...,
+    ) -> Any: ...
 
 
-class ArrayFunction(_Dispatching, Protocol):
-    @overload
-    def __call__(self, *args: _Plain, **kwargs: _Plain) -> Array: ...
-    @overload
-    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+class _Accumulate(Dispatching, Protocol):
+    def __call__(
+        self, a: Operand, axis: int = ..., dtype: DTypeLike | None = ..., out: None = ...
+    ) -> Any: ...
 
 
-class Elementwise(_Dispatching, Protocol):
-    @overload
-    def __call__(self, *args: _Plain, **kwargs: _Plain) -> Array: ...
-    @overload
-    def __call__(self, x: _B, /, *args: Any, **kwargs: Any) -> _B: ...
-    @overload
-    def __call__(self, x: _Plain, y: _B, /, *args: Any, **kwargs: Any) -> _B: ...
-    @overload
-    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+class _Outer(Dispatching, Protocol):
+    def __call__(self, A: Operand, B: Operand, /) -> Any: ...
 
 
-class Ufunc(Elementwise, Protocol):
+class _At(Dispatching, Protocol):
+    def __call__(
+        self, a: Operand, indices: Any, b: Operand | None = ..., /, *, inplace: bool = ...
+    ) -> Any: ...
+
+
+class _ReduceAt(Dispatching, Protocol):
+    def __call__(
+        self,
+        a: Operand,
+        indices: Any,
+        axis: int = ...,
+        dtype: DTypeLike | None = ...,
+        out: None = ...,
+    ) -> Any: ...
+
+
+class Ufunc(Dispatching, Protocol):
     nin: int
     nout: int
     nargs: int
     identity: Any
-    reduce: ArrayFunction
-    accumulate: ArrayFunction
-    outer: ArrayFunction
-    at: ArrayFunction
-    reduceat: ArrayFunction
-
-
-class Conversion(_Dispatching, Protocol):
-    @overload
-    def __call__(self, x: _Nested, /, *args: Any, **kwargs: Any) -> Array: ...
-    @overload
-    def __call__(self, x: _B, /, *args: Any, **kwargs: Any) -> _B: ...
-    @overload
-    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
-
-
-class Creation(_Dispatching, Protocol):
-    @overload
-    def __call__(self, *args: _Plain, **kwargs: _Plain) -> Array: ...
-    @overload
-    def __call__(
-        self, shape: tuple[tuple[Any, ...], ...], *args: Any, **kwargs: Any
-    ) -> BlockArray: ...
-    @overload
-    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+    reduce: _Reduce
+    accumulate: _Accumulate
+    outer: _Outer
+    at: _At
+    reduceat: _ReduceAt

@@ -1,4 +1,4 @@
-"""The registration API. The built-in containers use nothing else.
+"""The registration API: all that a container type needs to take part in dispatch.
 
 A dozen names are enough for most types:
 
@@ -22,9 +22,6 @@ The rest are helpers, to look up when a rule needs one. Each member of :class:`F
 ``jax.numpy``, for code that runs while ``jnpdispatch`` is still being imported.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
-
 from ._catalog import Family, Output, Role, Trait
 from ._derived import defaults as _defaults  # noqa: F401  (registers on import)
 from ._derived.arguments import (
@@ -47,7 +44,6 @@ from ._derived.pytrees import pytree
 from ._dispatch.call import Call
 from ._dispatch.call_options import Options
 from ._dispatch.compiled import compiled
-from ._dispatch.function import function_behind
 from ._dispatch.policy import check_policy, convert, find_wrapper, to_coo, values_of
 from ._dispatch.programs import run_compiled
 from ._dispatch.register import ANY, claim, container, refuse, route, rule
@@ -57,6 +53,7 @@ from ._files import functions as _file_functions  # noqa: F401  (registers on im
 from ._files.codecs import serializable
 from ._files.saving import open_for_saving
 from ._namespace.functions import dispatchable
+from ._namespace.info import FunctionInfo, info
 from ._namespace.mirrored import getitem, update_at
 from ._namespace.mirrored import np as namespace
 from ._namespace.modules import mirror
@@ -99,29 +96,6 @@ MASK = Role.MASK
 INDEX = Role.INDEX
 EXPONENT = Role.EXPONENT
 AXIS = Role.AXIS
-
-
-class FunctionInfo(NamedTuple):
-    """What the catalog says of a function. ``roles`` is by parameter name."""
-
-    name: str
-    family: Family
-    traits: frozenset[Trait]
-    roles: dict[str, Role]
-    output: Output
-
-
-def info(func: Callable[..., Any]) -> FunctionInfo:
-    """Look a mirrored function up in the catalog."""
-    function = function_behind(func)
-    if function is None:
-        raise TypeError(
-            f"extend.info takes a function of jnpdispatch, such as np.sum, not {func!r}."
-        )
-    entry, parameters = function.entry, function.parameters
-    roles = {name: role for name in parameters.order if (role := parameters.role(name))}
-    return FunctionInfo(entry.name, entry.family, entry.traits, roles, entry.output)
-
 
 __all__ = [
     "ANY",

@@ -1,8 +1,12 @@
 """Comparing with an oracle, eagerly and under jit."""
 
 import contextlib
+import doctest
 import functools
 import os
+import runpy
+import types
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -97,3 +101,19 @@ def temporaries(f, *args):
 
 def primitives(f, *args):
     return str(jax.make_jaxpr(f)(*args))
+
+
+def run_doctest(text, name, **names):
+    test = doctest.DocTestParser().get_doctest(
+        text, {"__name__": "__main__", **names}, name, None, 0
+    )
+    failed, attempted = doctest.DocTestRunner(
+        optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+    ).run(test)
+    assert attempted and not failed
+
+
+def worked_example(name):
+    """One of the manual's worked types, as a module. Running it registers the type anew."""
+    path = Path(__file__).parent.parent / "docs" / "examples" / f"{name}.py"
+    return types.SimpleNamespace(**runpy.run_path(str(path)))

@@ -9,7 +9,7 @@ import pytest
 
 import jnpdispatch as np
 from jnpdispatch import _catalog, extend
-from jnpdispatch.testing._cases import CASES, M, Sample
+from jnpdispatch._samples import CASES, M, Sample
 from tests.helpers import assert_same, find
 from tests.test_namespace import MODULES, functions
 

@@ -10,8 +10,8 @@ import pytest
 
 import jnpdispatch as np
 from jnpdispatch import extend
+from jnpdispatch._samples import CASES
 from jnpdispatch.testing import CHECKS, assert_allclose, assert_array_equal, check_container
-from jnpdispatch.testing._cases import CASES
 from tests.left_out import assert_left_out
 from tests.samples import BUILT_INS, sparse_oracle
 

@@ -1,6 +1,5 @@
 """The manual's code and the examples."""
 
-import doctest
 import importlib
 import re
 import runpy
@@ -17,7 +16,7 @@ import jnpdispatch as np
 from jnpdispatch import extend
 from jnpdispatch.testing import check_container
 from tests import needs
-from tests.helpers import assert_same
+from tests.helpers import assert_same, run_doctest, worked_example
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "docs" / "examples"
@@ -34,16 +33,6 @@ def _in_a_scratch_folder(tmp_path, monkeypatch, scope):
     monkeypatch.syspath_prepend(EXAMPLES)
 
 
-def run_doctest(text, name, **names):
-    test = doctest.DocTestParser().get_doctest(
-        text, {"__name__": "__main__", **names}, name, None, 0
-    )
-    failed, attempted = doctest.DocTestRunner(
-        optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
-    ).run(test)
-    assert attempted and not failed
-
-
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_pages(page, request):
     if page.name == "devices.md":
@@ -52,39 +41,6 @@ def test_pages(page, request):
     if page.name == "scico.md":
         request.getfixturevalue("scico")
     run_doctest(page.read_text().replace("```", ""), page.name)
-
-
-@pytest.mark.parametrize(
-    "thing",
-    [getattr(module, name) for module in (np.sparse, np.lazy) for name in module.__all__],
-    ids=lambda thing: thing.__name__,
-)
-def test_each_constructor_explains_itself(thing):
-    sections = ["Examples:"] if isinstance(thing, type) else ["Args:", "Returns:", "Examples:"]
-    assert [section for section in sections if section not in thing.__doc__] == []
-    run_doctest(thing.__doc__, thing.__name__, np=np, jax=jax)
-
-
-def test_own_docstrings():
-    for thing in (
-        np.BlockArray,
-        np.BlockMatrix,
-        np.SparseArray,
-        np.sparse.ShardedMatrix.with_values,
-        np.lift,
-        np.ArrayView,
-        np.LazyArray,
-        np.LinearMap,
-        np.lib.stride_tricks.sliding_window_view,
-        extend.Migration,
-        extend.find_wrapper,
-        extend.leaf_rank,
-        extend.values_of,
-        extend.with_markers,
-        np.interop.checkpoints.call_old,
-        np.interop.checkpoints.restore_old,
-    ):
-        run_doctest(thing.__doc__, thing.__name__, np=np, jax=jax)
 
 
 @pytest.fixture
@@ -184,14 +140,13 @@ def test_unreadable_image(run, content):
         run("tv_denoise.py", "bad.png")
 
 
-def worked_type(name):
-    path = EXAMPLES / f"{name.lower()}.py"
-    assert len(path.read_text().splitlines()) < 80
-    return runpy.run_path(str(path))[name]
+@pytest.mark.parametrize("name", ["diagonal", "quantity", "low_rank", "masked"])
+def test_a_worked_type_is_short(name):
+    assert len((EXAMPLES / f"{name}.py").read_text().splitlines()) < 80
 
 
 def test_diagonal():
-    Diagonal = worked_type("Diagonal")
+    Diagonal = worked_example("diagonal").Diagonal
 
     def make(values):
         return Diagonal(np.diag(values)) if values.shape == (4, 4) else None
@@ -217,7 +172,7 @@ def test_diagonal():
 
 
 def test_quantity():
-    Quantity = worked_type("Quantity")
+    Quantity = worked_example("quantity").Quantity
     names = [
         "add",
         "divide",

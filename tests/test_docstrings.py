@@ -43,6 +43,9 @@ def test_odd_docstrings(doc):
 def test_the_section_follows_the_table(scope):
     Tape = extend.container(type("Tape", (), {}))
     assert "``Tape``: is refused." in np.cos.__doc__
+    for function in np.sin, np.matmul, np.sort, np.linalg.solve:
+        appended = function.__doc__.partition("Registered types:")[2].splitlines()
+        assert 1 < len(appended) <= 20 and max(map(len, appended)) <= 80
     extend.rule(Tape, extend.ELEMENTWISE, note="is recorded.", parameters={"label": "names it."})(
         lambda call: call.get("label")
     )

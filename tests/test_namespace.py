@@ -3,11 +3,13 @@
 import functools
 import importlib
 import inspect
+import os
 import pickle
 import subprocess
 import sys
 import types
 import warnings
+from importlib.metadata import version
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +18,8 @@ import pytest
 
 import jnpdispatch as np
 from jnpdispatch import extend
-from jnpdispatch.testing._cases import CASES, Sample
+from jnpdispatch._errors import KEY_ADVICE
+from jnpdispatch._samples import CASES, Sample
 from tests.helpers import find
 
 MODULES = {
@@ -50,7 +53,12 @@ def test_every_name_is_mirrored(module):
             assert ours is theirs or name in ("linalg", "fft")
             continue
         assert ours.__name__ == name
-        assert isinstance(ours, jnp.ufunc if isinstance(theirs, jnp.ufunc) else types.FunctionType)
+        assert (
+            isinstance(ours, jnp.ufunc)
+            if isinstance(theirs, jnp.ufunc)
+            else inspect.isroutine(ours)
+        )
+        assert {x for x in dir(theirs) if not x.startswith("_")} <= set(dir(ours)), name
         # In older NumPy, a few built-in functions have no signature.
         assert outcome(inspect.signature, ours) == outcome(inspect.signature, theirs)
         assert pickle.loads(pickle.dumps(ours)) is ours
@@ -62,7 +70,7 @@ def outcome(f, *args, **kwargs):
         try:
             result = repr(f(*args, **kwargs))
         except Exception as error:
-            result = type(error), str(error)
+            result = type(error), str(error).partition(f". {KEY_ADVICE}")[0].rstrip(".")
     return result, [(w.category, str(w.message)) for w in caught]
 
 
@@ -133,6 +141,31 @@ def test_transforms_take_the_functions():
     assert jax.vmap(np.negative)(x).tolist() == [0, -1, -2]
 
 
+def test_jitted_functions_keep_their_methods():
+    x, A = np.ones(2), np.sparse.eye(2)
+    assert np.tanh.lower(x).as_text() == jnp.tanh.lower(x).as_text()
+    assert np.nn.relu.defjvp == jax.nn.relu.defjvp
+    with pytest.raises(np.DispatchError, match=r"use jax\.jit\(np\.tanh\)\.lower"):
+        np.tanh.lower(A)
+    assert jax.jit(np.tanh).lower(A).compile()(A).nnz == 2
+    assert jax.custom_jvp(np.nn.relu).defjvp != jax.nn.relu.defjvp
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: np.random.randint(0, 5, 3),
+        lambda: np.random.normal(size=3),
+        lambda: np.random.choice(np.arange(5), 3),
+    ],
+)
+def test_numpys_way_to_draw_is_told_of_keys(call):
+    with pytest.raises(TypeError, match="take a key first"):
+        call()
+    with pytest.raises(TypeError, match=r"'maxval'$"):
+        np.random.randint(np.random.key(0), (3,), 0)
+
+
 def test_generators_are_not_consumed():
     shapes = (n for n in (2, 3))
     assert np.iterable(shapes)
@@ -186,6 +219,21 @@ def test_array_api():
             x.__array_namespace__(api_version="1999.1")
     assert np.__array_api_version__ == jnp.__array_api_version__
     assert np.__array_namespace_info__ is jnp.__array_namespace_info__
+
+
+def test_scipys_special_functions_find_ours():
+    code = (
+        "import jnpdispatch as np, scipy.special; print(repr(scipy.special.erf(np.sparse.eye(3))))"
+    )
+    environment = os.environ | {"SCIPY_ARRAY_API": "1"}
+    run = subprocess.run(
+        [sys.executable, "-c", code], text=True, env=environment, capture_output=True
+    )
+    assert np.special is np.scipy.special
+    if version("scipy").startswith("1.15."):  # it looks only in the libraries that it knows
+        assert "Call np.to_dense" in run.stderr
+    else:
+        assert run.stdout == "SparseArray(float32[3,3], nnz=3)\n", run.stderr
 
 
 def test_mirror_of_another_module(scope):

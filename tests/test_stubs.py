@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -26,17 +27,33 @@ matrix = sparse.csr_array(array)
 assert_type(matrix.nnz, int)
 cg(LinearOperator((1, 1), matvec=matrix.dot), matrix.data, M=sparse.eye_array(1))
 sparse.linalg.spsolve(matrix.tocsc(), sparse.csgraph.laplacian(matrix))
-np.sine(array)
-np.linalg.nrom(array)
-blocks.blokcs
-sparse.linalg.spslove(matrix)
+A = np.sparse.eye(3)
+np.sum(A, axis=0, where=A > 0), np.concatenate([A, array]), np.take(A, [0, 1])
+np.reshape(array, blocks.shape), np.random.normal(np.random.key(0), ((2, 3), (4,)))
+np.block([[A, None], [None, A]]), np.special.erf(A), np.sum.register(np.SparseArray)
 """
+MISTAKES = [
+    "np.sine(array)",
+    "np.linalg.nrom(array)",
+    "blocks.blokcs",
+    "sparse.linalg.spslove(matrix)",
+    "np.sum(array, axes=0)",
+    "np.sum(A, axes=0)",
+    "np.sum(array, axis='rows')",
+    "np.reshape()",
+    "np.sin('a')",
+    "np.sin([1.0])",
+    "np.add(array)",
+    "np.add.reduce(array, axes=0)",
+    "np.linalg.norm(array, order=1)",
+    "np.random.randint(0, 5, 3)",
+    "np.sum(array).shap",
+]
 
 
 @pytest.mark.parametrize("path", stubs.STUBS)
 def test_stubs_have_not_drifted(path):
-    drifted = stubs.installed_lines(path).items() - stubs.written_lines(path).items()
-    assert not drifted, "Run python -m scripts.stubs"
+    assert stubs.updated(path) == stubs.written(path), "Run python -m scripts.stubs"
 
 
 @pytest.mark.parametrize(
@@ -45,10 +62,9 @@ def test_stubs_have_not_drifted(path):
     ids=lambda c: c[0],
 )
 def test_user_code(checker, tmp_path):
-    (tmp_path / "user.py").write_text(USER_CODE)
+    lines = USER_CODE.splitlines() + MISTAKES
+    (tmp_path / "user.py").write_text("\n".join(lines))
     command = [sys.executable, "-m", *checker, tmp_path / "user.py"]
     output = subprocess.run(command, cwd=stubs.ROOT, capture_output=True, text=True).stdout
-    errors = [line for line in output.splitlines() if "error:" in line]
-    assert len(errors) == 4, output
-    for error, name in zip(errors, ["sine", "nrom", "blokcs", "spslove"], strict=True):
-        assert name in error
+    numbers = {int(n) for n in re.findall(r"user\.py:(\d+).* error:", output)}
+    assert [lines[n - 1] for n in sorted(numbers)] == MISTAKES, output

@@ -1,6 +1,8 @@
 """A type that adds a meaning to its values never loses that silently. The oracle is numpy.ma."""
 
 import dataclasses
+import re
+import types
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +12,8 @@ import pytest
 import jnpdispatch as np
 from jnpdispatch import extend
 from jnpdispatch.scipy import sparse
-from tests.helpers import assert_same
+from jnpdispatch.testing import check_container
+from tests.helpers import assert_same, worked_example
 
 pytestmark = pytest.mark.usefixtures("scope")
 DATA, KEEP = numpy.array([1, 3, 8], "float32"), numpy.array([True, True, False])
@@ -92,3 +95,56 @@ def test_a_dense_form_for_explicit_use_is_never_taken_implicitly(tmp_path):
         with pytest.raises(np.DispatchError, match=r"Masked.*np\.to_dense"):
             use(m)
     assert np.to_dense(m).tolist() == [1, 3, 0]
+
+
+SOME = ["exp", "add", "sum", "mean", "max", "operator.mul"]
+
+
+@pytest.mark.parametrize("name", ["masked", "ragged"])
+def test_a_worked_type_agrees_with_its_reference(name):
+    report = worked_example(name).check(functions=SOME)
+    report.assert_ok()
+    assert sorted([*report.right, *report.refused]) == sorted([*SOME, "placeholders"])
+    assert {"exp", "placeholders"} <= set(report.right)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["masked", "ragged"])
+def test_a_worked_type_in_every_function(name):
+    report = worked_example(name).check()
+    report.assert_ok()
+    assert len(report.right) > 90
+
+
+def with_bad_slope(x):
+    return x + 0.2 * (x - jax.lax.stop_gradient(x))
+
+
+def with_nan_gradient(x):
+    return jnp.where(x < 5, x, jnp.sqrt(x - 5))
+
+
+BUGS = {
+    "counts the masked": ("mean", "values", lambda m: (m.data.mean(), m.mask.all())),
+    "drops the mask": ("negative", "values.*the mask", lambda m: (-m.data, m.mask & False)),
+    "has another dtype": ("isnan", "values.*not bool", lambda m: (m.data * 0, m.mask)),
+    "has wrong slopes": ("negative", "grad.*slopes", lambda m: (-with_bad_slope(m.data), m.mask)),
+    "has no gradient": ("negative", "not finite", lambda m: (-with_nan_gradient(m.data), m.mask)),
+    "needs values": ("negative", "jit", lambda m: (-m.data, jnp.array(numpy.asarray(m.mask)))),
+}
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_reference_finds_the_bugs_that_a_dense_form_hides(bug):
+    masked, (name, message, parts) = worked_example("masked"), BUGS[bug]
+    extend.rule(masked.Masked, name, replace=True)(lambda c: masked.Masked(*parts(c.operands[0])))
+    module = types.SimpleNamespace(mean=numpy.ma.mean, negative=numpy.negative, isnan=numpy.isnan)
+    report = check_container(masked.make, reference=(module, masked.to_numpy), functions=[name])
+    assert re.search(message, report.wrong[name])
+
+
+def test_a_reference_is_a_pair():
+    with pytest.raises(TypeError, match="a module and a conversion"):
+        check_container(np.sparse.asarray, reference=numpy.ma)
+    with pytest.raises(TypeError, match="pass no oracle"):
+        check_container(np.sparse.asarray, filled, reference=(numpy.ma, filled))

@@ -10,7 +10,12 @@ class _Tag(enum.Enum):
 
 
 class Family(_Tag):
-    """What kind of thing a function does. Each function has exactly one family."""
+    """What kind of thing a function does. Each function has exactly one family.
+
+    Examples:
+      >>> extend.info(np.cumsum).family is extend.SCAN is extend.Family.SCAN
+      True
+    """
 
     ELEMENTWISE = "elementwise"
     REDUCTION = "reduction"
@@ -34,7 +39,14 @@ class Family(_Tag):
 
 
 class Trait(_Tag):
-    """A property of a function that can be tested numerically."""
+    """A property of a function that can be tested numerically. A member's value is its meaning.
+
+    Examples:
+      >>> extend.ZERO_ABSORBING.value
+      'elementwise, with f(0, y) = f(x, 0) = 0'
+      >>> extend.ZERO_ABSORBING in extend.info(np.multiply).traits
+      True
+    """
 
     ZERO_PRESERVING_UNARY = "elementwise, with f(0) = 0"
     ZERO_PRESERVING_BINARY = "elementwise, with f(0, 0) = 0"
@@ -48,7 +60,12 @@ class Trait(_Tag):
 
 
 class Role(_Tag):
-    """What a function does with a parameter."""
+    """What a function does with a parameter.
+
+    Examples:
+      >>> {name: role.name for name, role in extend.info(np.take_along_axis).roles.items()}
+      {'arr': 'DATA', 'indices': 'INDEX', 'axis': 'AXIS'...}
+    """
 
     DATA = "data"
     MASK = "mask"
@@ -58,7 +75,12 @@ class Role(_Tag):
 
 
 class Output(enum.Enum):
-    """The structure of a function's result on plain arrays."""
+    """The structure of a function's result on plain arrays.
+
+    Examples:
+      >>> [extend.info(f).output.name for f in (np.sin, np.modf, np.unique, np.shape)]
+      ['ARRAY', 'ARRAYS', 'VARIES', 'OBJECT']
+    """
 
     ARRAY = "array"
     ARRAYS = "arrays"  # a tuple or a list

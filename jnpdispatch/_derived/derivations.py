@@ -1,18 +1,20 @@
-"""Functions written in terms of a few others, so that a type needs rules only for those."""
+"""Functions written in terms of a few others, so that a type needs rules only for those.
+
+Lifting finds most such routes by itself, from JAX's own definitions. Only those are written out
+here for which JAX's steps would densify, would lead back to the function, or would not be safe for
+a wrapper.
+"""
 
 import collections
 import itertools
-import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from numpy.lib.array_utils import normalize_axis_tuple
 
 from .._dispatch import table
 from .._dispatch.call import Call
-from .._dispatch.register import add_rule, as_targets, default
+from .._dispatch.register import add_rule, as_targets
 from .._errors import RegistrationError
 from .._namespace.mirrored import getitem, np
 from . import grids, norms
@@ -23,19 +25,56 @@ _HANDLERS: dict[str, Handler] = {}
 _FOLLOWERS: dict[str, list[str]] = collections.defaultdict(list)  # by base
 
 
+def _follow(bases: str, names: str) -> None:
+    for base in bases.split():
+        _FOLLOWERS[base] += names.split()
+
+
 def _through(bases: str, names: str) -> Callable[[Handler], Handler]:
     def record(handler: Handler) -> Handler:
         _HANDLERS.update(dict.fromkeys(names.split(), handler))
-        for base in bases.split():
-            _FOLLOWERS[base] += names.split()
+        _follow(bases, names)
         return handler
 
     return record
 
 
+# These are lifted. Deriving them matters to a type whose rule for ANY would otherwise get them.
+_follow("transpose", "swapaxes moveaxis rollaxis matrix_transpose")
+_follow("reshape", "atleast_1d atleast_2d atleast_3d")
+_follow("getitem", "fliplr flipud rot90")
+_follow("broadcast_to", "broadcast_arrays")
+_follow("concatenate", "append")
+_follow("matmul", "dot matvec vecmat")
+_follow("einsum matmul", "linalg.matrix_power")
+
+
 def derived(call: Call) -> Any:
-    """Answer a call through simpler functions, as :func:`derive` does, or ``NotImplemented``."""
-    return _HANDLERS[call.name](call) if call.name in _HANDLERS else NotImplemented
+    """Answer a call through simpler functions, as the rules that :func:`derive` registers do.
+
+    Args:
+      call: the call that a rule has got.
+
+    Returns:
+      The result, or ``NotImplemented`` if the function cannot be derived.
+
+    Examples:
+      >>> @extend.container(materialize=lambda x: np.ones(x.shape))
+      ... class Ones(extend.Operators):
+      ...     shape, dtype = (3,), np.dtype("float32")
+      >>> @extend.rule(Ones, np.average)
+      ... def average(call):
+      ...     return extend.derived(call)  # through np.mean
+      >>> @extend.rule(Ones, np.mean)
+      ... def mean(call):
+      ...     return 1.0
+      >>> np.average(Ones())
+      1.0
+    """
+    if call.name in _HANDLERS:
+        return _HANDLERS[call.name](call)
+    is_follower = any(call.name in names for names in _FOLLOWERS.values())
+    return table.lifting.run(call) if is_follower and table.lifting else NotImplemented
 
 
 def derive(
@@ -43,6 +82,8 @@ def derive(
 ) -> None:
     """Give a type every function that can be written with some that it already has.
 
+    Dispatch finds many of these by itself, by lifting. Deriving adds those that it cannot, such as
+    the norms of a wrapper, and puts them before the type's rules for traits, families and ``ANY``.
     Functions for which the type has its own rule keep it.
 
     Args:
@@ -51,31 +92,31 @@ def derive(
         ``np.diagonal``, ``np.sum``, ``np.subtract``, ``np.matmul``, ``np.einsum`` and
         ``extend.getitem``.
       wrap: applied to the rule before it is registered, such as :func:`compiled`.
+
+    Raises:
+      RegistrationError: if nothing derives from a base. Nothing is then registered.
+
+    Examples:
+      >>> @extend.container(materialize=lambda x: np.ones(x.shape))
+      ... class Ones(extend.Operators):
+      ...     shape, dtype = (3,), np.dtype("float32")
+      >>> extend.derive(Ones, np.sum)
+      >>> extend.has_rule(Ones(), "linalg.norm")
+      True
     """
+    names = as_targets(bases)
+    if unknown := [name for name in names if name not in _FOLLOWERS]:
+        known = ", ".join(sorted(_FOLLOWERS))
+        raise RegistrationError(f"Nothing derives from {unknown[0]}. Choose from {known}.")
     handler = wrap(derived) if wrap else derived
-    for base in as_targets(bases):
-        if base not in _FOLLOWERS:
-            known = ", ".join(sorted(_FOLLOWERS))
-            raise RegistrationError(f"Nothing derives from {base}. Choose from {known}.")
-        names = [name for name in _FOLLOWERS[str(base)] if (cls, name) not in table.current.rules]
-        if names:
-            add_rule(cls, names, table.Rule(handler, f"goes through ``{base}``."))
+    for base in names:
+        new = [name for name in _FOLLOWERS[str(base)] if (cls, name) not in table.current.rules]
+        if new:
+            add_rule(cls, new, table.Rule(handler, f"goes through ``{base}``."))
 
 
 def _along(x: Any, axis: int, index: Any) -> Any:
     return getitem(x, (slice(None),) * axis + (index,))
-
-
-@_through("transpose", "swapaxes moveaxis rollaxis matrix_transpose")
-def _permute(call: Call) -> Any:
-    (x,) = call.operands
-
-    def move(probe: Any) -> Any:
-        return call.apply([probe])
-
-    # Each axis of the probe has its own number as its length.
-    probe = jax.ShapeDtypeStruct(tuple(range(np.ndim(x))), bool)
-    return np.transpose(x, jax.eval_shape(move, probe).shape)
 
 
 @_through("reshape", "ravel squeeze expand_dims")
@@ -85,29 +126,12 @@ def _reshape(call: Call) -> Any:
     return np.reshape(call.operands[0], call.abstract().shape, order=call.get("order", "C"))
 
 
-@_through("reshape", "atleast_1d atleast_2d atleast_3d")
-def _at_least(call: Call) -> Any:
-    if len(call.args) > 1:
-        return [call.func(x) for x in call.args]
-    return np.reshape(call.args[0], call.abstract().shape)
-
-
-@_through("getitem", "flip fliplr flipud")
+@_through("getitem", "flip")
 def _flip(call: Call) -> Any:
     ndim = call.abstract().ndim
-    axis = {"fliplr": 1, "flipud": 0}.get(call.name, call.options.axis)
-    axes = range(ndim) if axis is None else normalize_axis_tuple(axis, ndim)
+    axes = call.options.all_axes(ndim)
     steps = tuple(slice(None, None, -1 if i in axes else 1) for i in range(ndim))
     return getitem(call.operands[0], steps)
-
-
-@_through("getitem", "rot90")
-def _rotate(call: Call) -> Any:
-    call.abstract()
-    (x,), (first, second) = call.operands, call.options.axes
-    for _ in range(call.options.k % 4):
-        x = np.swapaxes(np.flip(x, second), first, second)
-    return x
 
 
 @_through("getitem", "split array_split hsplit vsplit dsplit")
@@ -143,12 +167,6 @@ def _diff(call: Call) -> Any:
     return x
 
 
-@_through("broadcast_to", "broadcast_arrays")
-def _broadcast_all(call: Call) -> Any:
-    shape = jnp.broadcast_shapes(*map(np.shape, call.args))
-    return [np.broadcast_to(x, shape) for x in call.args]
-
-
 @_through("concatenate", "stack hstack vstack dstack column_stack")
 def _stack(call: Call) -> Any:
     given = call.get(call.operand_names[0])
@@ -170,16 +188,11 @@ def _stack(call: Call) -> Any:
     return np.concatenate(parts, axis, dtype=call.options.dtype)
 
 
-@_through("concatenate", "append")
-def _append(call: Call) -> Any:
-    return np.concatenate(call.operands, call.options.axis)
-
-
 _through("concatenate", "block")(grids.assemble)
 _through("sum", "linalg.norm linalg.vector_norm linalg.matrix_norm")(norms.norm)
 
 
-_REDUCTIONS = {
+_REDUCTIONS: dict[str, tuple[Callable[..., Any], tuple[str, ...]]] = {
     "add.reduce": (np.sum, ("dtype", "initial")),
     "multiply.reduce": (np.prod, ("dtype", "initial")),
     "maximum.reduce": (np.max, ("initial",)),
@@ -234,29 +247,13 @@ def _kron(call: Call) -> Any:
     return np.reshape(np.einsum(f"{left},{right}->{interleaved}", a, b), shape)
 
 
-_LIKE_MATMUL = "dot matvec vecmat"
-
-
-@default(*_LIKE_MATMUL.split(), note="goes through ``matmul``.", needs="matmul")
-@_through("matmul", _LIKE_MATMUL)
-def _as_matmul(call: Call) -> Any:
-    a, b = call.operands
-    ranks = np.ndim(a), np.ndim(b)
-    if not call.uses_only("precision", "preferred_element_type") or not {*ranks} <= {1, 2}:
-        return NotImplemented
-    call.abstract()
-    options = {name: x for name, x in call.kwargs.items() if name not in call.operand_names}
-    if call.name == "matvec" and ranks[1] == 2:  # the vectors are rows
-        return np.transpose(np.matmul(a, np.transpose(b), **options))
-    is_conjugated = call.name == "vecmat" and np.iscomplexobj(a)
-    return np.matmul(np.conj(a) if is_conjugated else a, b, **options)
-
-
 @_through("einsum matmul", "linalg.multi_dot")
 def _chain(call: Call) -> Any:
+    """JAX would order the products by their dense costs, which say nothing of a container's."""
     call.abstract()
     factors = list(call.operands)
-    options = {} if call.options.precision is None else {"precision": call.options.precision}
+    precision = call.options.precision
+    options: dict[str, Any] = {} if precision is None else {"precision": precision}
     if np.ndim(factors[0]) > 1:  # from the right, which suits a vector at the end
         product = factors.pop()
         for factor in reversed(factors):
@@ -265,18 +262,4 @@ def _chain(call: Call) -> Any:
     product = factors[0]
     for factor in factors[1:]:
         product = np.matmul(product, factor, **options)
-    return product
-
-
-@_through("einsum matmul", "linalg.matrix_power")
-def _matrix_power(call: Call) -> Any:
-    call.abstract()
-    (x,), n = call.operands, call.options.n
-    if n < 1:
-        return NotImplemented
-    product = x
-    for bit in range(int(math.log2(n)) - 1, -1, -1):
-        product = np.matmul(product, product)
-        if n >> bit & 1:
-            product = np.matmul(product, x)
     return product

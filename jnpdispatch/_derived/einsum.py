@@ -39,6 +39,15 @@ class Einsum(NamedTuple):
       sizes: the length of each letter's axis.
       result: the shape and dtype that ``jax.numpy`` gives.
       precision: the call's ``precision``.
+
+    Examples:
+      >>> @extend.container(materialize=lambda x: np.ones(x.shape))
+      ... class Ones(extend.Operators):
+      ...     shape, dtype = (3,), np.dtype("float32")
+      >>> rule = extend.rule(Ones, *extend.PRODUCTS)(extend.as_einsum)
+      >>> product = np.matmul(np.ones((2, 3)), Ones())
+      >>> product.sizes, product.result.shape
+      ({'i': 2, 'j': 3}, (2,))
     """
 
     operands: tuple[Any, ...]
@@ -55,7 +64,25 @@ class Einsum(NamedTuple):
 
 
 def as_einsum(call: Call) -> Einsum | None:
-    """A call of one of ``PRODUCTS`` as an :class:`Einsum`, or None if it has other keywords."""
+    """Read any product as an ``einsum``, so that one rule serves all of ``PRODUCTS``.
+
+    Args:
+      call: the call that a rule has got.
+
+    Returns:
+      An :class:`Einsum`, or None if it is no such product or has other keywords.
+
+    Examples:
+      >>> @extend.container(materialize=lambda x: np.ones(x.shape))
+      ... class Ones(extend.Operators):
+      ...     shape, dtype = (3,), np.dtype("float32")
+      >>> @extend.rule(Ones, *extend.PRODUCTS)
+      ... def subscripts(call):
+      ...     product = extend.as_einsum(call)
+      ...     return product.inputs, product.output
+      >>> np.outer(Ones(), Ones())
+      (('a', 'b'), 'ab')
+    """
     known = ("axes", "axis", "precision", "preferred_element_type", "optimize")
     if call.name not in PRODUCTS or not call.uses_only(*known):
         return None
@@ -94,7 +121,7 @@ def _binary(call: Call) -> tuple[list[Any], str]:
     if name.endswith("outer") or (name == "vdot" and np.shape(a) != np.shape(b)):
         a, b = (x if np.ndim(x) == 1 else np.ravel(x) for x in (a, b))
     if name == "vecdot":
-        a, b = (np.moveaxis(x, call.options.axis, -1) for x in (a, b))
+        a, b = (np.moveaxis(x, call.options.one_axis(np.ndim(x)), -1) for x in (a, b))
     m, n = np.ndim(a), np.ndim(b)
     if name == "matmul":
         row, column = "i" * (m > 1), "k" * (n > 1)

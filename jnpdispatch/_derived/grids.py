@@ -11,10 +11,21 @@ from .._namespace.mirrored import np
 
 
 def grid_sizes(grid: Any, who: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The heights of a grid's rows and the widths of its columns.
+    """Find the heights of a grid's rows and the widths of its columns.
 
-    The grid holds shapes, or None for zero blocks. Blocks that do not line up are a
-    ``ValueError`` that starts with ``who`` and names the row or column.
+    Args:
+      grid: rows of shapes, with None for a zero block.
+      who: your function's name, which starts an error's message.
+
+    Returns:
+      The heights and the widths, as two tuples.
+
+    Raises:
+      ValueError: if the blocks do not line up. It names the row or column.
+
+    Examples:
+      >>> extend.grid_sizes([[(2, 3), None], [None, (1, 4)]], "f")
+      ((2, 1), (3, 4))
     """
     if not grid or not grid[0]:
         raise ValueError(f"{who}: a grid needs at least one block.")

@@ -15,12 +15,23 @@ DynamicSlice: Any = type(jax.ds(0, 1))
 
 
 def expand_index(index: Any, shape: tuple[int, ...]) -> list[Any]:
-    """An index with one item for each axis, besides ``None`` for new axes.
+    """Write an index out, with one item for each axis, besides ``None`` for new axes.
 
-    An item is an ``int``, a ``slice``, a ``jax.ds``, a NumPy integer array, or a traced integer
-    array of any rank. Masks become the arrays of their true positions. An ellipsis that covers
-    no axis stays, since it separates index arrays, and so does a scalar ``bool``. Bounds are not
-    checked.
+    Args:
+      index: whatever may stand between square brackets.
+      shape: that of the array. Bounds are not checked against it.
+
+    Returns:
+      A list. An item is an ``int``, a ``slice``, a ``jax.ds``, a NumPy integer array, or a traced
+      integer array of any rank. Masks become the arrays of their true positions. An ellipsis that
+      covers no axis stays, since it separates index arrays, and so does a scalar ``bool``.
+
+    Raises:
+      IndexError: if there are too many indices or ellipses, or a mask does not fit.
+
+    Examples:
+      >>> extend.expand_index((..., 1), (4, 5))
+      [slice(None, None, None), 1]
     """
     items = [_read(item) for item in (index if isinstance(index, tuple) else (index,))]
     if sum(item is ... for item in items) > 1:

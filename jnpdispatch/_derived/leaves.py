@@ -22,7 +22,18 @@ class MovedAxesError(UnreadableLeaf, ValueError):
 
 
 def is_placeholder(leaf: object) -> bool:
-    """Whether a leaf is something that JAX put in place of an array, such as ``None``."""
+    """Whether a leaf is something that JAX put in place of an array, such as ``None``.
+
+    Args:
+      leaf: a leaf of a container.
+
+    Returns:
+      False for an array, a tracer or a ``jax.ShapeDtypeStruct``, and else True.
+
+    Examples:
+      >>> extend.is_placeholder(None), extend.is_placeholder(np.ones(2))
+      (True, False)
+    """
     return not isinstance(leaf, jax.Array | numpy.ndarray | jax.ShapeDtypeStruct)
 
 
@@ -35,6 +46,9 @@ def leaf_rank(ndim: int) -> int:
 
     Args:
       ndim: the number of the array's own axes.
+
+    Returns:
+      The number of the leaf's axes.
 
     Examples:
       >>> [np.extend.leaf_rank(ndim) for ndim in range(4)]
@@ -82,6 +96,16 @@ def batch_shape(
       ndim: the number of the container's own axes. If the leaf has another number, a negative axis
         means another one to each, and a batch deep enough to hide that is refused. See
         :func:`leaf_rank`.
+
+    Returns:
+      The lengths of the batch axes.
+
+    Raises:
+      DispatchError: if a transform has moved or mapped another axis, or left a placeholder.
+
+    Examples:
+      >>> extend.batch_shape(np.ones((5, 1, 3)), (3,), owner=None)
+      (5,)
     """
     name, tail = type(owner).__name__, (1, *core)
     if is_placeholder(leaf):
@@ -114,6 +138,9 @@ def with_markers(leaf: Any, core_rank: int, had: int, wanted: int) -> Any:
       core_rank: how many axes follow the markers.
       had: how many markers it has.
       wanted: how many the result has.
+
+    Returns:
+      The leaf, reshaped.
 
     Examples:
       >>> np.extend.with_markers(np.ones((5, 1, 3)), 1, 1, 2).shape

@@ -15,6 +15,22 @@ def compatible(func: Callable[..., Any], values: Iterable[Any]) -> list[Any]:
     Storage and lazy types mean their dense forms, so a collection may hold any mix of them. Of two
     unrelated ones, one becomes the other through ``to_coo`` and ``from_coo``, or else is
     materialized under the densify policy. A handler that is registered for the pair comes first.
+
+    Args:
+      func: the mirrored function that will get the values.
+      values: arrays and containers.
+
+    Returns:
+      A list of the values, some of them converted.
+
+    Examples:
+      >>> @extend.container(materialize=lambda x: np.ones(x.shape))
+      ... class Ones(extend.Operators):
+      ...     shape, dtype = (3,), np.dtype("float32")
+      >>> with np.options(densify="allow"):
+      ...     values = extend.compatible(np.add, [np.sparse.zeros(3), Ones()])
+      >>> [extend.is_container(x) for x in values]
+      [True, False]
     """
     given, function = list(values), function_behind(func)
     if function is None or len({type(x) for x in given if table.is_container(x)}) < 2:

@@ -34,7 +34,8 @@ def norm(call: Call) -> Any:
         else call.options.all_axes(ndim)
     )
     if order in (None, "fro", "f") or len(axes) == 1:
-        return _vector_norm(x, None if isinstance(order, str) else order, axes, keepdims)
+        order = None if isinstance(order, str) else order
+        return _vector_norm(x, order, _plainest(axes, ndim), keepdims)
     if order not in (1, -1, math.inf, -math.inf):
         return NotImplemented
     summed, compared = axes if abs(order) == 1 else axes[::-1]
@@ -45,6 +46,13 @@ def norm(call: Call) -> Any:
         else np.min(sums, compared, keepdims=True)
     )
     return extreme if keepdims else np.squeeze(extreme, axes)
+
+
+def _plainest(axes: tuple[int, ...], ndim: int) -> int | tuple[int, ...] | None:
+    """Axes as a user would write them, since a simple rule may take no tuple."""
+    if len(axes) == ndim:
+        return None
+    return axes[0] if len(axes) == 1 else axes
 
 
 def _vector_norm(x: Any, order: Any, axis: Any, keepdims: bool) -> Any:

@@ -30,9 +30,18 @@ def _dense_text(x: Operators) -> str:
 
 
 def show_values(x: Any, text: Callable[[Any], str] = _dense_text) -> str:
-    """A ``__str__``: the values if they are concrete and few, and else ``repr(x)``.
+    """Write a container's values, for its ``__str__``.
 
-    Few is up to NumPy's print option ``threshold``. ``text`` formats them; by default, as NumPy
-    prints the dense form.
+    Args:
+      x: the container.
+      text: formats the values. By default, it prints the dense form as NumPy does.
+
+    Returns:
+      The values if they are concrete and few, and else ``repr(x)``. Few is up to NumPy's print
+      option ``threshold``.
+
+    Examples:
+      >>> extend.show_values(np.sparse.zeros(2)), extend.show_values(np.sparse.zeros(10**6))
+      ('[0. 0.]', 'SparseArray(float32[1000000], nnz=0)')
     """
     return text(x) if _is_printable(x) else repr(x)

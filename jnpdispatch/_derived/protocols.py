@@ -32,7 +32,21 @@ def _to_numpy_protocols(call: Call) -> Any:
 def forward_to_numpy(cls: table.TypeRef, /, *, layer: str = "wrapper", **declaration: Any) -> None:
     """Declare a container whose own ``__array_ufunc__`` and ``__array_function__`` do the work.
 
-    It takes the arguments of :func:`container`. Whether the calls can be traced is up to the type.
+    Whether the calls can be traced is up to the type.
+
+    Args:
+      cls: the class, or its dotted name.
+      layer: as for :func:`container`.
+      declaration: any other arguments of :func:`container`.
+
+    Raises:
+      RegistrationError: if the class has neither of those methods.
+
+    Examples:
+      >>> import pint
+      >>> extend.forward_to_numpy("pint.Quantity")
+      >>> print(np.sum(pint.Quantity([1.0, 2.0], "m")))
+      3.0 meter
     """
     if isinstance(cls, type):
         protocols = [getattr(cls, name, None) for name in ("__array_ufunc__", "__array_function__")]

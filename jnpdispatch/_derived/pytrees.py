@@ -52,6 +52,16 @@ def pytree(
       migration: for a type whose leaves have changed since instances were stored. flax's states and
         the results of exported programs then open by themselves, and the rest through
         :mod:`jnpdispatch.interop.checkpoints`.
+
+    Examples:
+      >>> class Scaled:
+      ...     def __init__(self, values, unit):
+      ...         self.values, self.unit = values, unit
+      >>> def restore(blank, unit, children):
+      ...     (blank.values,), blank.unit = children, unit
+      >>> extend.pytree(Scaled, flatten=lambda x: ([x.values], x.unit), restore=restore)
+      >>> jax.jit(lambda x: x)(Scaled(np.ones(2), "m")).unit
+      'm'
     """
 
     def register(cls: type[T]) -> None:

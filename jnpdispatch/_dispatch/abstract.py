@@ -24,6 +24,11 @@ _MOST_ANSWERS = 1024
 _answers: dict[Hashable, jax.ShapeDtypeStruct] = {}
 
 
+def jax_settings() -> list[object]:
+    """The values of the settings that have a say in a result's shape or dtype."""
+    return [getattr(jax.config, name) for name in _SETTINGS]
+
+
 def _dtype(x: Any) -> Any:
     return jax.dtypes.canonicalize_dtype(x.dtype, allow_extended_dtype=True)
 
@@ -40,7 +45,7 @@ def for_any_size(
         (tuple(names[n] for n in x.shape), _dtype(x), getattr(x, "weak_type", False))
         for x in arrays
     ]
-    key = key, *forms, *[getattr(jax.config, name) for name in _SETTINGS]
+    key = key, *forms, *jax_settings()
     answer = _answers.get(key)
     if answer is None:
         renamed = [

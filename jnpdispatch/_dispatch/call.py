@@ -31,6 +31,16 @@ class Call:
     Attributes:
       args: the positional arguments, as given.
       kwargs: the keyword arguments, as given.
+
+    Examples:
+      >>> @extend.container(materialize=lambda x: np.ones(x.shape))
+      ... class Ones(extend.Operators):
+      ...     shape, dtype = (3,), np.dtype("float32")
+      >>> @extend.rule(Ones, extend.REDUCTION)
+      ... def describe(call):
+      ...     return call.name, call.options.axis, call.uses_only("axis")
+      >>> np.amax(Ones(), axis=0, keepdims=True)
+      ('max', 0, False)
     """
 
     __module__ = "jnpdispatch.extend"
@@ -117,13 +127,27 @@ class Call:
         return Options(self.get)
 
     def get(self, name: str, default: Any = None) -> Any:
-        """An argument by name: as given, else the function's default, else ``default``."""
+        """Read an argument by name.
+
+        Args:
+          name: the parameter's name.
+          default: for an argument that was not given, and has no default in the function.
+
+        Returns:
+          The argument as given, else the function's default, else ``default``.
+        """
         return self.arguments.get(name, self._function.parameters.defaults.get(name, default))
 
     def uses_only(self, *names: str) -> bool:
         """Whether every optional argument but these is at its default.
 
         A rule that checks this cannot silently ignore a keyword, even one from a newer JAX.
+
+        Args:
+          names: the optional parameters that the rule handles.
+
+        Returns:
+          False if the rule should pass the call on.
         """
         parameters = self._function.parameters
         for name, value in self.arguments.items():
@@ -135,17 +159,39 @@ class Call:
         return True
 
     def map(self, f: Callable[[Any], Any]) -> Any:
-        """Replace each operand of the rule's own type by ``f(operand)``, and dispatch again."""
+        """Take the rule's own type off the operands, and dispatch again.
+
+        Args:
+          f: gives the replacement for each operand of the rule's own type.
+
+        Returns:
+          The function's result on the new operands.
+        """
         return self.apply([f(x) if isinstance(x, self._owner) else x for x in self.operands])
 
     def apply(self, operands: Iterable[Any] | None = None, /, **changes: Any) -> Any:
-        """Dispatch again, with other operands, other arguments by name, or both."""
+        """Dispatch again, with other operands, other arguments, or both.
+
+        Args:
+          operands: a replacement for each of :attr:`operands`. By default they stay.
+          changes: arguments to set, by parameter name.
+
+        Returns:
+          The function's result.
+        """
         call = self if operands is None else self.with_operands(operands)
         call = call.with_arguments(**changes) if changes else call
         return self._function.public(*call.args, **call.kwargs)
 
     def with_operands(self, operands: Iterable[Any]) -> Call:
-        """A copy of this call with every operand replaced."""
+        """Copy this call, with other operands.
+
+        Args:
+          operands: a replacement for each of :attr:`operands`.
+
+        Returns:
+          The new call, which has not run.
+        """
         grouped: dict[int | str, dict[tuple[int, ...], Any]] = {}
         for slot, operand in zip(self._slots, operands, strict=True):
             grouped.setdefault(slot.key, {})[slot.path] = operand
@@ -156,7 +202,14 @@ class Call:
         return Call(self._function, tuple(args), kwargs, self._slots, self._owner)
 
     def with_arguments(self, **changes: Any) -> Call:
-        """A copy of this call with arguments set by parameter name."""
+        """Copy this call, with other arguments.
+
+        Args:
+          changes: arguments to set, by parameter name.
+
+        Returns:
+          The new call, which has not run.
+        """
         parameters = self._function.parameters
         passed = parameters.positional[: len(self.args)]
         args, kwargs = list(self.args), dict(self.kwargs)
@@ -169,9 +222,12 @@ class Call:
         return Call(self._function, tuple(args), kwargs, slots, self._owner)
 
     def abstract(self) -> Any:
-        """The shape and dtype of what JAX returns on the dense equivalents, without computing it.
+        """Find what JAX would return on the dense equivalents, without computing it.
 
         Bad arguments raise what they would raise in JAX.
+
+        Returns:
+          A ``jax.ShapeDtypeStruct`` for each of the results.
         """
         operands = self.operands
         stand_ins = {
@@ -200,11 +256,27 @@ class Call:
         return jax.eval_shape(evaluate, stand_ins)
 
     def check_dense(self, shape: tuple[int, ...], dtype: DTypeLike) -> None:
-        """Raise ``DensifyError`` if a dense array like this would pass the densify limit."""
+        """Check a dense array that the rule is about to make against the densify limit.
+
+        Args:
+          shape: the array's shape.
+          dtype: its dtype.
+
+        Raises:
+          DensifyError: if it would pass the limit.
+        """
         policy.check_limit(self, self.operands, jax.ShapeDtypeStruct(shape, dtype))
 
     def error(self, reason: str, kind: type[Exception] = DispatchError) -> Exception:
-        """An exception to raise, whose message names the function and the operands' types."""
+        """Make an exception whose message names the function and the operands' types.
+
+        Args:
+          reason: what is wrong, and the remedy.
+          kind: the exception's class.
+
+        Returns:
+          The exception, for the rule to raise.
+        """
         return kind(with_origin(f"{self}: {reason}"))
 
     def __repr__(self) -> str:

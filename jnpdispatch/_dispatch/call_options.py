@@ -14,6 +14,16 @@ class Options:
     The names that the built-in rules read are declared, so a checker finds a misspelt one and
     reading it raises. ``call.get(name)`` reads any other. ``Any`` marks an operand, which may be
     a container.
+
+    Examples:
+      >>> @extend.container(materialize=lambda x: np.ones(x.shape))
+      ... class Ones(extend.Operators):
+      ...     shape, dtype = (3,), np.dtype("float32")
+      >>> @extend.rule(Ones, np.sum)
+      ... def describe(call):
+      ...     return call.options.keepdims, call.options.all_axes(ndim=1)
+      >>> np.sum(Ones(), -1)
+      (False, (0,))
     """
 
     __module__ = "jnpdispatch.extend"
@@ -92,9 +102,23 @@ class Options:
             return self._get(name)
 
     def one_axis(self, ndim: int) -> int:
-        """``axis``, as a number from 0 to ``ndim - 1``."""
+        """Read ``axis`` as one axis.
+
+        Args:
+          ndim: how many axes the array has.
+
+        Returns:
+          A number from 0 to ``ndim - 1``.
+        """
         return normalize_axis_index(cast(int, self.axis), ndim)
 
     def all_axes(self, ndim: int) -> tuple[int, ...]:
-        """``axis``, as numbers from 0 to ``ndim - 1``. None stands for every axis."""
+        """Read ``axis`` as any number of axes. None stands for all of them.
+
+        Args:
+          ndim: how many axes the array has.
+
+        Returns:
+          A tuple of numbers from 0 to ``ndim - 1``.
+        """
         return tuple(range(ndim)) if self.axis is None else normalize_axis_tuple(self.axis, ndim)

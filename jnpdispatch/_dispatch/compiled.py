@@ -131,6 +131,18 @@ def compiled(
       weight: the bytes that a program keeps alive for an operand or a result, by its static data.
       shortcut: is asked first, before any operand is flattened, with the call and a key for its
         function and static arguments. What it returns is the result, unless that is None.
+
+    Returns:
+      A handler to register with :func:`rule`.
+
+    Examples:
+      >>> @extend.rule(np.BlockArray, np.hypot, replace=True)
+      ... @extend.compiled
+      ... def hypot(call):
+      ...     x, y = call.operands
+      ...     return np.sqrt(x * x + y * y)
+      >>> print(np.hypot(np.blockarray([[3.0]]), 4.0)[0])
+      [5.]
     """
     static_roles = (Role.INDEX, Role.EXPONENT)
 

@@ -6,7 +6,10 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
+
 from .._catalog import Entry
+from .._errors import KEY_ADVICE
 from . import resolve, table
 from .call import Call
 from .definition import Definition
@@ -43,6 +46,8 @@ class Function(Definition):
     def _make_public(self) -> Callable[..., Any]:
         # A ufunc's bound method is cheaper to call than the object.
         original = self.original.__call__ if hasattr(self.original, "nin") else self.original  # type: ignore[operator]
+        if self.source == "jax.random":
+            original = self._advising_on_keys
         dispatch, claims = self.dispatch, self.claims
         plain = table.plain_types
 
@@ -75,6 +80,16 @@ class Function(Definition):
             return original(*args, **kwargs)
 
         return mirrored
+
+    def _advising_on_keys(self, *args: Any, **kwargs: Any) -> Any:
+        """JAX's error for a call in NumPy's style is about some other argument."""
+        try:
+            return self.original(*args, **kwargs)
+        except TypeError as error:
+            key = args[0] if args else kwargs.get("key")
+            if self.parameters.positional[:1] == ["key"] and not _is_key(key):
+                error.args = (f"{str(error).rstrip('.')}. {KEY_ADVICE}",)
+            raise
 
     def refresh_claims(self) -> None:
         self.claims[:] = [
@@ -112,8 +127,8 @@ class Function(Definition):
         plan = table.current.plans.get(key) or self._new_plan(key, args, kwargs)
         if plan is None:
             return self.original(*args, **kwargs)
-        for handler, owner, _, _ in plan[1]:
-            result = handler(Call(self, args, kwargs, plan[0], owner))
+        for step in plan.steps:
+            result = step.handler(Call(self, args, kwargs, plan.slots, step.owner))
             if result is not NotImplemented:
                 break
         return result
@@ -154,6 +169,12 @@ class Function(Definition):
         return plan
 
 
+def _is_key(x: object) -> bool:
+    if not isinstance(x, jax.Array):
+        return False
+    return x.dtype == "uint32" or jax.numpy.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
 def _refresh_claims(*_: object) -> None:
     global _claims_in_force
     if table.current.claims is not _claims_in_force:
@@ -187,6 +208,13 @@ def function_behind(public: Any) -> Function | None:
     return found if isinstance(found, Function) and found.public is public else None
 
 
+def has_handler(public: Callable[..., Any], *operands: Any) -> bool:
+    """Whether a rule or a signature's handler would be the first to get a call on containers."""
+    function = function_behind(public) if table.holds_container(operands) else None
+    plan = None if function is None else function.plan(table.current, operands, {})
+    return plan is not None and plan.steps[0].is_registered
+
+
 def _reason(step: resolve.Step, call: Call) -> str:
     method = step.explain(call) if step.explain else None
     return f"{step.reason}: {method}" if method else step.reason
@@ -195,9 +223,23 @@ def _reason(step: resolve.Step, call: Call) -> str:
 def explain(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
     """Say which handler ``func(*args, **kwargs)`` takes and why, without running it.
 
-    The handlers are listed in the order in which they are tried. One that returns
-    ``NotImplemented`` passes the call to the next. For the result of :func:`lift`, it lists
-    the steps that make a container dense.
+    Args:
+      func: a function of jnpdispatch, or the result of :func:`lift`.
+      args: its positional arguments.
+      kwargs: its keyword arguments.
+
+    Returns:
+      The handlers, in the order in which they are tried. One that returns ``NotImplemented`` passes
+      the call to the next. For a lifted function, the steps that make a container dense.
+
+    Raises:
+      TypeError: if ``func`` is any other function.
+
+    Examples:
+      >>> print(np.explain(np.fft.fftshift, np.sparse.eye(4)))
+      np.fft.fftshift(SparseArray)
+        1. lift its steps onto the rules of SparseArray: it keeps the structure
+        2. materialize SparseArray, under the densify policy
     """
     if explain_lifted := getattr(func, "_explain_lifted", None):
         return str(explain_lifted(args, kwargs))

@@ -59,6 +59,15 @@ def check_policy(who: object, operands: Sequence[object], x: object) -> None:
       operands: those of the call. Beside a dense one of its size, the container is no concern,
         unless it is a wrapper.
       x: the container.
+
+    Raises:
+      DensifyError: if the dense form would pass the limit, or the policy is ``"raise"``.
+
+    Examples:
+      >>> A = np.sparse.eye(10**6)
+      >>> extend.check_policy("draw", [A], A)
+      Traceback (most recent call last):
+      jnpdispatch.DensifyError: draw: this needs a dense array of shape (1000000, 1000000) ...
     """
     dense, kind = describe(x), table.kind_of(type(x))
     check_limit(who, operands, dense)
@@ -80,11 +89,23 @@ def _has_dense(operands: Sequence[object], size: int) -> bool:
 
 
 def convert(x: Any, cls: type, who: str | None = None) -> Any:
-    """Convert a container towards another type, as step 5 of dispatch does.
+    """Convert a container towards another type, as dispatch does when no rule answers.
 
-    The result is a ``cls`` if ``to_coo`` and ``from_coo`` lead to one, and else a dense array.
-    If the user did not ask for the conversion, pass the function's name as ``who``. The densify
-    policy then applies.
+    Args:
+      x: an array or any container.
+      cls: the type that is wanted.
+      who: your function's name, if the user did not ask for the conversion. The densify policy then
+        applies.
+
+    Returns:
+      A ``cls`` if ``to_coo`` and ``from_coo`` lead to one, and else a dense array.
+
+    Raises:
+      DispatchError: if ``x`` has no dense form, or the policy forbids making it.
+
+    Examples:
+      >>> extend.convert(np.lazy.eye(3), np.SparseArray)
+      SparseArray(float32[3,3], nnz=3)
     """
     target = table.kind_of(cls)
     while (kind := table.kind_of(type(x))) is not None and not isinstance(x, cls):
@@ -104,6 +125,9 @@ def find_wrapper(x: object) -> object | None:
 
     Args:
       x: any value. Collections, such as a ``BlockArray``, are searched.
+
+    Returns:
+      That container, or None.
 
     Examples:
       >>> print(np.extend.find_wrapper(np.blockarray([np.sparse.eye(2)])))
@@ -127,6 +151,12 @@ def values_of(x: Any, who: str) -> jax.Array:
       x: an array or any container.
       who: the function's name, for a message.
 
+    Returns:
+      A ``jax.Array``.
+
+    Raises:
+      DispatchError: if ``x`` is or holds a wrapper that may not be made dense implicitly.
+
     Examples:
       >>> print(np.extend.values_of(np.sparse.eye(1), "f"))
       [[1.]]
@@ -135,6 +165,18 @@ def values_of(x: Any, who: str) -> jax.Array:
 
 
 def to_coo(x: object) -> Any:
-    """A container's ``(values, coords, shape)``, or ``NotImplemented`` if it has no such list."""
+    """List a container's entries, by the ``to_coo`` that its type was declared with.
+
+    Args:
+      x: any value.
+
+    Returns:
+      ``(values, coords, shape)``, or ``NotImplemented`` if it has no such list.
+
+    Examples:
+      >>> values, (rows, columns), shape = extend.to_coo(np.sparse.eye(3, k=1))
+      >>> print(values, rows, columns, shape)
+      [1. 1.] [0 1] [1 2] (3, 3)
+    """
     kind = table.kind_of(type(x))
     return kind.to_coo(x) if kind and kind.to_coo else NotImplemented

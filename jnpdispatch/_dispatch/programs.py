@@ -75,6 +75,15 @@ def run_compiled(
       static: hashable, unchanging data that the program is specialised to.
       arrays: the program's arguments. If one is a ``jax.ShapeDtypeStruct``, so is the result.
       weight: the bytes that ``static`` and the program keep alive.
+
+    Returns:
+      What the function returns.
+
+    Examples:
+      >>> def power(n, x):
+      ...     return x**n
+      >>> print(extend.run_compiled(power, 3, np.arange(3)))
+      [0 1 8]
     """
     key = function, type(static), static
     jitted = (find(key) or keep(key, Program(functools.partial(function, static), weight))).jitted

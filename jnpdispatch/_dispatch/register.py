@@ -120,6 +120,19 @@ def container(  # type: ignore[misc]
       alternatives: by a function's name, such as ``"linalg.lstsq"``, what to call in its place
         so that nothing is made dense. The densify policy's messages then name that.
       replace: allow replacing an earlier declaration. Its rules stay.
+
+    Returns:
+      ``cls`` itself, or else the decorator.
+
+    Raises:
+      RegistrationError: if the type is declared already, or is a plain one such as ``jax.Array``.
+
+    Examples:
+      >>> @extend.container(materialize=lambda x: np.ones(x.shape))
+      ... class Ones(extend.Operators):
+      ...     shape, dtype = (3,), np.dtype("float32")
+      >>> print(Ones() + np.arange(3))
+      [1. 2. 3.]
     """
     if layer not in table.LAYERS:
         raise RegistrationError(f"layer must be one of {table.LAYERS[::-1]}, not {layer!r}.")
@@ -238,6 +251,23 @@ def rule(
       explain: for a rule that has several methods, says which it would use for a call.
         ``np.explain`` shows the text, unless it is None.
       replace: allow replacing an earlier rule.
+
+    Returns:
+      The decorator, which returns the handler as it is.
+
+    Raises:
+      RegistrationError: if ``cls`` is no container, a target is unknown or has a rule already, or
+        two of the type's traits would both cover a function.
+
+    Examples:
+      >>> @extend.container(materialize=lambda x: np.ones(x.shape))
+      ... class Ones(extend.Operators):
+      ...     shape, dtype = (3,), np.dtype("float32")
+      >>> @extend.rule(Ones, np.sum, note="is its size.")
+      ... def count(call):
+      ...     return call.operands[0].size if call.uses_only() else NotImplemented
+      >>> np.sum(Ones())
+      3
     """
     _check_declared(cls)
     if via not in (None, Dense):
@@ -254,7 +284,26 @@ def rule(
 
 
 def refuse(cls: TypeRef, /, *targets: Any, remedy: str, replace: bool = False) -> None:
-    """Make functions, traits or families raise ``DispatchError`` for a type, with this advice."""
+    """Make functions raise ``DispatchError`` for a type, in place of converting it.
+
+    Args:
+      cls: a container type, or its dotted name.
+      targets: functions, traits, families, or ``ANY``.
+      remedy: the advice that ends the error's message.
+      replace: allow replacing an earlier rule.
+
+    Raises:
+      RegistrationError: as :func:`rule` does.
+
+    Examples:
+      >>> @extend.container(materialize=lambda x: np.ones(x.shape))
+      ... class Ones(extend.Operators):
+      ...     shape, dtype = (3,), np.dtype("float32")
+      >>> extend.refuse(Ones, extend.ORDERING, remedy="It is sorted already.")
+      >>> np.sort(Ones())
+      Traceback (most recent call last):
+      jnpdispatch.DispatchError: np.sort(Ones): Ones does not ... It is sorted already.
+    """
 
     def refusal(call: Call) -> Any:
         raise call.error(f"{type_name(cls)} does not support this function. {remedy}")
@@ -285,6 +334,24 @@ def claim(*targets: Any, parameter: str, when: Callable[[Any], bool]) -> Callabl
 
     This is how ``np.zeros`` takes a nested shape. A claim is tried first, with or without a
     container in the call, so claim only arguments that JAX refuses.
+
+    Args:
+      targets: functions, traits or families.
+      parameter: the name of the parameter to test.
+      when: the test. It runs on every call of those functions, so keep it quick.
+
+    Returns:
+      The decorator, which returns the handler as it is.
+
+    Raises:
+      RegistrationError: if a target is unknown, or ``when`` is not callable.
+
+    Examples:
+      >>> @extend.claim(np.ones, parameter="shape", when=lambda shape: isinstance(shape, str))
+      ... def from_text(call):
+      ...     return call.apply(shape=[int(n) for n in call.options.shape.split("x")])
+      >>> np.ones("2x3").shape
+      (2, 3)
     """
     names = as_targets(targets)
     _check_callable(when=when)
@@ -309,6 +376,21 @@ def route(name: str, /, *, replace: bool = False) -> Callable[[F], F]:
     Args:
       name: what ``np.explain`` calls the route.
       replace: allow replacing an earlier route of this name.
+
+    Returns:
+      The decorator, which returns the function as it is.
+
+    Raises:
+      RegistrationError: if the name is taken, or is no string.
+
+    Examples:
+      >>> @extend.route("adding sparse terms")
+      ... def add_up(terms):
+      ...     if all(len(x) == 1 and isinstance(x[0], np.SparseArray) for _, x in terms):
+      ...         return sum(scale * factors[0] for scale, factors in terms)
+      >>> A = np.lazy.aslinear(np.sparse.eye(3)) + np.sparse.eye(3, k=1)
+      >>> "by adding sparse terms" in np.explain(np.linalg.solve, A, np.ones(3))
+      True
     """
     if not isinstance(name, str):
         raise RegistrationError(f"A route needs a name, as in @extend.route('name'), not {name!r}.")

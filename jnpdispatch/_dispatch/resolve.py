@@ -1,4 +1,4 @@
-"""Steps 2 to 6 of dispatch: the handlers that a call tries, in order, given its operands' types."""
+"""Steps 2 to 7 of dispatch: the handlers that a call tries, in order, given its operands' types."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from .._catalog import Family, Trait
+from . import table
 from .call import Call
 from .definition import Definition
 from .parameters import Parameters, Slot
@@ -19,6 +20,7 @@ class Step(NamedTuple):
     owner: Any
     reason: str
     explain: Handler | None = None
+    is_registered: bool = False  # whether it is a rule or a signature's handler
 
 
 def describe_target(target: Target) -> str:
@@ -47,7 +49,8 @@ def steps(
         yield _ambiguity(function, slots, classes, rivals)
         return
     owner, cls = lineage[0], find_class(lineage[0].ref)
-    if all(slot.role is not None for slot in slots):
+    are_operands = all(slot.role is not None for slot in slots)
+    if are_operands:
         targets = function.targets
         for kind in lineage:
             for target in targets:
@@ -58,6 +61,7 @@ def steps(
                         f"{handler_name(rule.handler)}, the rule of {type_name(kind.ref)} for "
                         f"{describe_target(target)} ({owner.layer} is the outermost layer)",
                         rule.explain,
+                        is_registered=True,
                     )
         for target in targets:
             if rule := default_for(snapshot, lineage, target):
@@ -66,10 +70,15 @@ def steps(
     for other, *_ in lineages:
         if owner.to_coo and other.from_coo and other is not owner:
             yield _conversion_step(owner, owner.to_coo, other, other.from_coo)
-    if owner.materialize:
+    refusal = None if owner.materialize else _refusal(owner, function)
+    if are_operands and table.lifting and table.lifting.applies(function, owner):
+        lift = functools.partial(table.lifting.run, refusal=refusal)
+        reason = f"lift its steps onto the rules of {type_name(owner.ref)}"
+        yield Step(lift, cls, reason, table.lifting.explain)
+    if refusal is None:
         yield _materializing_step(owner)
     else:
-        yield Step(functools.partial(_refuse, owner), cls, "DispatchError: nothing handles it")
+        yield _raising(refusal)._replace(reason="DispatchError: nothing handles it")
 
 
 def default_for(snapshot: Snapshot, lineage: tuple[Kind, ...], target: Target) -> Rule | None:
@@ -164,13 +173,13 @@ def _materialize(kind: Kind, call: Call) -> Any:
     return call.map(kind.materialize)
 
 
-def _refuse(kind: Kind, call: Call) -> Any:
+def _refusal(kind: Kind, function: Definition) -> str:
     name = type_name(kind.ref)
     remedy = kind.remedy or (
-        f"Register a handler with extend.rule({name}, {call._function.label}), or pass "
+        f"Register a handler with extend.rule({name}, {function.label}), or pass "
         "materialize= to extend.container."
     )
-    raise call.error(f"{name} does not support this call. {remedy}")
+    return f"{name} does not support this call. {remedy}"
 
 
 def _signature_steps(
@@ -211,6 +220,7 @@ def _signature_steps(
                 _with_plain_arguments(handler, parameters, covered),
                 (),
                 f"{handler_name(handler)}, registered for the signature {_spell(match)}",
+                is_registered=True,
             )
 
 

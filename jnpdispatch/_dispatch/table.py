@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from .._catalog import Family, Trait
@@ -20,12 +20,23 @@ Target = str | Trait | Family | None  # a function's name, a group of them, or N
 Handler = Callable[..., Any]
 
 _MOST_PLAIN_TYPES = 4096  # programs that make classes in a loop must not leak them here
+_MOST_MEMOS = 4096
 
 
 class Dense:
     """In a signature, stands for any operand that is not a container.
 
     That is a JAX or NumPy array, a tracer, or a scalar.
+
+    Examples:
+      >>> @extend.container(materialize=lambda x: np.ones(x.shape))
+      ... class Ones(extend.Operators):
+      ...     shape, dtype = (3,), np.dtype("float32")
+      >>> @np.dot.register(Ones, extend.Dense)
+      ... def add_up(ones, x):
+      ...     return np.sum(x)
+      >>> print(np.dot(Ones(), np.arange(3.0)))
+      3.0
     """
 
     __module__ = "jnpdispatch.extend"
@@ -78,6 +89,15 @@ class Codec(NamedTuple):
     when: Callable[[Any], bool] | None
 
 
+class Lifting(NamedTuple):
+    """The step of dispatch that ``_lift.fallback`` supplies, which has each field's meaning."""
+
+    applies: Callable[[Any, Kind], bool]
+    run: Handler
+    explain: Handler
+    needs: Callable[[Any, str], list[list[str]] | None]
+
+
 def find_class(ref: TypeRef) -> type | None:
     """The class behind a reference, or None while its module is not imported."""
     if not isinstance(ref, str):
@@ -114,6 +134,13 @@ class Snapshot:
         self.routes: dict[str, Handler] = dict(parent.routes) if parent else {}
         self.plans: dict[Any, Any] = {}
         self.lineages: dict[type, tuple[Kind, ...]] = {}
+        self.memo: dict[Hashable, Any] = {}
+
+    def remember(self, key: Hashable, finding: object) -> None:
+        """Put a small finding in ``memo``, where it stays at most until the next registration."""
+        if len(self.memo) >= _MOST_MEMOS:
+            self.memo.clear()
+        self.memo[key] = finding
 
     def lineage(self, cls: type) -> tuple[Kind, ...]:
         """The declarations of a class and of its parents, nearest first."""
@@ -128,6 +155,7 @@ class Snapshot:
 
 current = Snapshot()
 lock = threading.RLock()
+lifting: Lifting | None = None  # set once, while the package is imported
 # Types seen so far that are neither containers nor sequences. Mirrored functions test this inline.
 plain_types: set[type] = set()
 # Called with the type and the targets that changed, or with None and () when anything may have.
@@ -150,7 +178,18 @@ def kind_of(cls: type) -> Kind | None:
 
 
 def is_container(value: object) -> bool:
-    """Whether a value is an instance of a registered type."""
+    """Whether a value is an instance of a registered type.
+
+    Args:
+      value: anything.
+
+    Returns:
+      True for a container. It is False for a list or a pytree that holds one.
+
+    Examples:
+      >>> extend.is_container(np.sparse.eye(2)), extend.is_container(np.eye(2))
+      (True, False)
+    """
     return kind_of(type(value)) is not None
 
 
@@ -184,7 +223,20 @@ def editing(ref: TypeRef | None = None, targets: tuple[Target, ...] = ()) -> Ite
 
 @contextlib.contextmanager
 def scope() -> Iterator[None]:
-    """Undo, on leaving a ``with`` block, every registration that any thread made during it."""
+    """Undo, on leaving a ``with`` block, every registration that any thread made during it.
+
+    Returns:
+      A context manager.
+
+    Examples:
+      >>> class Tape: ...
+      >>> with extend.scope():
+      ...     _ = extend.container(Tape)
+      ...     print(extend.is_container(Tape()))
+      True
+      >>> extend.is_container(Tape())
+      False
+    """
     before = current
     try:
         yield

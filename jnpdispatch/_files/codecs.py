@@ -37,6 +37,18 @@ def serializable(
         ``FileFormatError``, and any other is raised as it is.
       when: makes this a further name of the type, for the instances that pass the test. An older
         release then refuses a new kind of state by name, and still reads the rest.
+
+    Raises:
+      RegistrationError: if the name is taken, or the type has one already.
+
+    Examples:
+      >>> @extend.container(materialize=lambda x: np.ones(x.shape))
+      ... class Ones(extend.Operators):
+      ...     shape, dtype = (3,), np.dtype("float32")
+      >>> extend.serializable(Ones, "mine.Ones", to_state=lambda x: [], from_state=lambda _: Ones())
+      >>> np.save("ones", Ones())
+      >>> type(np.load("ones.npy")).__name__
+      'Ones'
     """
     with table.editing(cls, ("save", "savez")) as draft:
         key = declared(draft, cls)

@@ -15,8 +15,22 @@ File = str | bytes | os.PathLike[Any] | IO[bytes]
 def open_for_saving(file: File, suffix: str = "") -> Iterator[IO[bytes]]:
     """Open a path so that it ends up with either its old content or all of the new.
 
-    ``suffix`` is added to a path that lacks it. An open file is passed through, and a pipe or a
-    device is written to in place.
+    Args:
+      file: a path. An open file is passed through, and a pipe or a device is written to in place.
+      suffix: is added to a path that lacks it.
+
+    Returns:
+      A context manager that gives a binary stream.
+
+    Raises:
+      OSError: if the path cannot be written.
+
+    Examples:
+      >>> with extend.open_for_saving("notes", ".txt") as stream:
+      ...     _ = stream.write(b"whole")
+      >>> import pathlib
+      >>> pathlib.Path("notes.txt").read_text()
+      'whole'
     """
     if not isinstance(file, str | bytes | os.PathLike):
         yield file

@@ -162,6 +162,9 @@ def hessian(
     Returns:
       A function that takes the arguments of ``f``, and gives the Hessian.
 
+    Raises:
+      TypeError: if ``argnums`` is not one number.
+
     Examples:
       >>> print(np.sparse.hessian(lambda x: np.sum(x**3))(np.array([1.0, 2.0])))
       [[ 6.  0.]

@@ -49,3 +49,18 @@ def unreported(densify: Any) -> Iterator[None]:
     """For a trial, whose densifying is not the user's concern."""
     with options(densify=densify), setting(policy.witness, lambda _: None):
         yield
+
+
+class WouldDensify(Exception):
+    """A trial has come to a step that would make a container dense."""
+
+
+def _give_up(container: object) -> None:
+    step = origin.get()
+    where = f"its step {step.name}" if isinstance(step, Step) else "it"
+    raise WouldDensify(f"{where} would make a {type(container).__name__} dense")
+
+
+def keeping_structure() -> contextlib.AbstractContextManager[None]:
+    """For a trial, which ends with ``WouldDensify`` before any container is made dense."""
+    return setting(policy.witness, _give_up)

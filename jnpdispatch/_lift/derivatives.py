@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
-import jax.extend.core
 import jax.numpy as jnp
 import numpy
 from jax.custom_derivatives import SymbolicZero
@@ -22,12 +21,9 @@ from ..containers.block import BlockMatrix
 from . import primitives
 from .densify import as_call, densified
 from .pending import Pending, dense, is_constant, is_zero
-from .step import Step, setting
+from .step import Step, is_under_transform, setting
 from .structure import common_form, conformed, forms_of, is_ours, outline, portable, zeros_of
 from .tracing import Parted, trace
-
-with jax.core.eval_context():
-    _UNTRACED = jax.extend.core.get_opaque_trace_state()
 
 
 def _is_inexact(x: Any) -> bool:
@@ -150,11 +146,6 @@ class _Call:
         return list(_rebuilt(self.forms, (shared.get(i, x) for i, x in enumerate(leaves))))
 
 
-def _may_be_differentiated() -> bool:
-    """The leaves cannot tell: a container that is no pytree hides its tracers."""
-    return bool(jax.extend.core.get_opaque_trace_state() != _UNTRACED)
-
-
 def _tangent_of(step: Step, x: Any, tangents: Sequence[Any]) -> Any:
     if is_ours(x) or not extend.is_container(x):
         return _with_tangents(x, tangents)
@@ -173,7 +164,7 @@ def _form_with_tangent(step: Step, x: Any, tangent: Any, aval: Any) -> Any:
 
 
 def custom_jvp(step: Step, program: Program, operands: Sequence[Any]) -> Any:
-    if not _may_be_differentiated():
+    if not is_under_transform():
         return step.call(program, *operands)
     call = _Call(step, operands, program)
 
@@ -246,7 +237,7 @@ def _cotangent_leaves(step: Step, x: Any, cotangent: Any) -> list[Any]:
 
 
 def custom_vjp(step: Step, program: Program, operands: Sequence[Any]) -> Any:
-    if not _may_be_differentiated():
+    if not is_under_transform():
         return step.call(program, *operands)
     call = _Call(step, operands, program)
     inexact = [i for i, aval in enumerate(step.avals) if _is_inexact(aval.dtype)]

@@ -9,6 +9,7 @@ import numpy
 from jax import lax
 
 from .. import extend
+from .._dispatch import policy
 from .._dispatch.table import kind_of
 from ..containers.block import BlockMatrix
 from ..containers.sparse import SparseArray
@@ -36,7 +37,12 @@ def along(axis: int, item: Any) -> tuple[Any, ...]:
 
 def by_elements(x: Any) -> Any:
     """A ``BlockMatrix`` is indexed in blocks."""
-    return np.block(x) if isinstance(x, BlockMatrix) else x
+    if not isinstance(x, BlockMatrix):
+        return x
+    tell = policy.witness.get()
+    if tell is not None and not any(map(extend.is_container, x._present())):
+        tell(x)  # its zero blocks are about to be stored
+    return np.block(x)
 
 
 def read(x: Any, index: tuple[Any, ...]) -> Any:

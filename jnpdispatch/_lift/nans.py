@@ -9,7 +9,6 @@ reported if a test for NaN carries it to a result, as anything other than NaN.
 """
 
 import enum
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -20,10 +19,10 @@ import numpy
 from .. import _jaxpr
 from .._jaxpr import Equation, Program
 from . import primitives
+from .flow import Flow, Path
 from .pending import MOVES, Pending, compact, has_container, held, is_constant, known
 from .step import Step
 
-Path = tuple[int, ...]  # the ids of an equation and of those that hold it, outermost first
 Sites = frozenset[Path | None]
 EVERYWHERE: Sites = frozenset({None})
 
@@ -119,56 +118,36 @@ def _is_inexact(equation: Equation) -> bool:
     return any(jnp.issubdtype(dtype, jnp.inexact) for dtype in dtypes)
 
 
-def _constant(x: Any, _: object) -> _Value:
-    is_scalar = not isinstance(x, jax.Array) and not numpy.shape(x)
-    return _Value(is_zero=is_scalar and bool(numpy.asarray(x) == 0))
-
-
-class _Search:
+class _Search(Flow[_Value]):
     def __init__(self) -> None:
         self.in_effects: set[_Mark] = set()
 
-    def run(self, program: Program, path: Path, operands: Sequence[_Value]) -> list[_Value]:
-        return _jaxpr.walk(program, operands, functools.partial(self._step, path), _constant)
+    def of_constant(self, value: Any, aval: Any) -> _Value:
+        is_scalar = not isinstance(value, jax.Array) and not numpy.shape(value)
+        return _Value(is_zero=is_scalar and bool(numpy.asarray(value) == 0))
 
-    def _step(self, outer: Path, equation: Equation, operands: list[_Value]) -> list[_Value]:
-        path, name = (*outer, id(equation)), equation.primitive.name
-        match inner := _jaxpr.nested(equation, operands):
-            case _jaxpr.Called():
-                return self.run(inner.program, path, operands)
-            case _jaxpr.Cond():
-                index = _Value(frozenset(_decided(inner.index)))
-                found = [self.run(branch, path, inner.operands) for branch in inner.branches]
-                return [_joined(index, *each) for each in zip(*found, strict=True)]
-            case _jaxpr.While():
-                carry = self._loop(inner.body, path, inner.fixed, inner.carry, [])
-                test = _decided(*self.run(inner.test, path, inner.tested + carry))
-                return [_joined(x, _Value(frozenset(test))) for x in carry]
-            case _jaxpr.Scan():
-                return self._loop(inner.body, path, inner.fixed, inner.carry, inner.xs)
+    def joined(self, *facts: _Value) -> _Value:
+        return _joined(*facts)
+
+    def steered(self, fact: _Value, choosers: list[_Value]) -> _Value:
+        return _joined(fact, _Value(frozenset(_decided(*choosers))))
+
+    def of_results(self, path: Path, equation: Equation, operands: list[_Value]) -> _Value:
+        name = equation.primitive.name
         if equation.effects:
             self.in_effects |= _decided(*operands)
         marks = _marks(equation, operands)
         is_array = _jaxpr.shapes_of(equation.outvars) != [()]
         if name in _SITES and is_array and _is_inexact(equation):
             marks.add(_Mark(path, name != "mul", _Seen.NAN_FOR_ZERO))
-        is_zero = name in _COPIES and operands[0].is_zero
-        return [_Value(frozenset(marks), is_zero)] * len(equation.outvars)
-
-    def _loop(
-        self, body: Program, path: Path, fixed: list[_Value], carry: list[_Value], xs: list[_Value]
-    ) -> list[_Value]:
-        while True:  # marks are only ever added, and there are finitely many
-            results = self.run(body, path, fixed + carry + xs)
-            if carry == (carry := list(map(_joined, carry, results))):
-                return carry + results[len(carry) :]
+        return _Value(frozenset(marks), is_zero=name in _COPIES and operands[0].is_zero)
 
 
 def looked_for(program: Program) -> Sites:
     if not any(map(_tests_for_nan, _jaxpr.within(*program.eqns))):
         return frozenset()
     search = _Search()
-    results = search.run(program, (), [_Value()] * len(_jaxpr.opened(program).invars))
+    results = search.run(program, [_Value()] * len(_jaxpr.opened(program).invars))
     return frozenset(mark.site for mark in _decided(*results) | search.in_effects)
 
 

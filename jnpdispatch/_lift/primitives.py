@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from .. import extend
+from .._catalog import CATALOG
 from ..extend import namespace as np
 from .step import Step
 
@@ -32,8 +33,13 @@ _NAMELESS = """
     clamp complex clz population_count shift_left shift_right_arithmetic shift_right_logical
     one_minus_square
 """
-_SPECIAL = ("select_n", "integer_pow", "convert_element_type")
+_SPECIAL = {"select_n": "where", "integer_pow": "power", "convert_element_type": "astype"}
 ELEMENTWISE = frozenset({*_FUNCTIONS, *_NAMELESS.split(), *_SPECIAL})
+
+# The function that each primitive becomes, by its name in the catalog.
+FUNCTIONS = _SPECIAL | {
+    primitive: CATALOG[name].name for primitive, name in _FUNCTIONS.items() if name in CATALOG
+}
 
 
 def is_elementwise(step: Step) -> bool:
@@ -82,9 +88,9 @@ def through_table(step: Step, operands: Sequence[Any]) -> Any:
         condition, otherwise, chosen = operands
         return np.where(condition, chosen, otherwise)
     if name == "integer_pow":
-        return np.power(*operands, step.params["y"])
+        return np.power(operands[0], step.params["y"])
     if name == "convert_element_type" and not jnp.issubdtype(first, jnp.complexfloating):
-        return np.astype(*operands, step.params["new_dtype"])
+        return np.astype(operands[0], step.params["new_dtype"])
     if name in _FUNCTIONS and (name not in _INEXACT_ONLY or jnp.issubdtype(first, jnp.inexact)):
         return getattr(np, _FUNCTIONS[name])(*operands)
     return _as_function(_signature(step))(*operands)

@@ -1,6 +1,7 @@
 """The primitives that rearrange, reduce and multiply, as functions of ours."""
 
 import itertools
+import math
 import string
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ import numpy
 from jax import lax
 
 from .. import extend
+from .._dispatch.function import has_handler
 from ..containers.block import BlockMatrix
 from ..containers.sparse.dynamic.array import has_traced_indices, is_dynamic
 from ..extend import namespace as np
@@ -102,8 +104,8 @@ def _product(
     has_free_axes = min(ranks) > len(inner[0]) + len(batch[0])
     if has_free_axes and all(map(is_dynamic, (a, b))) and any(map(has_traced_indices, (a, b))):
         return NotImplemented  # the product's capacity is unknown
-    if len(inner[0]) == 1 and not len(batch[0]) and max(ranks) <= 2:
-        return _matrix_product(a, inner[0][0], b, inner[1][0], options)
+    if len(inner[0]) == 1 and not len(batch[0]) and _suits_matmul(a, b):
+        return _flattened_product(a, inner[0][0], b, inner[1][0], options)
     left, right = string.ascii_letters[: ranks[0]], list(string.ascii_letters[-ranks[1] - 1 : -1])
     for i, j in zip((*inner[0], *batch[0]), (*inner[1], *batch[1]), strict=True):
         right[j] = left[i]
@@ -112,20 +114,47 @@ def _product(
     return np.einsum(f"{left},{''.join(right)}->{output}", a, b, **options)
 
 
+def _suits_matmul(a: Any, b: Any) -> bool:
+    """Whether a product over one axis is better written with ``matmul`` than with ``einsum``."""
+    beyond_matrices = [x for x in (a, b) if len(shape_of(x)) > 2]
+    if any(map(extend.is_container, beyond_matrices)):
+        return False
+    containers = list(filter(extend.is_container, (a, b)))
+    if not any(extend.has_rule(x, "einsum") for x in containers):
+        return True
+    return not beyond_matrices and any(extend.has_rule(x, "matmul") for x in containers)
+
+
+def _flattened_product(a: Any, i: int, b: Any, j: int, options: dict[str, Any]) -> Any:
+    """The product over axis ``i`` of ``a`` and ``j`` of ``b``. A dense stack becomes a matrix."""
+    a_shape, b_shape = shape_of(a), shape_of(b)
+    a_free, b_free = a_shape[:i] + a_shape[i + 1 :], b_shape[:j] + b_shape[j + 1 :]
+    if len(a_free) > 1:
+        a, i = jnp.moveaxis(a, i, -1).reshape(math.prod(a_free), a_shape[i]), 1
+    if len(b_free) > 1:
+        b, j = jnp.moveaxis(b, j, 0).reshape(b_shape[j], math.prod(b_free)), 0
+    product = _matrix_product(a, i, b, j, options)
+    is_flattened = max(len(a_free), len(b_free)) > 1
+    return np.reshape(product, a_free + b_free) if is_flattened else product
+
+
 def _matrix_product(a: Any, i: int, b: Any, j: int, options: dict[str, Any]) -> Any:
-    """As ``matmul``, which most types have a rule for, transposing a container only if need be."""
+    """The product as ``a @ b`` or as ``(b @ a).T``, with each factor transposed as needed.
 
-    def turns(a: Any, i: int, b: Any, j: int) -> tuple[bool, bool]:
-        return i != len(shape_of(a)) - 1, j != 0
-
-    def multiply(a: Any, i: int, b: Any, j: int) -> Any:
-        pairs = zip((a, b), turns(a, i, b, j), strict=True)
-        return np.matmul(*(np.transpose(x) if turn else x for x, turn in pairs), **options)
-
-    moved = list(itertools.compress((a, b), turns(a, i, b, j)))
-    if any(map(extend.is_container, moved)) and not all(map(extend.is_container, (a, b))):
-        return np.transpose(multiply(b, j, a, i))
-    return multiply(a, i, b, j)
+    Of the two, it takes the order that has a handler, and then that which transposes no container.
+    """
+    a_turns, b_turns = i != len(shape_of(a)) - 1, j != 0
+    turns_container = (a_turns and extend.is_container(a)) or (b_turns and extend.is_container(b))
+    is_swapped = turns_container and not all(map(extend.is_container, (a, b)))
+    has_order = has_handler(np.matmul, a, b), has_handler(np.matmul, b, a)
+    if has_order[not is_swapped] and not has_order[is_swapped]:
+        is_swapped = not is_swapped
+    if is_swapped:
+        a, i, b, j = b, j, a, i
+    left = a if i == len(shape_of(a)) - 1 else np.transpose(a)
+    right = b if j == 0 else np.transpose(b)
+    product = np.matmul(left, right, **options)
+    return np.transpose(product) if is_swapped else product
 
 
 def on_one_grid(step: Step, operands: Sequence[Any]) -> Sequence[Any]:
@@ -162,6 +191,27 @@ def _on_leaves(function: Callable[[Any], Any]) -> Rule:
 
     return apply
 
+
+REDUCTIONS = {
+    "reduce_sum": "sum",
+    "reduce_prod": "prod",
+    "reduce_max": "max",
+    "reduce_min": "min",
+    "reduce_and": "all",
+    "reduce_or": "any",
+    "argmax": "argmax",
+    "argmin": "argmin",
+}
+# The function that each rule below calls, by its name in the catalog, or the two that it may call.
+FUNCTIONS = REDUCTIONS | {
+    "broadcast_in_dim": "reshape broadcast_to",
+    "dot_general": "matmul einsum",
+    "rev": "flip",
+    **{name: name for name in ("reshape", "transpose", "squeeze", "tile", "pad")},
+    **{name: name for name in ("concatenate", "stack", "cumsum", "cumprod")},
+    **dict.fromkeys(("split", "unstack", "slice", "dynamic_slice", "gather"), "getitem"),
+    **dict.fromkeys(("dynamic_update_slice", *indexing.UPDATES), "update_at"),
+}
 
 # These give a constant on constants, and what they do to a waiting array can wait too.
 PURE: dict[str, Rule] = {

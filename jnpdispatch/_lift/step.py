@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
+import jax.extend.core
 from jax.extend.source_info_util import SourceInfo, summarize
 
 from .. import extend
@@ -28,6 +29,14 @@ Rule = Callable[..., Any]
 _MOST_FRAMES = 200
 _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _is_on_host = contextvars.ContextVar("is_on_host", default=False)
+
+with jax.core.eval_context():
+    _UNTRACED = jax.extend.core.get_opaque_trace_state()
+
+
+def is_under_transform() -> bool:
+    """Whether JAX is tracing. Leaves cannot tell: a container that is no pytree hides tracers."""
+    return bool(jax.extend.core.get_opaque_trace_state() != _UNTRACED)
 
 
 @functools.cache

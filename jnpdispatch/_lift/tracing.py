@@ -37,20 +37,20 @@ class Parted:
     """A pytree, less the leaves that ``take`` moves out of it."""
 
     def __init__(self, tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> None:
-        self._leaves, self._structure = jax.tree.flatten(tree, is_leaf)
+        self.leaves, self.structure = jax.tree.flatten(tree, is_leaf)
         self._places: list[int] = []
 
     def take(self, test: Callable[[Any], bool]) -> list[Any]:
-        self._places = [i for i, x in enumerate(self._leaves) if test(x)]
-        taken = [self._leaves[i] for i in self._places]
+        self._places = [i for i, x in enumerate(self.leaves) if test(x)]
+        taken = [self.leaves[i] for i in self._places]
         for i in self._places:
-            self._leaves[i] = None
+            self.leaves[i] = None
         return taken
 
     def filled(self, values: Any) -> Any:
         given = dict(zip(self._places, values, strict=True))
         return jax.tree.unflatten(
-            self._structure, itertools.starmap(given.get, enumerate(self._leaves))
+            self.structure, itertools.starmap(given.get, enumerate(self.leaves))
         )
 
 

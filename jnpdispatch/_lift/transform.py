@@ -3,7 +3,7 @@
 import functools
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,14 +12,15 @@ from jax.extend import source_info_util
 from .. import extend
 from .._dispatch import policy
 from .._errors import origin
+from .._jaxpr import Program, opened
 from .._options import options
 from ..containers.block import BlockMatrix
 from ..containers.sparse.interop.convert import asarray, is_scipy
 from ..extend import namespace as np
-from . import nans, state, wrappers
+from . import nans, reuse, state, wrappers
 from .interpreter import replay
 from .pending import force
-from .step import setting
+from .step import is_under_transform, setting
 from .tracing import Parted, is_lifted, trace
 
 
@@ -33,6 +34,24 @@ def _plain(x: Any) -> Any:
 
 def _result(x: Any) -> Any:
     return x if extend.is_container(x) else jax.numpy.asarray(force(x))
+
+
+def replay_whole(program: Program, operands: Sequence[Any]) -> list[Any]:
+    """The results of a function's program on containers, each an array or a container."""
+    operands, exact = list(map(_plain, operands)), nans.looked_for(program)
+    return list(map(_result, replay(program, operands, source_info_util.current(), exact)))
+
+
+def _replay_or_reuse(program: Any, operands: list[Any]) -> list[Any]:
+    """As ``replay_whole``, but an eager caller who repeats a program gets it compiled."""
+    if is_under_transform() or program.effects:
+        return replay_whole(program, operands)
+    # What the function closes over becomes an argument, so that new values reuse the program.
+    jaxpr = opened(program)
+    jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
+    run, values = functools.partial(replay_whole, jaxpr), [*program.consts, *operands]
+    results: list[Any] = reuse.repeated(reuse.fingerprint(jaxpr), run, values)
+    return results
 
 
 def _unbound(f: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -60,10 +79,7 @@ def _run(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -
     changes: list[state.Change] = []
     program, operands, rebuild = trace(call_on_copies, *given)
     wrappers.check_meaning(program, operands)
-    operands, exact = list(map(_plain, operands)), nans.looked_for(program)
-    result, values = rebuild(
-        map(_result, replay(program, operands, source_info_util.current(), exact))
-    )
+    result, values = rebuild(_replay_or_reuse(program, operands))
     for change, value in zip(changes, values, strict=True):
         change.write(value)
     return result
@@ -100,6 +116,13 @@ def lift(f: Callable[..., Any]) -> Callable[..., Any]:
       f: any callable. Containers may be anywhere in the pytrees of its arguments, and in ``f``
         itself if that is a pytree such as a model, a method of one, or a partial. Everything else
         is passed on untouched.
+
+    Returns:
+      A function with the arguments and the result of ``f``.
+
+    Raises:
+      TypeError: if ``f`` is not callable.
+      DispatchError: from the lifted function, if a step would lose a wrapper type's meaning.
 
     Examples:
       >>> import jax

@@ -1,9 +1,11 @@
 """Making the public, dispatching twin of a function or a ufunc."""
 
 import functools
+import types
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from .._catalog import CATALOG, Entry, Family, Operand, Output, Role, Trait, ufunc_method_entry
@@ -11,10 +13,55 @@ from .._dispatch import table
 from .._dispatch.function import FUNCTIONS, Function
 from .._dispatch.parameters import Parameters
 from .._dispatch.register import register_signature
+from .._errors import DispatchError
 from . import live_docs
 
 PACKAGE = "jnpdispatch"
 UFUNC_METHODS = ("reduce", "accumulate", "outer", "at", "reduceat")
+_STAGES = ("trace", "lower", "eval_shape")
+
+
+class _MirroredObject:
+    """The twin of a jitted function or of a ``custom_jvp``, which has the methods of that too.
+
+    It cannot be a function that holds those. ``jax.jit(np.tanh)`` would copy its ``lower``, and use
+    that in place of its own.
+    """
+
+    __slots__ = ("__call__", "__dict__", "__weakref__")
+
+    def __init__(self, call: Callable[..., Any]) -> None:
+        self.__call__ = call
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        found = getattr(self.__wrapped__, name)
+        return functools.partial(self._staged, name) if name in _STAGES else found
+
+    def _staged(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        if table.holds_container((*args, *kwargs.values())):
+            label = self._dispatcher.label
+            raise DispatchError(
+                f"{label}.{name} takes plain arrays. For a container, use jax.jit({label}).{name}."
+            )
+        return getattr(self.__wrapped__, name)(*args, **kwargs)
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *(x for x in dir(self.__wrapped__) if not x.startswith("_"))]
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> Any:
+        return self.__qualname__
+
+    def __repr__(self) -> str:
+        return f"<function {self.__module__}.{self.__qualname__}>"
+
+
+def _has_methods(original: object) -> bool:
+    return hasattr(type(original), "lower") or isinstance(original, jax.custom_jvp | jax.custom_vjp)
 
 
 def _publish(
@@ -27,6 +74,8 @@ def _publish(
         function = Function(original, entry, label, source)
         if not (entry.is_foreign and key in CATALOG):  # such as relu in a user's nn.py
             FUNCTIONS[key] = function
+        if _has_methods(original):
+            function.public = _MirroredObject(function.public)
         public = function.public
         public.__module__, public.__qualname__ = module, name
         public.__name__ = name.rpartition(".")[2]
@@ -88,13 +137,26 @@ def dispatchable(
     """Make your own function dispatch as a mirrored one does. Use it bare or with keywords.
 
     Plain arrays run the function's body. Containers take its signatures and rules, then
-    ``materialize``. With a family, the body may be compiled and cached, so keep it pure.
+    ``materialize``. With a family, the body may be lifted, compiled and cached, so keep it pure.
 
     Args:
       func: the function.
       family: its family, so that the rules for that family apply to it.
       traits: its traits, likewise. They need a family.
       operands: the names of its array parameters. By default, those without a default value.
+
+    Returns:
+      The dispatching function or, without ``func``, a decorator that makes it.
+
+    Raises:
+      TypeError: if there are traits but no family, or ``operands`` names no parameter.
+
+    Examples:
+      >>> @extend.dispatchable(family=extend.ELEMENTWISE)
+      ... def cube(x):
+      ...     return x * x * x
+      >>> cube(np.sparse.eye(2))
+      SparseArray(float32[2,2], nnz=2)
     """
 
     def decorate(func: Callable[..., Any]) -> Any:

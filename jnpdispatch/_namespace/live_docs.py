@@ -1,19 +1,40 @@
 """Keeping each docstring's section on registered types in step with the table."""
 
+import functools
 import inspect
+import textwrap
 
 from .._catalog import Family
 from .._dispatch import table
 from .._dispatch.function import Function, function_behind
 from .._dispatch.table import Kind, Target, TypeRef, type_name
 from .docstrings import rewrite
-from .support import lineage_of, support
+from .support import is_lifting_tried, lineage_of, support
 
-_WITHOUT_NOTE = {
-    "keeps structure": "has its own handler.",
-    "densifies": "is made dense, under the densify policy.",
-    "refuses": "is refused.",
-}
+_WIDTH = 80
+_OTHERS = "Any other type is lifted, converted or refused: ``np.explain`` says which."
+
+
+def _note(lineage: tuple[Kind, ...], function: Function) -> str:
+    """What a type does with a function. It is empty if the type is only lifted or converted."""
+    level, rules = support(table.current, lineage, function)
+    if not rules:
+        is_refused = level == "refuses" and not is_lifting_tried(lineage, function)
+        return "is refused." if is_refused else ""
+    rules = [rule for rule in rules if rule.via is None]
+    notes = [rule.note for rule in rules if rule.note]
+    if level == "refuses":
+        notes.insert(0, "is refused.")
+    elif rules and not notes:
+        notes.append("has its own handler.")
+    for rule in rules:
+        notes += [f"Extra parameter ``{name}``: {text}" for name, text in rule.parameters.items()]
+    return " ".join(notes)
+
+
+@functools.lru_cache(1024)
+def _item(text: str) -> str:
+    return textwrap.fill(text, _WIDTH, initial_indent="  - ", subsequent_indent="    ")
 
 
 class _Page:
@@ -21,23 +42,22 @@ class _Page:
         self.function = function
         self.text = text
         self.targets = function.targets
-        self.lines: dict[TypeRef, str] = {}
+        self.notes: dict[TypeRef, str] = {}
 
     def update(self, lineages: list[tuple[Kind, ...]]) -> None:
-        entry, snapshot = self.function.entry, table.current
+        entry = self.function.entry
         if entry.operands or entry.family is Family.UNCLASSIFIED:
-            for lineage in lineages:
-                level, rules = support(snapshot, lineage, self.function)
-                notes = [rule.note for rule in rules if rule.note]
-                if level != "keeps structure" or not notes:
-                    notes.insert(0, _WITHOUT_NOTE[level])
-                for rule in rules:
-                    for name, meaning in rule.parameters.items():
-                        notes.append(f"Extra parameter ``{name}``: {meaning}")
-                ref = lineage[0].ref
-                self.lines[ref] = f"- ``{type_name(ref)}``: {' '.join(notes)}\n"
-        section = "\n\n.. rubric:: Registered types\n\n" + "".join(self.lines.values())
-        self.function.public.__doc__ = self.text + (section if self.lines else "")
+            self.notes |= {lineage[0].ref: _note(lineage, self.function) for lineage in lineages}
+        self.function.public.__doc__ = self.text + (self._section() if self.notes else "")
+
+    def _section(self) -> str:
+        """Types that do the same share an item."""
+        names: dict[str, list[str]] = {}
+        for ref, note in self.notes.items():
+            if note:
+                names.setdefault(note, []).append(f"``{type_name(ref)}``")
+        items = [f"{', '.join(some)}: {note}" for note, some in names.items()]
+        return "\n".join(["\n\nRegistered types:", *map(_item, [*items, _OTHERS]), ""])
 
 
 _pages: dict[Function, _Page] = {}
@@ -79,7 +99,7 @@ def _refresh(ref: TypeRef | None, targets: tuple[Target, ...]) -> None:
     lineages = _lineages(ref) if _pages else []
     for page in _pages.values():
         if not targets:
-            page.lines.clear()
+            page.notes.clear()
         if not targets or any(target in page.targets for target in targets):
             page.update(lineages)
 

@@ -21,13 +21,41 @@ __all__ = ["getitem", "np", "update_at"]
 
 @own_function("getitem")
 def getitem(array: Any, index: Any, **options: Any) -> Any:
-    """``array[index]``, and ``array.at[index].get(**options)``, as a function that dispatches."""
+    """Index an array, as a function that dispatches. A rule for this serves ``x[index]``.
+
+    Args:
+      array: an array or a container.
+      index: whatever may stand between square brackets.
+      options: those of ``array.at[index].get``, such as ``mode``.
+
+    Returns:
+      ``array[index]``.
+
+    Examples:
+      >>> extend.getitem(np.sparse.eye(3), slice(1, None))
+      SparseArray(float32[2,3], nnz=2)
+    """
     return array.at[index].get(**options) if options else array[index]
 
 
 @own_function("update_at")
 def update_at(array: Any, index: Any, method: str, values: Any, **options: Any) -> Any:
-    """``array.at[index].<method>(values, **options)``, as a function that dispatches."""
+    """Update an array, as a function that dispatches. A rule for this serves ``x.at[index]``.
+
+    Args:
+      array: an array or a container.
+      index: whatever may stand between square brackets.
+      method: ``"set"``, ``"add"`` or another method of ``array.at[index]``.
+      values: that method's argument.
+      options: its keywords, such as ``mode``.
+
+    Returns:
+      The updated copy.
+
+    Examples:
+      >>> print(extend.update_at(np.zeros(3), 1, "add", 5))
+      [0. 5. 0.]
+    """
     return getattr(jnp.asarray(array).at[index], method)(values, **options)
 
 
@@ -48,6 +76,14 @@ def solve_triangular(
       trans: 1 or ``"T"`` to solve with ``a.T``, 2 or ``"C"`` with its conjugate.
       lower: whether ``a`` is lower triangular.
       unit_diagonal: whether to take the diagonal as ones.
+
+    Returns:
+      ``x``, which has the shape of ``b``.
+
+    Examples:
+      >>> A = np.sparse.asarray([[2.0, 1.0], [0.0, 2.0]])
+      >>> print(np.linalg.solve_triangular(A, np.array([4.0, 4.0])))
+      [1. 2.]
     """
     import jax.scipy.linalg
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy
 
-from .._errors import warn_at_caller
+from .._errors import KEY_ADVICE, warn_at_caller
 from .functions import entry_for, mirror_function
 from .live_docs import document
 
@@ -39,6 +39,12 @@ def mirror(
 
     Returns:
       A new module that holds the twins.
+
+    Examples:
+      >>> import jax.scipy.linalg
+      >>> linalg = extend.mirror(jax.scipy.linalg)
+      >>> print(linalg.det(2 * np.lazy.eye(3)))
+      8.0
     """
     name = name or (into["__name__"] if into is not None else f"{source.__name__}_dispatch")
     module: types.ModuleType = undocumented_mirror(source, name)
@@ -98,6 +104,7 @@ def _fallback(
                 message += (
                     f": only NumPy has it, and {source.__name__} does not. Import numpy for it."
                 )
+                message += f" {KEY_ADVICE}" if source.__name__ == "jax.random" else ""
             raise AttributeError(message) from error  # JAX's may say what replaces the name
         for warning in caught:  # Python shows a deprecation only if it is the user's own code
             warn_at_caller(warning.category(warning.message))

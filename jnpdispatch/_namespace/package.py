@@ -12,7 +12,8 @@ from .mirrored import np
 from .modules import export
 
 # Imported on first use: they are slow to import, or rarely needed.
-_ON_DEMAND = ("interop", "nn", "random", "scipy", "testing")
+_ON_DEMAND = {name: name for name in ("interop", "nn", "random", "scipy", "testing")}
+_ON_DEMAND["special"] = "scipy.special"  # where SciPy's array API support looks for it
 _ARRAY_API = ("__array_api_version__", "__array_namespace_info__")
 
 
@@ -22,7 +23,9 @@ def finish(package: dict[str, Any]) -> None:
     look_up, list_names = package["__getattr__"], package["__dir__"]
 
     def __getattr__(name: str) -> Any:
-        return importlib.import_module(f"{PACKAGE}.{name}") if name in _ON_DEMAND else look_up(name)
+        if name in _ON_DEMAND:
+            return importlib.import_module(f"{PACKAGE}.{_ON_DEMAND[name]}")
+        return look_up(name)
 
     package["__getattr__"] = __getattr__
     package["__dir__"] = lambda: sorted({*list_names(), *_ON_DEMAND})

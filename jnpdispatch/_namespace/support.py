@@ -11,7 +11,7 @@ from .._dispatch.table import Kind, Rule, Snapshot, TypeRef, find_class, type_na
 
 
 class Support(NamedTuple):
-    level: str  # "keeps structure", "densifies" or "refuses"
+    level: str  # "keeps structure", "lifted", "densifies" or "refuses"
     rules: list[Rule]
 
     @property
@@ -23,6 +23,12 @@ class Support(NamedTuple):
 def lineage_of(snapshot: Snapshot, kind: Kind) -> tuple[Kind, ...]:
     cls = find_class(kind.ref)
     return snapshot.lineage(cls) if cls else (kind,)
+
+
+def _lineage_named(snapshot: Snapshot, ref: TypeRef | None) -> tuple[Kind, ...]:
+    """The lineage of a declared type, or () for anything else."""
+    kinds = [kind for kind in snapshot.kinds.values() if ref and table.same_type(ref, kind.ref)]
+    return lineage_of(snapshot, kinds[0]) if kinds else ()
 
 
 def support(snapshot: Snapshot, lineage: tuple[Kind, ...], function: Definition) -> Support:
@@ -44,12 +50,29 @@ def support(snapshot: Snapshot, lineage: tuple[Kind, ...], function: Definition)
         rules.append(first)
     if not rules:
         return Support("densifies" if lineage[0].materialize else "refuses", rules)
-    if (via := rules[0].via) is None:
+    if rules[0].via is None:
         return Support(rules[0].support, rules)
-    kinds = [kind for kind in snapshot.kinds.values() if table.same_type(via, kind.ref)]
-    if not kinds:
-        return Support("densifies", rules)
-    return Support(support(snapshot, lineage_of(snapshot, kinds[0]), function).level, rules)
+    via = _lineage_named(snapshot, rules[0].via)
+    return Support(support(snapshot, via, function).level if via else "densifies", rules)
+
+
+def is_lifting_tried(lineage: tuple[Kind, ...], function: Definition) -> bool:
+    return table.lifting is not None and table.lifting.applies(function, lineage[0])
+
+
+def _level(snapshot: Snapshot, lineage: tuple[Kind, ...], function: Definition) -> str:
+    """The level of ``support``, or "lifted" if the type has a handler for each of the steps."""
+    level, rules = support(snapshot, lineage, function)
+    if rules and (via := _lineage_named(snapshot, rules[0].via)):
+        return _level(snapshot, via, function)
+    if rules or table.lifting is None or not is_lifting_tried(lineage, function):
+        return level
+
+    def has_handler(name: str) -> bool:
+        return support(snapshot, lineage, FUNCTIONS[name]).keeps_structure
+
+    needs = table.lifting.needs(function, lineage[0].layer)
+    return "lifted" if needs and all(any(map(has_handler, names)) for names in needs) else level
 
 
 def support_matrix(
@@ -63,21 +86,19 @@ def support_matrix(
 
     Returns:
       ``{function: {type: level}}``. The level is ``"keeps structure"`` where the type has a
-      handler (which may still pass some arguments on), else ``"densifies"`` or ``"refuses"``.
-      A type that is only converted has the level of what it is converted to.
+      handler, and ``"lifted"`` where it has one for each step of the function. A handler may still
+      pass some arguments on. The other levels are ``"densifies"`` and ``"refuses"``. A type that is
+      only converted has the level of what it is converted to.
+
+    Examples:
+      >>> extend.support_matrix([np.SparseArray], ["sin", "sort"])
+      {'sin': {'SparseArray': 'keeps structure'}, 'sort': {'SparseArray': 'densifies'}}
     """
     snapshot = table.current
-    wanted = list(snapshot.kinds if types is None else types)
-    lineages = {
-        type_name(ref): lineage_of(snapshot, kind)
-        for ref in wanted
-        for kind in snapshot.kinds.values()
-        if table.same_type(ref, kind.ref)
-    }
+    wanted = snapshot.kinds if types is None else types
+    lineages = {type_name(ref): found for ref in wanted if (found := _lineage_named(snapshot, ref))}
     return {
-        key: {
-            name: support(snapshot, lineage, function).level for name, lineage in lineages.items()
-        }
+        key: {name: _level(snapshot, lineage, function) for name, lineage in lineages.items()}
         for key, function in sorted(FUNCTIONS.items())
         if function.parameters.operands and (functions is None or key in functions)
     }
@@ -89,6 +110,9 @@ def has_rule(x: object, function: str) -> bool:
     Args:
       x: any value.
       function: a name such as ``"linalg.solve"``.
+
+    Returns:
+      True if the type has a handler of its own. One that only converts or refuses does not count.
 
     Examples:
       >>> np.extend.has_rule(np.sparse.eye(2), "transpose"), np.extend.has_rule(1.0, "transpose")

@@ -19,6 +19,9 @@ class Inverse(Part):
     def undone(self) -> Part:
         """What it is the inverse of."""
 
+    def inverted(self) -> Part | None:
+        return self.undone()
+
 
 class Solved(parts.Applied, Inverse, kind="solved"):
     """An inverse by the ``np.linalg.solve`` of a matrix's own type."""

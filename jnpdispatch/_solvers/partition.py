@@ -54,6 +54,9 @@ def partition(matrix: Matrix, parts: int) -> NDArray:
       A permutation ``order``, as a NumPy array. Shard ``matrix[order][:, order]``, and multiply it
       by ``x[order]``.
 
+    Raises:
+      ValueError: if the matrix is not square, or there are no parts.
+
     Examples:
       >>> pairs = np.sparse.diags([1.0, 1.0], [-2, 2], (4, 4))
       >>> print(np.ptp(np.sparse.partition(pairs, 2).reshape(2, 2), axis=1))

@@ -93,6 +93,9 @@ def restore_old(restore: Callable[[Any], Any], target: Tree, version: str = "0.4
       A pytree like ``target``, with the values that were saved. An inverse of
       ``np.lazy.inv`` comes back as an equal map, whose leaves may differ from the target's.
 
+    Raises:
+      ValueError: if the version is unknown, or is not the one that wrote the checkpoint.
+
     Examples:
       >>> from jnpdispatch.interop.checkpoints import restore_old
       >>> read = lambda target: jax.tree.map(np.ones_like, target)  # as a library would
@@ -130,6 +133,9 @@ def call_old(exported: jax.export.Exported, *args: Any, **kwargs: Any) -> Any:
 
     Returns:
       The program's results.
+
+    Raises:
+      ValueError: if the arguments' structure is not the one that the program takes.
 
     Examples:
       >>> from jnpdispatch.interop.checkpoints import call_old
@@ -177,10 +183,42 @@ def _read(path: KeyPath, file: IO[bytes], like: Any) -> Any:
 
 
 def serialise_spec(tree: Any) -> Any:
-    """The ``filter_spec`` with which ``equinox.tree_serialise_leaves`` records each digest."""
+    """Make equinox record the digest of each sparse pattern beside its values.
+
+    Args:
+      tree: the pytree to save.
+
+    Returns:
+      The ``filter_spec`` for ``equinox.tree_serialise_leaves``.
+
+    Examples:
+      >>> import equinox
+      >>> from jnpdispatch.interop.checkpoints import serialise_spec
+      >>> model = [np.sparse.eye(3)]
+      >>> equinox.tree_serialise_leaves("model.eqx", model, serialise_spec(model))
+    """
     return jax.tree.map_with_path(lambda path, _: functools.partial(_write, path), tree)
 
 
 def deserialise_spec(like: Any) -> Any:
-    """The ``filter_spec`` with which ``equinox.tree_deserialise_leaves`` checks those digests."""
+    """Make equinox check the digests that :func:`serialise_spec` had it record.
+
+    Args:
+      like: the pytree to restore into.
+
+    Returns:
+      The ``filter_spec`` for ``equinox.tree_deserialise_leaves``. Another pattern is an error.
+
+    Examples:
+      >>> import equinox
+      >>> from jnpdispatch.interop.checkpoints import deserialise_spec, serialise_spec
+      >>> model = [np.sparse.eye(3)]
+      >>> equinox.tree_serialise_leaves("model.eqx", model, serialise_spec(model))
+      >>> equinox.tree_deserialise_leaves("model.eqx", model, deserialise_spec(model))
+      [SparseArray(float32[3,3], nnz=3)]
+    """
     return jax.tree.map_with_path(lambda path, _: functools.partial(_read, path), like)
+
+
+def __dir__() -> list[str]:
+    return __all__

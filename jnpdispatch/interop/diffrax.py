@@ -60,6 +60,15 @@ class Sparse(diffrax.AbstractAdaptiveSolver, diffrax.AbstractWrappedSolver):  # 
       solver: one of diffrax's with a single tableau, such as ``diffrax.Kvaerno5()``.
       method: as for :func:`jnpdispatch.sparse.factorize`.
       pattern: that of the vector field's Jacobian, as for ``interop.lineax.Direct``.
+
+    Examples:
+      >>> import diffrax
+      >>> from jnpdispatch.interop.diffrax import Sparse
+      >>> decay, solver = diffrax.ODETerm(lambda t, y, _: -y), Sparse(diffrax.Kvaerno3())
+      >>> start, steps = np.ones(2), diffrax.PIDController(rtol=1e-4, atol=1e-4)
+      >>> found = diffrax.diffeqsolve(decay, solver, 0, 1, 0.1, start, stepsize_controller=steps)
+      >>> print(found.ys.round(2))
+      [[0.37 0.37]]
     """
 
     solver: Any
@@ -133,3 +142,7 @@ class Sparse(diffrax.AbstractAdaptiveSolver, diffrax.AbstractWrappedSolver):  # 
         y1 = _with_derivative_of(y1, _combination(y0, tableau.b_sol, stages))
         ks = jax.tree.map(lambda *ks: jnp.stack(ks), *stages)
         return y1, error, {"y0": y0, "y1": y1, "k": ks}, state, result
+
+
+def __dir__() -> list[str]:
+    return __all__

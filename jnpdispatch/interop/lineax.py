@@ -131,6 +131,18 @@ def operator(
         of ``jax.ShapeDtypeStruct``. By default it has the map's input shape.
       output_structure: likewise, for the result. For a square matrix, it defaults to a given
         ``input_structure``.
+
+    Returns:
+      The operator, which is a pytree with the matrix's leaves.
+
+    Raises:
+      ValueError: if the structures do not fit the matrix.
+      TypeError: if they mix real and complex dtypes.
+
+    Examples:
+      >>> from jnpdispatch.interop.lineax import operator
+      >>> print(operator(np.sparse.eye(2, k=1)).mv(np.array([1.0, 2.0])))
+      [2. 0.]
     """
     matrix = as_map(A, _WHO)
     if output_structure is None and matrix.shape[0] == matrix.shape[1]:
@@ -224,6 +236,14 @@ def preconditioner(operator: Any, kind: str, **options: Any) -> Any:
       operator: the result of :func:`operator`, or any sparse operator of lineax's.
       kind: ``"jacobi"`` or ``"amg"``.
       options: for PyAMG.
+
+    Returns:
+      A lineax operator that approximates the inverse.
+
+    Examples:
+      >>> from jnpdispatch.interop.lineax import operator, preconditioner
+      >>> print(preconditioner(operator(4 * np.sparse.eye(2)), "jacobi").mv(np.ones(2)))
+      [0.25 0.25]
     """
     is_negative, matrix = lineax.is_negative_semidefinite(operator), _entries(operator)
     # For a negative one, CG works on the negation.
@@ -275,3 +295,7 @@ class Direct(lineax.AbstractLinearSolver):  # type: ignore[misc]
 
     def assume_full_rank(self) -> bool:
         return True
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -34,9 +34,22 @@ def _is_whole(x: Any) -> bool:
 
 
 def to_scico(x: Any) -> Any:
-    """Convert each of our ``BlockArray``\\ s in a pytree to SCICO's, and each map to an operator.
+    """Convert our block arrays and maps to SCICO's.
 
-    SCICO's blocks have no names, and share a dtype. They are dense, under the densify policy.
+    Args:
+      x: any pytree. Each ``BlockArray`` in it becomes SCICO's, and each map an operator.
+
+    Returns:
+      The converted pytree. SCICO's blocks have no names, and share a dtype. They are dense, under
+      the densify policy.
+
+    Raises:
+      TypeError: for nested blocks, or any other container.
+
+    Examples:
+      >>> from jnpdispatch.interop.scico import to_scico
+      >>> to_scico(np.blockarray([np.ones(2), np.ones(3)])).size
+      (2, 3)
     """
 
     def convert(x: Any) -> Any:
@@ -62,9 +75,21 @@ def to_scico(x: Any) -> Any:
 
 
 def from_scico(x: Any, like: Any = None) -> Any:
-    """Convert each of SCICO's ``BlockArray``\\ s in a pytree to ours.
+    """Convert SCICO's block arrays to ours.
 
-    One gets the names of the first ``BlockArray`` in the pytree ``like`` that has its shape.
+    Args:
+      x: any pytree.
+      like: a pytree with ``BlockArray``\\ s of ours. A result gets the names of the first that
+        has its shape.
+
+    Returns:
+      The converted pytree.
+
+    Examples:
+      >>> from jnpdispatch.interop.scico import from_scico, to_scico
+      >>> x = np.blockarray({"u": np.ones(2), "p": np.ones(3)})
+      >>> from_scico(to_scico(x), like=x).names
+      ('u', 'p')
     """
     models = [y for y in jax.tree.leaves(like, _is_whole) if isinstance(y, BlockArray)]
 
@@ -96,9 +121,20 @@ def _paired_by_name(arguments: Any) -> Any:
 
 
 def wrap(f: Callable[..., Any]) -> Callable[..., Any]:
-    """Make a function, a functional, a method or a class of SCICO's take and return our blocks.
+    """Make something of SCICO's take and return our blocks.
 
-    Arguments with the same names are paired by name, in the order of the first.
+    Args:
+      f: a function, a functional, a method or a class.
+
+    Returns:
+      A function that converts the arguments and the result. Arguments with the same names are
+      paired by name, in the order of the first.
+
+    Examples:
+      >>> from scico import functional
+      >>> from jnpdispatch.interop.scico import wrap
+      >>> print(wrap(functional.L21Norm(l2_axis=None))(np.blockarray([[3.0, 4.0], [1.0]])))
+      6.0
     """
 
     @functools.wraps(f, updated=())
@@ -131,6 +167,14 @@ def operator(
       output_shape: likewise, for the result.
       dtype: the operand's. By default, the matrix's as a floating-point type. For a real one, the
         adjoint of a complex matrix gives the real part, as SCICO expects.
+
+    Returns:
+      The operator. ``np.lazy.aslinear`` gives the map back, with its structure.
+
+    Examples:
+      >>> from jnpdispatch.interop.scico import operator
+      >>> operator(np.sparse.eye(4, 6), (2, 3), (2, 2))(np.ones((2, 3))).shape
+      (2, 2)
     """
     matrix = aslinear(A, input_shape, output_shape)
     (outputs, inputs, *_), flat = matrix._outline, aslinear(matrix, *matrix.shape[::-1])
@@ -159,6 +203,15 @@ class SubproblemSolver(scico.optimize.admm.LinearSubproblemSolver):  # type: ign
     """For the ``subproblem_solver`` of SCICO's ADMM: the route that ``np.linalg.solve`` finds.
 
     The system is set up once. It is the attribute ``matrix``, for ``np.explain``.
+
+    Examples:
+      >>> from scico import functional, linop, loss, optimize
+      >>> from jnpdispatch.interop.scico import SubproblemSolver
+      >>> y = np.array([3.0, 0.5])
+      >>> terms = loss.SquaredL2Loss(y=y), [functional.L1Norm()], [linop.Identity(y.shape)], [1.0]
+      >>> x = optimize.ADMM(*terms, subproblem_solver=SubproblemSolver(), maxiter=30).solve()
+      >>> print(abs(x).round(2))
+      [2. 0.]
     """
 
     def __init__(self) -> None:
@@ -182,3 +235,7 @@ class SubproblemSolver(scico.optimize.admm.LinearSubproblemSolver):  # type: ign
         b = from_scico(self.compute_rhs())
         x = self._inverse @ (np.real(b) if self._is_real else b)
         return to_scico(np.astype(np.real(x) if self._is_real else x, x0.dtype))
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -15,3 +15,7 @@ else:
         if name == "sparse":  # SciPy's is slow to import
             return importlib.import_module(f"{__name__}.sparse")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -81,6 +81,20 @@ def assert_allclose(
 
     Blocks and shapes must match, except that a scalar is compared with every element. How the
     values are stored (sparse, lazy, a view) does not count as structure.
+
+    Args:
+      actual: an array or any container.
+      desired: what it should be.
+      rtol: the tolerance, relative to ``desired``.
+      atol: the absolute tolerance.
+      equal_nan: whether NaN equals NaN.
+      err_msg: is added to the error's message.
+
+    Raises:
+      AssertionError: if they differ.
+
+    Examples:
+      >>> np.testing.assert_allclose(np.sparse.eye(2), np.eye(2) + 1e-6, atol=1e-5)
     """
     check = functools.partial(
         numpy.testing.assert_allclose, rtol=rtol, atol=atol, equal_nan=equal_nan
@@ -89,5 +103,21 @@ def assert_allclose(
 
 
 def assert_array_equal(actual: Any, desired: Any, err_msg: str = "") -> None:
-    """As :func:`assert_allclose`, for values that are equal."""
+    """Assert that two arrays or containers have one structure, and equal values.
+
+    Structure means what it does for :func:`assert_allclose`.
+
+    Args:
+      actual: an array or any container.
+      desired: what it should be.
+      err_msg: is added to the error's message.
+
+    Raises:
+      AssertionError: if they differ.
+
+    Examples:
+      >>> np.testing.assert_array_equal(np.blockarray([[1, 2]]), np.array([1, 2]))
+      Traceback (most recent call last):
+      AssertionError: Structures differ: BlockArray and ...
+    """
     _compare(numpy.testing.assert_array_equal, actual, desired, err_msg)

@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy
+from numpy.typing import NDArray
 
 from jnpdispatch import extend
+from jnpdispatch._samples import Case, Sample
 from jnpdispatch.extend import namespace as np
 
 from ._assertions import on_host
-from ._cases import Case, Sample
 
 
 class NoReference(Exception):
@@ -56,7 +57,7 @@ def run_together(checks: Sequence[Pending]) -> list[Any]:
     return [errors[i] if i in errors else results[i] for i in range(len(checks))]
 
 
-def _is_float(leaf: object) -> bool:
+def is_float(leaf: object) -> bool:
     return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jnp.inexact)
 
 
@@ -65,7 +66,7 @@ def _on_leaves(f: Callable[..., Any], *trees: Any) -> Any:
     return jax.tree.map(lambda *xs: jax.device_put(f(*map(numpy.asarray, xs))), *trees)
 
 
-def _expect(compute: Callable[[], Any]) -> Any:
+def expect(compute: Callable[[], Any]) -> Any:
     try:
         return compute()
     except OracleError:
@@ -75,18 +76,29 @@ def _expect(compute: Callable[[], Any]) -> Any:
 
 
 class Trial:
-    """One case, with some of its samples made into containers."""
+    """One case, with some of its samples made into containers.
+
+    Args:
+      func: the function under test.
+      original: JAX's function, which says what can be traced and what its parameters are called.
+      reference: the function that gives the expected result, on what ``oracle`` gives.
+      case: its arguments.
+      inputs: an array or a container for each of the case's samples.
+      oracle: converts a container.
+      tolerance: the relative tolerance.
+    """
 
     def __init__(
         self,
         func: Callable[..., Any],
+        original: Callable[..., Any],
         reference: Callable[..., Any],
         case: Case,
         inputs: list[Any],
         oracle: Callable[[Any], Any],
         tolerance: float,
     ) -> None:
-        self.func, self.reference, self.case = func, reference, case
+        self.func, self.original, self.reference, self.case = func, original, reference, case
         self.inputs, self.oracle, self.tolerance = inputs, oracle, tolerance
         self.types = tuple({type(x) for x in inputs if extend.is_container(x)})
 
@@ -120,13 +132,23 @@ class Trial:
 
     @functools.cached_property
     def expected(self) -> Any:
-        return _expect(lambda: self.run_dense(self.inputs))
+        return expect(lambda: self.run_dense(self.inputs))
+
+    @functools.cached_property
+    def plain_inputs(self) -> list[Any]:
+        """Arrays on which to ask what JAX itself can do."""
+        return self.dense_inputs(self.inputs)
+
+    def run_original(self, arrays: Iterable[Any]) -> Any:
+        args, kwargs = self.arguments(arrays)
+        result = self.original(*args, **kwargs)
+        if not all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(result)):
+            raise NoReference  # a transform would change it
+        return result
 
     @functools.cached_property
     def expected_if_traced(self) -> Any:
-        if not all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(self.expected)):
-            raise NoReference
-        _expect(lambda: jax.eval_shape(self.run_dense, self.dense_inputs(self.inputs)))
+        expect(lambda: jax.eval_shape(self.run_original, self.plain_inputs))
         return self.expected
 
     def compare(self, actual: Any, expected: Any) -> None:
@@ -134,20 +156,27 @@ class Trial:
         if len(found) != len(wanted):
             raise AssertionError(f"{len(found)} results, not {len(wanted)}")
         for got, want in zip(found, wanted, strict=True):
-            if not isinstance(want, jax.Array):
-                if got != want:
-                    raise AssertionError(f"{got!r}, not {want!r}")
-                continue
-            got = jnp.asarray(got)
-            if (got.shape, got.dtype) != (want.shape, want.dtype):
-                raise AssertionError(
-                    f"{got.dtype}{list(got.shape)}, not {want.dtype}{list(want.shape)}"
-                )
-            tolerance = self.tolerance if _is_float(want) else 0
-            if not numpy.allclose(
-                on_host(got), on_host(want), tolerance, tolerance / 10, equal_nan=True
-            ):
-                raise AssertionError(f"{on_host(got).ravel()[:8]}, not {on_host(want).ravel()[:8]}")
+            self.compare_leaf(got, want)
+
+    def compare_leaf(self, got: Any, want: Any) -> None:
+        if not isinstance(want, jax.Array):
+            if got != want:
+                raise AssertionError(f"{got!r}, not {want!r}")
+            return
+        got = jnp.asarray(got)
+        if (got.shape, got.dtype) != (want.shape, want.dtype):
+            raise AssertionError(
+                f"{got.dtype}{list(got.shape)}, not {want.dtype}{list(want.shape)}"
+            )
+        self.compare_values(on_host(got), on_host(want))
+
+    def compare_values(self, got: NDArray, want: NDArray) -> None:
+        if want.dtype.kind in "fc":
+            agree = numpy.allclose(got, want, self.tolerance, self.tolerance / 10, equal_nan=True)
+        else:
+            agree = numpy.array_equal(got, want)
+        if not agree:
+            raise AssertionError(f"{got.ravel()[:8]}, not {want.ravel()[:8]}")
 
     def check_values(self) -> None:
         expected = self.expected
@@ -161,7 +190,7 @@ class Trial:
 
     def check_keywords(self) -> None:
         args, kwargs = self.arguments(self.inputs)
-        parameters = list(inspect.signature(self.reference).parameters.values())[: len(args)]
+        parameters = list(inspect.signature(self.original).parameters.values())[: len(args)]
         if any(p.kind is not p.POSITIONAL_OR_KEYWORD for p in parameters):
             raise NoReference
         expected = self.expected
@@ -176,7 +205,7 @@ class Trial:
     def others(self) -> list[Any]:
         """Inputs of the same structure, with other values."""
         return jax.tree.map(  # type: ignore[no-any-return]
-            lambda x: _on_leaves(lambda v: (v * 0.75).astype(v.dtype), x) if _is_float(x) else x,
+            lambda x: _on_leaves(lambda v: (v * 0.75).astype(v.dtype), x) if is_float(x) else x,
             self.inputs,
         )
 
@@ -189,15 +218,13 @@ class Trial:
             if extend.is_container(batch[i]):
                 batch[i] = _on_leaves(lambda *xs: numpy.stack(xs), batch[i], self.others[i])
                 stacked[i] = _on_leaves(lambda *xs: numpy.stack(xs), stacked[i], other)
-        expected = _expect(lambda: self.run_dense(stacked))
-        self.compare(_expect(lambda: self.dense(self.run(batch))), expected)
+        expected = expect(lambda: self.run_dense(stacked))
+        self.compare(expect(lambda: self.dense(self.run(batch))), expected)
 
     def check_vmap(self) -> Pending:
         first, others = self.expected_if_traced, self.others
-        pairs = [
-            jax.ShapeDtypeStruct((2, *x.shape), x.dtype) for x in self.dense_inputs(self.inputs)
-        ]
-        _expect(lambda: jax.eval_shape(jax.vmap(self.run_dense), pairs))
+        pairs = [jax.ShapeDtypeStruct((2, *x.shape), x.dtype) for x in self.plain_inputs]
+        expect(lambda: jax.eval_shape(jax.vmap(self.run_original), pairs))
 
         def verify(results: Any) -> None:
             for i, expected in enumerate([first, self.run_dense(others)]):
@@ -208,23 +235,23 @@ class Trial:
 
     def check_grad(self) -> Pending:
         leaves, structure = jax.tree.flatten(self.inputs)
-        floats = list(filter(_is_float, leaves))
-        if not floats or not any(map(_is_float, jax.tree.leaves(self.expected_if_traced))):
+        floats = list(filter(is_float, leaves))
+        if not floats or not any(map(is_float, jax.tree.leaves(self.expected_if_traced))):
             raise NoReference
 
         def loss(floats: list[jax.Array], run: Callable[[Any], Any]) -> Any:
             rest = iter(floats)
             inputs = jax.tree.unflatten(
-                structure, [next(rest) if _is_float(x) else x for x in leaves]
+                structure, [next(rest) if is_float(x) else x for x in leaves]
             )
-            outputs = filter(_is_float, jax.tree.leaves(self.dense(run(inputs))))
+            outputs = filter(is_float, jax.tree.leaves(self.dense(run(inputs))))
             return sum(
                 jnp.real(y.ravel() @ numpy.cos(numpy.arange(y.size)).astype(y.dtype))
                 for y in outputs
             )
 
         def gradients(floats: list[jax.Array]) -> Any:
-            expected = _expect(lambda: jax.grad(loss)(floats, self.run_dense))
+            expected = expect(lambda: jax.grad(loss)(floats, self.run_dense))
             return jax.grad(loss)(floats, self.run), expected
 
         def verify(results: Any) -> None:

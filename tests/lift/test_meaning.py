@@ -1,6 +1,7 @@
 """Lifted code gives what it would give on dense arrays, also where those have more to them."""
 
 import dataclasses
+import inspect
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +11,8 @@ from jax import lax
 
 import jnpdispatch as np
 from jnpdispatch import extend
-from jnpdispatch._jaxpr import within
 from jnpdispatch._lift import wrappers
-from tests.helpers import assert_same, find
+from tests.helpers import assert_same, find, worked_example
 from tests.lift.checks import N, X, check_gradient, check_lifted, matrix, of_kind
 
 W = numpy.float32([[0, 1, 1], [0, 0, 0], [1, 0, 0]])
@@ -115,14 +115,74 @@ def test_a_wrapper_with_rules_for_traits_keeps_its_mean(Quantity):
     assert_same(found.value, X.mean())
 
 
-@pytest.mark.parametrize("name", wrappers.MADE_OF)
-def test_functions_have_the_primitives_that_give_them_away(name):
+@pytest.mark.parametrize("name", wrappers.RECOGNISED)
+def test_functions_have_the_steps_that_give_them_away(name):
     f = find(jax if name.startswith("nn.") else jnp, name)
     rest = [0.5] * name.endswith(("quantile", "percentile"))
     assert extend.info(find(np, name)).name == name
-    for options in {}, {"axis": 0}:
-        program = jax.make_jaxpr(lambda x, options=options: f(x, *rest, **options))(W)
-        assert wrappers.MADE_OF[name] <= {x.primitive.name for x in within(*program.eqns)}
+    keywords = {"axis": 0, "keepdims": True, "where": W > 0, "ddof": 1, "weights": W + 1}
+    taken = inspect.signature(f).parameters.keys() - ({"weights"} if rest else set())
+    taken -= {"where"} if name in ("nanmax", "nanmin") else set()  # it needs initial= too
+    choices = [{}, *({key: x} for key, x in keywords.items() if key in taken)]
+    many = numpy.ones((3, 1001), "bfloat16")  # their count is rounded
+    trials = [*((W, x) for x in choices), (W + 1j, {}), (many, {})]
+    is_real_only = bool(rest) or name.startswith(("nn.", "ptp")) or name.endswith("median")
+    for x, options in trials:
+        if not (is_real_only and x.dtype.kind == "c"):
+            program = jax.make_jaxpr(lambda x, options=options: f(x, *rest, **options))(x)
+            assert name in wrappers.functions_reached(program, [True]), (x.dtype, options)
+
+
+def in_a_loop(f):
+    def run(m, x):
+        return lax.scan(lambda total, _: (total, f(m, x)), 0.0, length=2)[1][0]
+
+    return run
+
+
+KEEP_A_MASK = {
+    "a sum of halves": (lambda m, x: jnp.sum(m / 2), lambda m, x: (m / 2).sum()),
+    "half a sum": (lambda m, x: jnp.sum(m) / 2, lambda m, x: m.sum() / 2),
+    "a sum over an element": (lambda m, x: jnp.sum(m) / x[1], lambda m, x: m.sum() / x[1]),
+    "softmax": (lambda m, x: jax.nn.softmax(m), lambda m, x: numpy.exp(m) / numpy.exp(m).sum()),
+    "another's mean": (lambda m, x: m - jnp.mean(x), lambda m, x: m - x.mean()),
+    "that in a call": (jax.jit(lambda m, x: m * jnp.var(x)), lambda m, x: m * x.var()),
+}
+LOSE_A_MASK = {
+    "mean": lambda m, x: jnp.mean(m),
+    "of other data": lambda m, x: jnp.mean(jnp.exp(m.reshape(2, 3) + x[:3]), axis=1),
+    "over a mask": lambda m, x: jnp.mean(m, where=x > 1),
+    "std": lambda m, x: jnp.std(m),
+    "in a call": jax.checkpoint(jax.jit(lambda m, x: jnp.mean(m))),
+    "in a branch": lambda m, x: lax.cond(x[0] > 0, jnp.mean, jnp.sum, m),
+    "in a loop": in_a_loop(lambda m, x: jnp.mean(m)),
+    "a step later": lambda m, x: lax.scan(lambda c, _: (c + m, jnp.mean(c)), x, length=2)[1],
+}
+
+
+@pytest.mark.parametrize("name", KEEP_A_MASK)
+def test_a_wrapper_is_lifted_where_its_data_meets_no_such_function(name, scope):
+    masked, (f, reference) = worked_example("masked"), KEEP_A_MASK[name]
+    x = numpy.arange(1, 7, dtype="float32")
+    m = masked.make(x[::-1])
+    wanted = numpy.ma.asarray(reference(masked.to_numpy(m), x))
+    for run in np.lift(f), jax.jit(np.lift(f)):
+        found = masked.to_numpy(run(m, x))
+        assert found.mask.tolist() == numpy.ma.getmaskarray(wanted).tolist()
+        numpy.testing.assert_allclose(found.compressed(), wanted.compressed(), rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", LOSE_A_MASK)
+def test_a_wrapper_is_refused_where_its_data_meets_one(name, scope):
+    x = jnp.arange(1.0, 7)
+    with pytest.raises(np.DispatchError, match=r"Masked has its own rule for np\.mean"):
+        np.lift(LOSE_A_MASK[name])(worked_example("masked").make(x), x)
+
+
+def test_a_loop_keeps_a_wrapper_apart_from_other_data():
+    program = jax.make_jaxpr(in_a_loop(lambda m, x: jnp.sum(m) + jnp.mean(x)))(X, X)
+    assert wrappers.functions_reached(program, [True, False]) == []
+    assert "mean" in wrappers.functions_reached(program, [False, True])
 
 
 def test_changes_to_arguments_are_passed_back():

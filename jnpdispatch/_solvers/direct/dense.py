@@ -109,6 +109,9 @@ class LU(Inverse, kind="lu"):
     keys: jax.Array
     is_transposed: bool = dataclasses.field(default=False, metadata=STATIC)
 
+    def inverted(self) -> None:
+        return None  # it holds only the factors
+
     @classmethod
     def of(cls, matrix: jax.Array) -> LU:
         factors, _, rows = _lu(matrix.astype(accumulator(matrix.dtype)))

@@ -100,6 +100,9 @@ class Solver(conversion.Convertible):
 
         Returns:
           A dense array. For a ``BlockArray``, ``np.reshape(x, b.shape)`` gives blocks back.
+
+        Raises:
+          ValueError: if ``b`` has another length, or ``trans`` is none of those.
         """
         if trans not in _TRANSPOSES:
             raise ValueError(f"Solver.solve: trans must be 'N', 'T' or 'H', not {trans!r}.")
@@ -147,6 +150,17 @@ class Solver(conversion.Convertible):
 
         Args:
           values: in the row-major order of ``A.values``, or a matrix with this pattern.
+
+        Returns:
+          A new ``Solver``.
+
+        Raises:
+          ValueError: if the values do not fit the pattern.
+
+        Examples:
+          >>> solver = np.sparse.factorize(np.sparse.eye(2))
+          >>> print(solver.refactor(np.array([2.0, 4.0])).solve(np.ones(2)))
+          [0.5  0.25]
         """
         matrix = self._matrix
         if not is_any_sparse(values):

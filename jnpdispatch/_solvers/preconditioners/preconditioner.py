@@ -288,6 +288,11 @@ def preconditioner(matrix: Matrix, kind: str, **options: object) -> Precondition
     Returns:
       A pytree that can be called on a vector.
 
+    Raises:
+      ValueError: if there is no such kind.
+      TypeError: if ``"jacobi"`` gets options.
+      DispatchError: if ``"amg"`` gets traced values. Build it outside, and ``refresh`` it inside.
+
     Examples:
       >>> print(np.sparse.preconditioner(4 * np.sparse.eye(2), "jacobi")(np.ones(2)))
       [0.25 0.25]

@@ -31,7 +31,7 @@ _FAN, _LEVELS = 32, 3  # of the nested loops, so a gradient keeps 96 vectors for
 def _norm_bound(a: LinearMap) -> jax.Array:
     """The 1-norm of a matrix, and for an operator an estimate by the power method."""
     matrix = stored_matrix(a)
-    if is_any_sparse(matrix) or isinstance(matrix, jax.Array):
+    if matrix is not None and (is_any_sparse(matrix) or isinstance(matrix, jax.Array)):
         return np.to_dense(np.sum(np.abs(matrix), 0)).max(initial=0)  # type: ignore[no-any-return]
 
     def step(x: jax.Array, _: None) -> State:

@@ -98,10 +98,22 @@ class BlockArray(extend.Operators, HoldsBlocks):
 
     @classmethod
     def from_tree(cls, tree: Any) -> Self:
-        """Make one vector of a pytree of arrays and containers, such as a model's parameters.
+        """Make one vector of a pytree, such as a model's parameters.
 
-        The blocks are its leaves, in JAX's order, and their names are its key paths. Results of
-        functions remember the tree, and :meth:`to_tree` gives it back.
+        Args:
+          tree: a pytree of arrays and containers.
+
+        Returns:
+          A ``BlockArray`` whose blocks are the leaves, in JAX's order, named by their key paths.
+          Results of functions remember the tree, and :meth:`to_tree` gives it back.
+
+        Raises:
+          TypeError: if a leaf is no array.
+
+        Examples:
+          >>> x = np.BlockArray.from_tree({"layer": [np.ones(2), 3.0]})
+          >>> print((2 * x).to_tree()["layer"][1])
+          6.0
         """
         leaves, structure = jax.tree.flatten(tree, is_leaf=extend.is_container)
         blocks = [jnp.asarray(x) if isinstance(x, int) else as_block(x) for x in leaves]
@@ -120,7 +132,11 @@ class BlockArray(extend.Operators, HoldsBlocks):
         return list(self._blocks) if self._labels is None else self.to_dict()
 
     def to_dict(self) -> dict[str, Any]:
-        """The blocks by name, in order."""
+        """The blocks by name, in order.
+
+        Raises:
+          ValueError: if they have no names.
+        """
         if (names := labels.names_of(self._labels)) is None:
             raise ValueError("BlockArray.to_dict: these blocks have no names. Use x.blocks.")
         return dict(zip(names, self._blocks, strict=True))
@@ -181,7 +197,22 @@ class BlockArray(extend.Operators, HoldsBlocks):
         return super().at
 
     def map(self, f: Callable[..., Any], *others: Any) -> Self:
-        """Apply ``f`` to each block, along with the matching blocks of ``others``."""
+        """Apply a function to each block.
+
+        Args:
+          f: takes a block, and the matching block of each of ``others``.
+          others: further ``BlockArray``\\ s. Any other value is passed whole, with every block.
+
+        Returns:
+          A ``BlockArray`` of the results.
+
+        Raises:
+          ValueError: if the blocks' counts or names differ.
+
+        Examples:
+          >>> print(*np.blockarray([[1, 2], [3]]).map(np.sum))
+          3 3
+        """
         for other in others:
             if isinstance(other, BlockArray) and len(other) != len(self):
                 raise ValueError(
@@ -243,7 +274,19 @@ def is_mask(index: object) -> bool:
 
 
 def blockarray(blocks: Iterable[Any] | Mapping[str, Any]) -> BlockArray:
-    """Make a :class:`BlockArray`. A dict gives named blocks."""
+    """Make one vector of several shaped blocks.
+
+    Args:
+      blocks: at least one array, nested list, scalar or container. A dict gives named blocks.
+
+    Returns:
+      A :class:`BlockArray`.
+
+    Examples:
+      >>> x = np.blockarray({"image": np.ones((2, 2)), "offset": 3.0})
+      >>> x.shape, float(np.sum(x))
+      (((2, 2), ()), 7.0)
+    """
     return BlockArray(blocks)
 
 

@@ -106,7 +106,7 @@ def aslinear(
 
     Examples:
       >>> np.lazy.aslinear(np.sparse.eye(6), input_shape=(2, 3))
-      LinearMap(float32[6,6], (2, 3) -> (6,))
+      LinearMap(float32[6,6], (2, 3) -> (6,): SparseArray)
     """
     who = "np.lazy.aslinear"
     found = as_map(A, who)

@@ -16,6 +16,7 @@ from jnpdispatch.extend import namespace as np
 from . import function, linearity, storing
 from .banks import with_banks
 from .entries import Indices
+from .expression import expression
 from .parts import Conjugated, Part, check_unbatched, within_limits
 from .simplify import simplified
 from .spaces import Shape, Space, Vector, has_blocks, is_shape, result_space
@@ -66,8 +67,14 @@ class LinearMap(extend.Operators):
         gives the dtype that ``f`` computes in, and the names of blocks.
       adjoint: the product with the conjugate transpose. By default, JAX derives it.
 
+    Raises:
+      TypeError: if ``f`` is not callable, or JAX cannot trace it.
+      ValueError: if ``f`` is seen not to be linear, or ``adjoint`` not to be its adjoint.
+
     Examples:
       >>> D = np.LinearMap(lambda u: np.diff(u, axis=0), (3, 2))
+      >>> D.T @ D
+      LinearMap(float32[6,6], (3, 2) -> (3, 2): function.T @ function)
       >>> D.shape, D.input_shape, D.output_shape
       ((4, 6), (3, 2), (2, 2))
       >>> print((D.T @ D) @ np.arange(6.0).reshape(3, 2))
@@ -123,7 +130,7 @@ class LinearMap(extend.Operators):
 
     @property
     def dtype(self) -> jnp.dtype:
-        """That of the matrix, which is floating-point or complex."""
+        """The dtype of the matrix, which is floating-point or complex."""
         return self._outline.dtype
 
     @property
@@ -164,7 +171,7 @@ class LinearMap(extend.Operators):
         return with_banks(self._part).times(_varying.like(x, self).astype(dtype)).astype(dtype)
 
     def _product(self, x: Vector, who: str) -> Vector:
-        """The same with an operand in any shape, as one compiled call."""
+        """The product with an operand in any shape, as one compiled call."""
         outputs, inputs, *_ = self._outline
         if space := result_space(inputs, outputs, x, who):
             return space.shaped(compiled(LinearMap._times, self, inputs.flat(x, who)), x)
@@ -180,7 +187,14 @@ class LinearMap(extend.Operators):
         return np.matmul(self, x)
 
     def matvec(self, x: Vector) -> Vector:
-        """The same. For a NumPy vector it gives one, so SciPy's own solvers take a map."""
+        """Multiply by the map, as SciPy's own solvers expect of an operator.
+
+        Args:
+          x: a vector, or columns.
+
+        Returns:
+          ``A @ x``, which for a NumPy vector is a NumPy array too.
+        """
         y = np.matmul(self, x)
         return (
             numpy.array(np.to_dense(y)).ravel()
@@ -189,7 +203,14 @@ class LinearMap(extend.Operators):
         )
 
     def rmatvec(self, x: Vector) -> Vector:
-        """The same with the conjugate transpose."""
+        """Multiply by the conjugate transpose, as SciPy's own solvers expect of an operator.
+
+        Args:
+          x: a vector, or columns.
+
+        Returns:
+          ``A.H @ x``, which for a NumPy vector is a NumPy array too.
+        """
         return self.H.matvec(x)
 
     @property
@@ -211,7 +232,7 @@ class LinearMap(extend.Operators):
         shapes = (
             "" if inputs.is_flat and outputs.is_flat else f", {inputs.shape} -> {outputs.shape}"
         )
-        return f"LinearMap({dtype}[{outputs.size},{inputs.size}]{shapes})"
+        return f"LinearMap({dtype}[{outputs.size},{inputs.size}]{shapes}: {expression(self._part)})"
 
 
 def _unflattened(static: tuple[Callable[..., Result], object], *leaves: jax.Array) -> Result:

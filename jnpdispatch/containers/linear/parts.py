@@ -118,6 +118,10 @@ class Part(_Pytree, abc.ABC):
         """An equal part that shows more of its structure."""
         return None
 
+    def inverted(self) -> Part | None:
+        """What it is the inverse of, if it was made as one. Finding that computes nothing."""
+        return None
+
     def held(self) -> Sequence[Held]:
         """Its own arrays, without its children's."""
         return ()

@@ -52,6 +52,9 @@ def diag(d: Vector, shape: GridLike | None = None) -> LinearMap:
     Returns:
       A square :class:`~jnpdispatch.LinearMap`, which stores only ``d``.
 
+    Raises:
+      ValueError: if ``d`` does not broadcast to ``shape``.
+
     Examples:
       >>> print(np.lazy.diag([1.0, 10.0], (2, 2)) @ np.ones((2, 2)))
       [[ 1. 10.]
@@ -266,6 +269,9 @@ def filter_bank(kernels: ArrayLike, shape: GridLike, mode: str = "full") -> Line
     Returns:
       A :class:`~jnpdispatch.LinearMap`, whose results have a channel for each output.
 
+    Raises:
+      ValueError: if the kernels' axes do not suit the shape.
+
     Examples:
       >>> D = np.lazy.filter_bank(np.ones((1, 32, 5, 5)), (64, 64), "wrap")
       >>> D.input_shape, D.output_shape
@@ -343,6 +349,9 @@ def diff(
 
     Returns:
       A :class:`~jnpdispatch.LinearMap`.
+
+    Raises:
+      ValueError: if both ``wrap`` and ``pad`` are set, or there is no axis.
 
     Examples:
       >>> print(np.lazy.diff(3, 0, pad=True) @ np.array([1.0, 2.0, 4.0]))

@@ -154,7 +154,21 @@ class SparseArray(SciPyMethods):
         return values
 
     def with_values(self, values: Any) -> SparseArray:
-        """The same pattern with other values, in row-major order. Leading axes are batch axes."""
+        """Put other values on the same pattern.
+
+        Args:
+          values: one for each entry, in row-major order. Leading axes are batch axes.
+
+        Returns:
+          A ``SparseArray``.
+
+        Raises:
+          ValueError: if the last axis is not as long as there are entries.
+
+        Examples:
+          >>> print(np.diagonal(np.to_dense(np.sparse.eye(2).with_values([3, 4]))))
+          [3 4]
+        """
         pattern, values = self._pattern, as_values(values, "SparseArray.with_values")
         if values.shape[-1:] != (pattern.nnz,):
             raise ValueError(
@@ -171,9 +185,21 @@ class SparseArray(SciPyMethods):
         return SparseArray._new(pattern, leaf_of(pattern, values[..., kept]))
 
     def map(self, f: Callable[..., Any], *others: Any) -> Any:
-        """Apply an elementwise function to the stored values, and to those of ``others``.
+        """Apply an elementwise function to the stored values. Unstored zeros stay zero.
 
-        Those must have the same pattern. Unstored zeros stay zero, whatever ``f(0)`` is.
+        Args:
+          f: takes the values of this array, and those of each of ``others``.
+          others: sparse arrays with the same pattern.
+
+        Returns:
+          An array with this pattern, whatever ``f(0)`` is.
+
+        Raises:
+          ValueError: if the patterns differ.
+
+        Examples:
+          >>> print(np.to_dense(np.sparse.asarray([[0.0, 2.0]]).map(np.reciprocal)))
+          [[0.  0.5]]
         """
         arrays = [self, *(SparseArray(other) for other in others)]
         if not all(self._pattern.equals(x._pattern) for x in arrays):

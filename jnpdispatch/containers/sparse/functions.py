@@ -84,6 +84,10 @@ def batch(matrices: Iterable[Any]) -> Any:
     Returns:
       One sparse array, whose first axis is the batch.
 
+    Raises:
+      TypeError: if it gets one array in place of a list.
+      ValueError: if there are none, or their shapes differ.
+
     Examples:
       >>> both = np.sparse.batch([np.sparse.eye(2), np.sparse.eye(2, k=1)])
       >>> print(jax.vmap(np.sum)(both))
@@ -129,6 +133,9 @@ def matmul(a: Any, b: Any, *, capacity: int | None = None) -> Any:
 
     Returns:
       The product. With a capacity it is a :class:`DynamicArray`.
+
+    Raises:
+      ValueError: if the shapes do not multiply, or the capacity is too small.
 
     Examples:
       >>> shift = np.sparse.eye(3, k=1)

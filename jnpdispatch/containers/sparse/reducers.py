@@ -250,6 +250,6 @@ def derived(call: Call) -> Any:
         return extend.derived(call)
     size = np.abs(x.astype(jax.eval_shape(jnp.mean, jax.ShapeDtypeStruct((1,), x.dtype)).dtype))
     powers = size.map(lambda v: jnp.where(v == 0, 0, jnp.where(v == 0, 1, v) ** order))
-    over = {"axis": call.options.axis, "keepdims": call.options.keepdims}
+    over: dict[str, Any] = {"axis": call.options.axis, "keepdims": call.options.keepdims}
     has_zero = np.min(size, initial=1, **over) == 0
     return np.where(has_zero, 0, np.power(np.sum(powers, **over), 1 / order))

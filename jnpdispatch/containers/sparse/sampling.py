@@ -49,6 +49,9 @@ def extract(dense: Any, pattern: Any) -> Any:
     Returns:
       A sparse array with the entries of ``pattern``.
 
+    Raises:
+      ValueError: if the shape does not fit the pattern's.
+
     Examples:
       >>> print(np.sparse.extract(np.array([[1.0, 2.0], [3.0, 4.0]]), np.sparse.eye(2)))
       [[1. 0.]
@@ -95,6 +98,9 @@ def sampled_matmul(a: Any, b: Any, pattern: Any) -> Any:
 
     Returns:
       A sparse array with the type and the entries of ``pattern``.
+
+    Raises:
+      ValueError: if the product does not have the pattern's shape.
 
     Examples:
       >>> a = np.array([[1.0], [2.0]])

@@ -39,7 +39,14 @@ def _conversion(name: str) -> Any:
         return converters[0](self, name)
 
     convert.__name__ = f"to{name}"
-    convert.__doc__ = f"As a ``{name}_array`` of :mod:`jnpdispatch.scipy.sparse`."
+    convert.__doc__ = f"""Convert to one of SciPy's formats.
+
+    Args:
+      copy: ignored, since the array is immutable.
+
+    Returns:
+      A ``{name}_array`` of :mod:`jnpdispatch.scipy.sparse`.
+    """
     return convert
 
 
@@ -59,19 +66,30 @@ class SciPyMethods(extend.Operators):
         return self.toarray(order, out)
 
     def multiply(self, other: Any) -> Any:
-        """The elementwise product."""
+        """The elementwise product with ``other``: see :func:`jnpdispatch.multiply`."""
         return np.multiply(self, array_like(other))
 
     def maximum(self, other: Any) -> Any:
-        """The elementwise maximum."""
+        """The elementwise maximum with ``other``: see :func:`jnpdispatch.maximum`."""
         return np.maximum(self, array_like(other))
 
     def minimum(self, other: Any) -> Any:
-        """The elementwise minimum."""
+        """The elementwise minimum with ``other``: see :func:`jnpdispatch.minimum`."""
         return np.minimum(self, array_like(other))
 
     def power(self, n: Any, dtype: Any = None) -> Any:
-        """The stored values to a positive power. Unstored zeros stay zero."""
+        """Raise the stored values to a power. Unstored zeros stay zero.
+
+        Args:
+          n: a positive scalar.
+          dtype: the dtype to convert to first.
+
+        Returns:
+          An array with the same pattern.
+
+        Raises:
+          ValueError: if ``n`` is not a positive scalar.
+        """
         is_known = not isinstance(n, jax.core.Tracer)
         if np.ndim(n) or (is_known and (numpy.iscomplexobj(n) or not n > 0)):
             raise ValueError(
@@ -86,12 +104,26 @@ class SciPyMethods(extend.Operators):
         return np.count_nonzero(self, axis)
 
     def matvec(self, x: Any) -> Any:
-        """``A @ x``. NumPy in gives NumPy out, so SciPy's own solvers take this as an operator."""
+        """Multiply by the matrix, as SciPy's own solvers expect of an operator.
+
+        Args:
+          x: a vector, or columns.
+
+        Returns:
+          ``A @ x``, which for a NumPy array is a NumPy array too.
+        """
         y = np.matmul(self, x)
         return numpy.array(y) if isinstance(x, numpy.ndarray) and _is_known(y) else y
 
     def rmatvec(self, x: Any) -> Any:
-        """The same with the conjugate transpose."""
+        """Multiply by the conjugate transpose, as SciPy's own solvers expect of an operator.
+
+        Args:
+          x: a vector, or columns.
+
+        Returns:
+          ``A.conj().T @ x``, which for a NumPy array is a NumPy array too.
+        """
         return (self.conj() if self.dtype.kind == "c" else self).mT.matvec(x)
 
     matmat, rmatmat = matvec, rmatvec

@@ -97,7 +97,18 @@ class Mapped(extend.Operators):
         return self._leaves[0].sharding
 
     def collapse(self, start: int, stop: int | None = None) -> Any:
-        """Merge the axes ``start:stop`` into one. It is a view whenever ``reshape`` gives one."""
+        """Merge a run of axes into one.
+
+        Args:
+          start: the first axis to merge.
+          stop: the axis after the last. By default, the run goes to the end.
+
+        Returns:
+          The reshaped array, which is a view whenever ``reshape`` gives one.
+
+        Raises:
+          ValueError: if ``stop`` lies before ``start``.
+        """
         axes = range(self.ndim)[start:stop]
         if axes.stop < axes.start:
             raise ValueError(

@@ -31,6 +31,17 @@ def as_strided(
         elements, is an error.
       subok: ignored.
       writeable: ignored, since every update makes a new array.
+
+    Returns:
+      An :class:`~jnpdispatch.ArrayView`.
+
+    Raises:
+      ValueError: if the view would reach outside the base, or between its elements.
+
+    Examples:
+      >>> print(np.lib.stride_tricks.as_strided(np.arange(5), (2, 3), (8, 4)))
+      [[0 1 2]
+       [2 3 4]]
     """
     who = "as_strided"
     if isinstance(x, numpy.ndarray) and not x.flags.c_contiguous:
@@ -74,6 +85,12 @@ def sliding_window_view(
       axis: the axes to slide along. By default, all of them.
       subok: ignored.
       writeable: ignored, since every update makes a new array.
+
+    Returns:
+      An :class:`~jnpdispatch.ArrayView`, whose last axes are those of a window.
+
+    Raises:
+      ValueError: if a window is longer than its axis.
 
     Examples:
       >>> windows = np.lib.stride_tricks.sliding_window_view(np.arange(5), 3)

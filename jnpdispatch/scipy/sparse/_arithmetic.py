@@ -10,6 +10,7 @@ import numpy
 from jax.typing import ArrayLike, DTypeLike
 
 from jnpdispatch import extend
+from jnpdispatch._typing import Operand
 from jnpdispatch.containers.sparse.array import SparseArray, from_coo, is_traced, staying_concrete
 from jnpdispatch.containers.sparse.dynamic.array import is_any_sparse
 from jnpdispatch.extend import namespace as np
@@ -62,7 +63,7 @@ def additive(f: Binary) -> Binary:
     return combine
 
 
-def subtract(a: object, b: object) -> object:
+def subtract(a: Operand, b: Operand) -> object:
     """Of booleans, SciPy's is true where they differ."""
     are_boolean = is_any_sparse(a) and is_any_sparse(b) and np.result_type(a, b) == bool
     return np.not_equal(a, b) if are_boolean else np.subtract(a, b)
@@ -73,7 +74,7 @@ def _may_be_unbounded(x: SparseArray) -> bool:
     return is_inexact and (is_traced(x) or not numpy.isfinite(x.values).all())
 
 
-def _times(a: object, b: object) -> object:
+def _times(a: Operand, b: Operand) -> object:
     """In SciPy's product of two matrices, a NaN or an inf meets the other's unstored zero."""
     if not (isinstance(a, SparseArray) and isinstance(b, SparseArray) and a.shape == b.shape):
         return np.multiply(a, b)

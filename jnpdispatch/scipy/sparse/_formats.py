@@ -110,7 +110,7 @@ class _Format(Spelled):
                 self.__dict__ |= vars(given) | {"maxprint": self.maxprint}
                 return
         elif kind.is_matrix and not is_any_sparse(given) and np.ndim(given := array_of(given)) < 2:
-            given = np.reshape(given, (1, -1))
+            given = np.reshape(given, (1, -1))  # type: ignore[call-overload]
         array = as_sparse(given, dtype)
         if shape is not None and tuple(shape) != array.shape:
             raise ValueError(f"{kind.name}: inconsistent shapes: {tuple(shape)} and {array.shape}.")

@@ -7,7 +7,7 @@ import pytest
 
 import jnpdispatch as np
 from jnpdispatch import extend
-from jnpdispatch.testing._cases import CASES, Sample
+from jnpdispatch._samples import CASES, Sample
 from tests.helpers import assert_same, find
 from tests.left_out import assert_left_out, pinned
 

@@ -13,9 +13,9 @@ from jax import lax
 from jax.experimental.sparse import BCOO
 
 import jnpdispatch as np
+from jnpdispatch._samples import CASES
 from jnpdispatch.scipy.sparse import linalg
 from jnpdispatch.testing import check_container
-from jnpdispatch.testing._cases import CASES
 from tests.helpers import assert_same, holey, slow
 
 pytestmark = pytest.mark.usefixtures("never_densify")
@@ -135,7 +135,7 @@ def test_shapes():
     )
     for square in both.T @ both + S(B), S(B) @ (both.T @ both), (both.T @ both) @ S(B):
         assert square.input_shape == square.output_shape == (2, 3)
-    assert repr(down) == "LinearMap(float32[3,6], (2, 3) -> (1, 3))"
+    assert repr(down) == "LinearMap(float32[3,6], (2, 3) -> (1, 3): function)"
     assert (aslinear(B, (3, 2), ((1,), (5,))) @ X.reshape(3, 2)).shape == ((1,), (5,))
 
 
@@ -334,3 +334,17 @@ def test_every_function_agrees_with_the_dense_matrix(part):
         report = check_container(make, checks=["values", "keywords"], functions=names)
     report.assert_ok()
     assert not report.refused
+
+
+def test_the_repr_shows_the_expression():
+    H, D = np.lazy.convolve(np.ones(3), (4,), "wrap"), np.lazy.diff((4,), 0, wrap=True)
+    S, eye = np.lazy.aslinear(np.sparse.eye(4)), np.lazy.eye(4)
+    for A, expression in [
+        (H.T @ H + 0.1 * D.T @ D, "convolve.T @ convolve + 0.1 * diff0.T @ diff0"),
+        (H @ (S.T + 2 * eye), "convolve @ (SparseArray.T + 2 * I)"),
+        (np.kron(np.vstack([H, S]), D), "kron(vstack(convolve, SparseArray), diff0)"),
+        (np.lazy.inv(S), "inv(SparseArray)"),
+        (jax.eval_shape(lambda: 2 * H), "c * convolve"),
+    ]:
+        assert repr(A).endswith(f": {expression})")
+    assert len(repr(sum([H] * 300, H))) < 250

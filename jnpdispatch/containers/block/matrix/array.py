@@ -178,6 +178,16 @@ class BlockMatrix(extend.Operators, HoldsBlocks):
           matrix: the matrix. Leading axes are batch axes.
           block_size: one size, or a pair for rows and columns. Each of the pair may list every
             block's size. With a single size the last block may be smaller.
+
+        Returns:
+          A ``BlockMatrix`` with the same elements.
+
+        Raises:
+          ValueError: if it is no matrix, or the sizes do not add up.
+
+        Examples:
+          >>> np.BlockMatrix.partition(np.eye(5), 2).row_sizes
+          (2, 2, 1)
         """
         matrix = np.asarray(matrix)
         shape = np.shape(matrix)
@@ -202,7 +212,13 @@ class BlockMatrix(extend.Operators, HoldsBlocks):
           like: the argument that was differentiated in: a ``BlockArray``, or any pytree of arrays.
             Each of its blocks gives a block column, with the elements in row-major order.
 
-        If those blocks have names, the matrix keeps them, and pairs a vector's blocks by name.
+        Returns:
+          A ``BlockMatrix``. It keeps any names of the blocks, and pairs a vector's blocks by name.
+
+        Examples:
+          >>> x = np.blockarray([np.ones(2), np.ones(3)])
+          >>> np.BlockMatrix.from_jacobian(jax.jacfwd(np.sin)(x), x).column_sizes
+          (2, 3)
         """
         grid, sizes, names = as_grid(jacobian, like)
         matrix = cls(grid)
@@ -286,7 +302,14 @@ class BlockMatrix(extend.Operators, HoldsBlocks):
         return np.result_type(*blocks or [float])
 
     def map(self, f: Callable[[Any], Any]) -> Self:
-        """Apply a function that keeps a block's shape to each block that is not ``None``."""
+        """Apply a function to each block that is not ``None``.
+
+        Args:
+          f: takes a block, and keeps its shape.
+
+        Returns:
+          A ``BlockMatrix`` of the results.
+        """
         grid = [[None if block is None else f(block) for block in row] for row in self._grid]
         return self._from_grid(grid, *self._sizes, self._names)
 

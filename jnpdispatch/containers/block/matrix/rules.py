@@ -217,7 +217,7 @@ def on_assembled(call: Call) -> Any:
     return call.map(assemble)
 
 
-_COMBINE = {
+_COMBINE: dict[str, Callable[..., Any]] = {
     "sum": np.sum,
     "max": np.max,
     "min": np.min,

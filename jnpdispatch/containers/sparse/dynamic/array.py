@@ -83,6 +83,14 @@ class DynamicArray(SciPyMethods):
             negative or out of range is an error.
           capacity: by default, the number of entries given, with the masked ones. Too small a
             capacity is an error.
+
+        Returns:
+          A ``DynamicArray``.
+
+        Examples:
+          >>> A = np.sparse.DynamicArray.from_coo([1.0, 2.0], ([0, 0], [1, 1]), (2, 2))
+          >>> print(A.nnz, A.capacity, A[0, 1])
+          1 2 3.0
         """
         return cls._new(*assembly.from_coo(values, coords, shape, where, capacity))
 
@@ -187,7 +195,17 @@ class DynamicArray(SciPyMethods):
         return values
 
     def with_values(self, values: Any) -> DynamicArray:
-        """The same pattern with a value for each slot. Leading axes are batch axes."""
+        """Put other values on the same pattern.
+
+        Args:
+          values: one for each slot, so ``capacity`` of them. Leading axes are batch axes.
+
+        Returns:
+          A ``DynamicArray``.
+
+        Raises:
+          ValueError: if the values have another shape.
+        """
         who = "DynamicArray.with_values"
         slots, values = self._sorted()[0], as_values(values, who)
         if values.shape[-1:] != (self.capacity,) or not can_broadcast(
@@ -203,7 +221,14 @@ class DynamicArray(SciPyMethods):
         return spreading(DynamicArray, lambda x: DynamicArray._new(*change(x)), self)
 
     def with_capacity(self, capacity: int) -> DynamicArray:
-        """The same entries in more or fewer slots. Too few is an error."""
+        """Hold the same entries in more or fewer slots.
+
+        Args:
+          capacity: the number of slots. Fewer than there are entries is an error.
+
+        Returns:
+          A ``DynamicArray``.
+        """
         who = "DynamicArray.with_capacity"
         return self._derived(lambda x: _resized(*x._unsorted(), capacity, who))
 
@@ -212,16 +237,28 @@ class DynamicArray(SciPyMethods):
         return self._derived(lambda x: _pruned(*x._unsorted()))
 
     def map(self, f: Callable[..., Any], *others: Any) -> DynamicArray:
-        """Apply an elementwise function to the stored values, and to those of ``others``.
+        """Apply an elementwise function to the stored values. Unstored zeros stay zero.
 
-        Those must have the same pattern. Unstored zeros stay zero, whatever ``f(0)`` is.
+        Args:
+          f: takes the values of this array, and those of each of ``others``.
+          others: sparse arrays with the same pattern.
+
+        Returns:
+          An array with this pattern, whatever ``f(0)`` is.
+
+        Raises:
+          ValueError: if the patterns differ.
+
+        Examples:
+          >>> print(np.to_dense(np.sparse.DynamicArray([[0.0, 2.0]]).map(np.reciprocal)))
+          [[0.  0.5]]
         """
         slots, values = self._sorted()
         parts = [as_dynamic(other, "DynamicArray.map")._sorted() for other in others]
         return DynamicArray._new(*entrywise.apply(f, slots, values, parts))
 
     def to_scipy(self) -> Any:
-        """As :meth:`jnpdispatch.SparseArray.to_scipy`. The matrix must be concrete."""
+        """A ``scipy.sparse.csr_array``, or for a batch a ``coo_array``. It must be concrete."""
         return convert.asarray(self).to_scipy()
 
     def to_bcoo(self) -> Any:

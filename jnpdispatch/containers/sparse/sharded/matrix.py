@@ -112,6 +112,9 @@ class ShardedMatrix(extend.Operators):
         Returns:
           A ``ShardedMatrix``.
 
+        Raises:
+          ValueError: if there is not one value for each entry.
+
         Examples:
           >>> A = np.sparse.shard(np.sparse.eye(2), jax.make_mesh((1,), ("x",)))
           >>> print(A.with_values(np.array([3.0, 4.0])) @ np.ones(2))

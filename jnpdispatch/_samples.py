@@ -102,6 +102,7 @@ CASES = [
     *_cases("select", [MASK, MASK], [M, M]),
     *_cases(_REDUCTIONS, M),
     *_cases(f"{_REDUCTIONS} cumulative_sum cumulative_prod", M, axis=0),
+    *_cases("sum max mean", M, axis=1),
     *_cases("sum max mean var argmax", T, axis=1, keepdims=True),
     *_cases("sum mean var any", M, axis=1, where=MASK),
     *_cases("max sum", M, initial=0.5),
