@@ -51,16 +51,16 @@ def unreported(densify: Any) -> Iterator[None]:
         yield
 
 
-class WouldDensify(Exception):
-    """A trial has come to a step that would make a container dense."""
+class Declined(Exception):
+    """A trial of lifting would not keep the structure, or is not safe. Its text says why."""
 
 
 def _give_up(container: object) -> None:
     step = origin.get()
     where = f"its step {step.name}" if isinstance(step, Step) else "it"
-    raise WouldDensify(f"{where} would make a {type(container).__name__} dense")
+    raise Declined(f"{where} would make a {type(container).__name__} dense")
 
 
 def keeping_structure() -> contextlib.AbstractContextManager[None]:
-    """For a trial, which ends with ``WouldDensify`` before any container is made dense."""
+    """For a trial, which ends with ``Declined`` before any container is made dense."""
     return setting(policy.witness, _give_up)

@@ -22,7 +22,7 @@ from .._dispatch.definition import Definition
 from .._dispatch.keys import NotStatic, freeze
 from .._errors import DispatchError
 from . import primitives, reuse, rules
-from .densify import WouldDensify, keeping_structure
+from .densify import Declined, keeping_structure
 from .flow import reach
 from .step import setting
 from .tracing import Parted, Traced, is_lifted, trace
@@ -54,11 +54,7 @@ _USUALLY_DENSE = ("dot_general", *rules.REDUCTIONS)
 _under_way = contextvars.ContextVar[frozenset[Hashable]]("under_way", default=frozenset())
 
 
-class _Declined(Exception):
-    """Lifting would not keep the structure, or is not safe. Its text says why."""
-
-
-class _Refused(_Declined):
+class _Refused(Declined):
     """A step has raised ``DispatchError``, whose text this has."""
 
 
@@ -90,21 +86,21 @@ def _check_program(call: Call, traced: Traced) -> None:
     """Decline what can be seen, before anything is computed, to be unsafe or no gain."""
     jaxpr = _jaxpr.opened(traced.program)
     if not _is_worth_trying(jaxpr):
-        raise _Declined("it has a loop or a custom derivative")
+        raise Declined("it has a loop or a custom derivative")
     reached = reach(traced.program, [True] * len(traced.operands))
     if any(extend.find_wrapper(x) is not None for x in traced.operands):
         names = {step.primitive.name for step in reached.steps}
         if call.family not in _RESPELT_FAMILIES or not names <= _RESPELLING:
-            raise _Declined("its steps could mean something else to a wrapper")
+            raise Declined("its steps could mean something else to a wrapper")
     arguments, results = _jaxpr.types_of(jaxpr.invars), _jaxpr.types_of(jaxpr.outvars)
     for result, is_reached in zip(results, reached.results, strict=True):
         if not is_reached and _size(result) >= min(map(_size, arguments)):
-            raise _Declined("its result is as large as the dense form")
+            raise Declined("its result is as large as the dense form")
     # XLA would fuse such a value away, but a replay step by step must hold it.
     largest = max(map(_size, (*arguments, *results, *filter(_is_array, call.operands))))
     for step in reached.steps:
         if any(_size(x) > largest for x in _jaxpr.types_of(step.outvars)):
-            raise _Declined(f"its step {step.primitive.name} is larger than the dense form")
+            raise Declined(f"its step {step.primitive.name} is larger than the dense form")
 
 
 def _is_array(x: object) -> bool:
@@ -122,7 +118,7 @@ def _lifted(call: Call) -> Any:
         traced = trace(original, (call.args, call.kwargs))
     except (TypeError, ValueError, IndexError, NotImplementedError) as error:
         # If the arguments are bad, the call on the dense form says so in JAX's own words.
-        raise _Declined("JAX cannot trace it with these arguments") from error
+        raise Declined("JAX cannot trace it with these arguments") from error
     _check_program(call, traced)
     return traced.rebuild(replay_whole(traced.program, traced.operands))
 
@@ -144,11 +140,11 @@ def _parts(call: Call) -> _Parts:
     except DispatchError:
         have_shapes = False
     if not have_shapes:
-        raise _Declined("an operand has no single shape")
+        raise Declined("an operand has no single shape")
     try:
         static = freeze(arguments.leaves)
     except NotStatic:
-        raise _Declined("an argument is a function or another object that may change") from None
+        raise Declined("an argument is a function or another object that may change") from None
 
     def joined(values: Sequence[Any]) -> Call:
         args, kwargs = arguments.filled(values)
@@ -163,12 +159,12 @@ def _name_the_call(error: Exception, call: Call) -> None:
 
 
 def _attempt(call: Call) -> Any:
-    """The call's result, or ``_Declined``. An eager loop pays for one failure only once."""
+    """The call's result, or ``Declined``. An eager loop pays for one failure only once."""
     circle = call._function, *map(type, call.operands)
     if circle in _under_way.get():
-        raise _Declined("its steps lead back to it")
+        raise Declined("its steps lead back to it")
     key, values, joined = _parts(call)
-    digest = reuse.summary(key, values)
+    digest = None if reuse.sparse_among(values) else reuse.summary(key, values)
     if earlier := table.current.memo.get((_attempt, key, digest)):
         failure, reason = earlier
         raise failure(reason)
@@ -176,8 +172,8 @@ def _attempt(call: Call) -> Any:
     try:
         with setting(_under_way, _under_way.get() | {circle}), keeping_structure():
             return reuse.repeated(key, lambda given: _lifted(joined(given)), values)
-    except (_Declined, WouldDensify, DispatchError, jax.errors.JAXTypeError) as error:
-        failure = _Refused if isinstance(error, DispatchError) else _Declined
+    except (Declined, DispatchError, jax.errors.JAXTypeError) as error:
+        failure = _Refused if isinstance(error, DispatchError) else Declined
         if is_outermost and digest is not None:  # an inner one may fail for where it is
             table.current.remember((_attempt, key, digest), (failure, str(error)))
         raise failure(str(error)) from error
@@ -195,7 +191,7 @@ def run(call: Call, refusal: str | None = None) -> Any:
     """
     try:
         return _attempt(call)
-    except _Declined as declined:
+    except Declined as declined:
         if refusal is None:
             return NotImplemented
         cause = f" One of its steps failed too: {declined}" if type(declined) is _Refused else ""
@@ -210,7 +206,7 @@ def explain(call: Call) -> str:
         nonlocal outcome
         try:
             _attempt(call.with_operands(operands.filled(arrays)))
-        except _Declined as declined:
+        except Declined as declined:
             outcome = f"it passes the call on, since {declined}"
 
     operands = Parted(list(call.operands))

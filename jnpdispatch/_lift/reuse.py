@@ -1,7 +1,7 @@
 """Compiling a replay that an eager caller repeats.
 
 A replay takes each step through Python, which for small arrays is most of its time. So when the
-same one comes a second time, it is compiled. A replay that comes once compiles nothing new.
+same one comes again, it is compiled. A replay that comes once compiles nothing new.
 
 The compiled replay is used only if it makes nothing dense and gives the structure that the first
 gave. So warnings, errors and the types of the results are those of a replay step by step.
@@ -18,13 +18,18 @@ from jax.extend.core import Literal
 from .._dispatch import programs, table
 from .._jaxpr import Equation, Program, is_program, opened
 from .._options import get_options
-from .densify import WouldDensify, keeping_structure
+from ..containers.sparse import SparseArray
+from ..containers.sparse.plan import memo
+from .densify import Declined, keeping_structure
 from .step import is_under_transform
 
 Replay = Callable[[Sequence[Any]], Any]
 
 # Their other parameters say how to differentiate, which an eager call does not do.
 _HAVE_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2")
+# What a rule may raise when it gets tracers in place of the concrete values that it had.
+_NEEDS_VALUES = (TypeError, ValueError, IndexError, AttributeError, NotImplementedError)
+_CALLS_WITH_A_PATTERN = 32
 
 
 def fingerprint(program: Program) -> Hashable:
@@ -87,13 +92,28 @@ def summary(key: Hashable, values: Any) -> int | None:
     types = [(type(leaf), jax.typeof(leaf)) for leaf in leaves]
     try:
         return hash((key, _hash_of_structure(structure), *types, *get_options().values()))
-    except TypeError:  # a parameter of a primitive, or a type's static data, has no hash
+    except TypeError:  # a type's static data has no hash
         return None
 
 
 def _may_be_traced(leaf: Any) -> bool:
     """Eager rules may read an index, to check it or to find a pattern."""
     return _is_array(leaf) and leaf.dtype not in (jnp.int32, jnp.int64, jnp.uint32, jnp.uint64)
+
+
+def sparse_among(values: Any) -> list[SparseArray]:
+    """The ``SparseArray``s in a pytree. Flattening a new one costs more than most calls on it."""
+    nodes = jax.tree.leaves(values, lambda x: isinstance(x, SparseArray))
+    return [x for x in nodes if isinstance(x, SparseArray)]
+
+
+def _has_new_pattern(key: Hashable, operands: Sequence[Any]) -> bool:
+    """A pattern is slow to compile for, and its eager rules are quick without that."""
+    patterns = {id(x._state.pattern): x._state.pattern for x in sparse_among(operands)}
+    records = [memo.visits(pattern, (repeated, hash(key))) for pattern in patterns.values()]
+    for record in records:
+        record.count += 1
+    return any(record.count < _CALLS_WITH_A_PATTERN for record in records)
 
 
 class _CompiledReplay(programs.Program):
@@ -126,10 +146,11 @@ def repeated(key: Hashable, replay: Replay, operands: Sequence[Any]) -> Any:
       replay: a pure function, which closes over no large array.
       operands: arrays and containers.
     """
-    leaves, structure = jax.tree.flatten(list(operands))
-    if is_under_transform() or not all(map(_may_be_traced, leaves)):
+    if is_under_transform() or _has_new_pattern(key, operands):
         return replay(operands)
-    if (digest := summary(key, operands)) is None:
+    leaves, structure = jax.tree.flatten(list(operands))
+    digest = summary(key, operands) if all(map(_may_be_traced, leaves)) else None
+    if digest is None:
         return replay(operands)
     program_key = repeated, digest, key, structure
     program = programs.find(program_key)
@@ -146,7 +167,7 @@ def repeated(key: Hashable, replay: Replay, operands: Sequence[Any]) -> Any:
     program.is_usable = False  # until it is seen to work
     try:
         results = program(leaves)
-    except (WouldDensify, TypeError, ValueError, IndexError):  # a rule needs concrete values
+    except (Declined, *_NEEDS_VALUES):
         return replay(operands)
     program.is_usable = summary(None, results) == first_results
     return results if program.is_usable else replay(operands)

@@ -9,7 +9,7 @@ import jax
 from .. import extend
 from ..extend import namespace as np
 from .pending import Pending
-from .step import varied, varying_axes
+from .step import is_under_transform, varied, varying_axes
 
 
 def is_lifted(x: Any) -> bool:
@@ -68,11 +68,12 @@ def trace(f: Callable[..., Any], *args: Any) -> Traced:
     """An argument with no container is passed as the very object that it is."""
     parts, results = [Parted(arg, is_lifted) for arg in args], []
     operands = [part.take(is_lifted) for part in parts]
+    may_vary = is_under_transform()  # asking an operand flattens it, which may be costly
 
     def on_stand_ins(stand_ins: list[list[Any]]) -> list[Any]:
-        stand_ins = [
-            list(map(_as_varying, *pair)) for pair in zip(stand_ins, operands, strict=True)
-        ]
+        if may_vary:
+            pairs = zip(stand_ins, operands, strict=True)
+            stand_ins = [list(map(_as_varying, *pair)) for pair in pairs]
         triples = zip(args, parts, stand_ins, strict=True)
         result = f(*(part.filled(given) if given else arg for arg, part, given in triples))
         results.append(Parted(result))

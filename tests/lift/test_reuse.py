@@ -10,6 +10,7 @@ import pytest
 
 import jnpdispatch as np
 from jnpdispatch import extend
+from jnpdispatch._lift import transform
 from tests.helpers import assert_same, compilations, worked_example
 
 pytestmark = pytest.mark.usefixtures("scope")
@@ -110,3 +111,12 @@ def test_new_patterns_are_neither_compiled_nor_kept():
     del A
     gc.collect()
     assert not seen and pattern() is None
+
+
+def test_a_pattern_that_keeps_coming_is_compiled_for(monkeypatch):
+    replays, replay = [], transform.replay
+    monkeypatch.setattr(transform, "replay", lambda *args: replays.append(1) or replay(*args))
+    A = np.sparse.asarray(numpy.triu(numpy.ones((3, 3), "float32")))
+    for scale in range(40):
+        assert_same(np.lift(lambda A, x: jnp.tanh(A) @ x)(A, X * scale), np.tanh(A) @ (X * scale))
+    assert len(replays) == 33

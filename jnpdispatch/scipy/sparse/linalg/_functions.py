@@ -81,7 +81,9 @@ def norm(
 def matrix_power(A: object, power: int) -> object:
     if isinstance(A, LinearOperator):
         return A**power
-    matrix = np.block(A) if is_matrix_of_blocks(A) else A if is_any_sparse(A) else plain(A)
+    if is_matrix_of_blocks(A):
+        A = np.block(A)  # type: ignore[arg-type]
+    matrix = A if is_any_sparse(A) else plain(A)
     if is_any_sparse(matrix):
         return _arithmetic.matrix_power(matrix, power)
     return (numpy if isinstance(matrix, numpy.ndarray) else np).linalg.matrix_power(matrix, power)
