@@ -38,6 +38,7 @@ _DO_NOT_READ_VALUES = (Family.CREATION, Family.FILE, Family.RANDOM, Family.UTILI
 
 # A loop is slow to try. A custom derivative may need the dense form after the call has returned.
 _NOT_TRIED = ("while", "scan", "custom_linear_solve", "custom_jvp_call", "custom_vjp_call")
+_CALLS_UNCOMPILED = 32  # together they take about as long as compiling one function's few steps
 _MOST_STEPS = 200  # beyond these, it is a loop that JAX has unrolled
 
 # For a wrapper, lifting may only respell a product or a move. Its mean, say, need not be its sum
@@ -171,7 +172,7 @@ def _attempt(call: Call) -> Any:
     is_outermost = not _under_way.get()
     try:
         with setting(_under_way, _under_way.get() | {circle}), keeping_structure():
-            return reuse.repeated(key, lambda given: _lifted(joined(given)), values)
+            return reuse.repeated(key, lambda given: _lifted(joined(given)), values, _CALLS_UNCOMPILED)
     except (Declined, DispatchError, jax.errors.JAXTypeError) as error:
         failure = _Refused if isinstance(error, DispatchError) else Declined
         if is_outermost and digest is not None:  # an inner one may fail for where it is

@@ -138,13 +138,14 @@ class _CompiledReplay(programs.Program):
         return self._results[-1].unflatten(found)
 
 
-def repeated(key: Hashable, replay: Replay, operands: Sequence[Any]) -> Any:
-    """``replay(operands)``, which is compiled if an eager caller has asked for it before.
+def repeated(key: Hashable, replay: Replay, operands: Sequence[Any], after: int = 1) -> Any:
+    """``replay(operands)``, which is compiled if an eager caller keeps asking for it.
 
     Args:
       key: equal keys must stand for replays that do the same.
       replay: a pure function, which closes over no large array.
       operands: arrays and containers.
+      after: how many calls run step by step first.
     """
     if is_under_transform() or _has_new_pattern(key, operands):
         return replay(operands)
@@ -156,10 +157,10 @@ def repeated(key: Hashable, replay: Replay, operands: Sequence[Any]) -> Any:
     program = programs.find(program_key)
     if isinstance(program, _CompiledReplay):
         return program(leaves) if program.is_usable else replay(operands)
-    first_results = table.current.memo.get((repeated, digest))
-    if first_results is None:
+    calls, outline = table.current.memo.get((repeated, digest), (0, None))
+    if outline is None or calls < after:
         results = replay(operands)
-        table.current.remember((repeated, digest), summary(None, results))
+        table.current.remember((repeated, digest), (calls + 1, summary(None, results)))
         return results
     # A pattern that the key keeps alive is about as large as the values that it goes with.
     program = _CompiledReplay(replay, structure, weight=sum(leaf.nbytes for leaf in leaves))
@@ -169,5 +170,5 @@ def repeated(key: Hashable, replay: Replay, operands: Sequence[Any]) -> Any:
         results = program(leaves)
     except (Declined, *_NEEDS_VALUES):
         return replay(operands)
-    program.is_usable = summary(None, results) == first_results
+    program.is_usable = summary(None, results) == outline
     return results if program.is_usable else replay(operands)

@@ -61,7 +61,8 @@ def test_a_low_rank_matrix_stays_factored(name, W):
     made_dense = []
     token = witness.set(made_dense.append)
     try:
-        for run in [lambda f: f(W)] * 3 + [lambda f: jax.jit(f)(W), of_batch, slope]:
+        eager = [lambda f: f(W)] * 35  # the last of these are compiled
+        for run in *eager, lambda f: jax.jit(f)(W), of_batch, slope:
             numpy.testing.assert_allclose(run(ours), run(theirs), rtol=1e-4, atol=1e-4)
     finally:
         witness.reset(token)

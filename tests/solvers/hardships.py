@@ -9,6 +9,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy
 import scipy.linalg
+import scipy.sparse
 
 import jnpdispatch as np
 
@@ -69,8 +70,8 @@ def _convolve(kernel, size, mode):
 
 
 def _second_differences(size):
-    differences = numpy.diff(numpy.eye(size), axis=0)
-    return differences.T @ differences
+    differences = scipy.sparse.csr_array(numpy.diff(numpy.eye(size), axis=0))
+    return (differences.T @ differences).toarray()
 
 
 DENSE = types.SimpleNamespace(

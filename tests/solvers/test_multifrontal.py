@@ -103,7 +103,7 @@ def check_everything(a):
     """Solves, the determinant and the inverse on the pattern, by steps that compile nothing."""
     dense, size, rng = a.toarray(), a.shape[0], numpy.random.default_rng(0)
     b, solver = rng.normal(size=(size, 35)).astype(a.dtype), factorize(a)
-    if numpy.linalg.matrix_rank(dense != 0) < size and numpy.linalg.slogdet(dense)[0] == 0:
+    if numpy.linalg.slogdet(dense)[0] == 0 and numpy.linalg.matrix_rank(dense != 0) < size:
         assert numpy.isnan(solver(b)).all()
         return None
     for trans, seen in ("N", dense), ("T", dense.T):

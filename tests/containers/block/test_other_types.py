@@ -89,7 +89,8 @@ def test_products_follow_from_matmul(Diagonal, derives, never_densify):
     check(lambda A, x: (np.dot(A, x.T), A.dot(x[0]), np.matvec(A, x), np.matvec(A, x[0])), A, x)
     # A new function, since JAX 0.10 may take another test's dataclass for this one in jit's cache.
     check(lambda A: np.dot(A, A), A, kind=Diagonal)
-    assert extend.support_matrix([Diagonal])["dot"] == {"Diagonal": "keeps structure"}
+    level = extend.support_matrix([Diagonal], ["dot"])["dot"]["Diagonal"]
+    assert level == ("keeps structure" if derives else "lifted")
     with np.options(densify="allow"):
         check(lambda A, x: (np.vecmat(1j * x, A), np.dot(A, 2.0)), A, x)
 

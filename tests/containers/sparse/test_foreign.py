@@ -147,4 +147,4 @@ def test_the_support_matrix_follows_conversions():
         assert matrix["fft.fft"][name] == matrix["linalg.svd"][name] == "densifies"
         assert matrix["tril"][name] == matrix["shape"][name] == "keeps structure"
     assert matrix["fft.fft"]["BlockMatrix"] == "densifies"
-    assert "``BCOO``: is made dense" in np.linalg.svd.__doc__
+    assert matrix["fft.fftshift"]["sparray"] == "lifted"
