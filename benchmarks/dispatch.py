@@ -12,11 +12,13 @@ from jnpdispatch import extend
 from .race import race, report, scico, spell, summarize
 
 _IMPORT = """
-import sys, time, jax.numpy
+import sys, time
 sys.dont_write_bytecode = False  # as in an installed package
 start = time.perf_counter()
+import jax.numpy
+middle = time.perf_counter()
 import jnpdispatch
-print(time.perf_counter() - start)
+print(middle - start, time.perf_counter() - middle)
 """
 
 
@@ -64,5 +66,6 @@ def run():
         direct = times.pop("direct") / 2
         for name, time in times.items():
             print(f"Dispatch to a {name}, 200 types: adds {spell(time - direct)} (target 3 µs)")
-    imports = [float(subprocess.check_output([sys.executable, "-c", _IMPORT])) for _ in range(7)]
-    print(f"Import adds {spell(statistics.median(imports))} to jax.numpy (target 100 ms)")
+    runs = [subprocess.check_output([sys.executable, "-c", _IMPORT]).split() for _ in range(7)]
+    theirs, ours = (statistics.median(map(float, times)) for times in zip(*runs, strict=True))
+    print(f"Import adds {spell(ours)} to the {spell(theirs)} of jax.numpy (target 100 ms)")

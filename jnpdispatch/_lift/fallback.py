@@ -172,7 +172,9 @@ def _attempt(call: Call) -> Any:
     is_outermost = not _under_way.get()
     try:
         with setting(_under_way, _under_way.get() | {circle}), keeping_structure():
-            return reuse.repeated(key, lambda given: _lifted(joined(given)), values, _CALLS_UNCOMPILED)
+            return reuse.repeated(
+                key, lambda given: _lifted(joined(given)), values, _CALLS_UNCOMPILED
+            )
     except (Declined, DispatchError, jax.errors.JAXTypeError) as error:
         failure = _Refused if isinstance(error, DispatchError) else Declined
         if is_outermost and digest is not None:  # an inner one may fail for where it is

@@ -18,6 +18,7 @@ from . import live_docs
 
 PACKAGE = "jnpdispatch"
 UFUNC_METHODS = ("reduce", "accumulate", "outer", "at", "reduceat")
+_ABSENT = object()
 _STAGES = ("trace", "lower", "eval_shape")
 
 
@@ -30,7 +31,24 @@ class _MirroredObject:
 
     __slots__ = ("__call__", "__dict__", "__weakref__")
 
-    def __init__(self, call: Callable[..., Any]) -> None:
+    def __init__(self, function: Function) -> None:
+        general, original, claims = function.public, function.original, function.claims
+        plain = table.plain_types
+
+        # Calling an object is slower than calling a function. This shortcut for one or two plain
+        # arrays, which is what most jitted functions get, wins that time back.
+        def call(x: Any = _ABSENT, y: Any = _ABSENT, /, *args: Any, **kwargs: Any) -> Any:
+            is_simple = type(x) in plain and not (args or kwargs or claims)
+            if y is not _ABSENT:
+                return (
+                    original(x, y)
+                    if is_simple and type(y) in plain
+                    else general(x, y, *args, **kwargs)
+                )
+            if x is not _ABSENT:
+                return original(x) if is_simple else general(x, **kwargs)
+            return general(**kwargs)
+
         self.__call__ = call
 
     def __getattr__(self, name: str) -> Any:
@@ -75,7 +93,7 @@ def _publish(
         if not (entry.is_foreign and key in CATALOG):  # such as relu in a user's nn.py
             FUNCTIONS[key] = function
         if _has_methods(original):
-            function.public = _MirroredObject(function.public)
+            function.public = _MirroredObject(function)
         public = function.public
         public.__module__, public.__qualname__ = module, name
         public.__name__ = name.rpartition(".")[2]
