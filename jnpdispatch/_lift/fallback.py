@@ -98,14 +98,10 @@ def _check_program(call: Call, traced: Traced) -> None:
         if not is_reached and _size(result) >= min(map(_size, arguments)):
             raise Declined("its result is as large as the dense form")
     # XLA would fuse such a value away, but a replay step by step must hold it.
-    largest = max(map(_size, (*arguments, *results, *filter(_is_array, call.operands))))
+    largest = max(map(_size, (*arguments, *results, *filter(reuse.is_array, call.operands))))
     for step in reached.steps:
         if any(_size(x) > largest for x in _jaxpr.types_of(step.outvars)):
             raise Declined(f"its step {step.primitive.name} is larger than the dense form")
-
-
-def _is_array(x: object) -> bool:
-    return isinstance(x, jax.Array | numpy.ndarray)
 
 
 def _lifted(call: Call) -> Any:
@@ -135,7 +131,7 @@ class _Parts(NamedTuple):
 def _parts(call: Call) -> _Parts:
     function, slots, owner = call._function, call._slots, call._owner
     arguments = Parted((call.args, call.kwargs), extend.is_container)
-    values = arguments.take(lambda x: extend.is_container(x) or _is_array(x))
+    values = arguments.take(lambda x: extend.is_container(x) or reuse.is_array(x))
     try:
         have_shapes = all(is_lifted(x) for x in values if extend.is_container(x))
     except DispatchError:

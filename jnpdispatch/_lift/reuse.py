@@ -76,7 +76,7 @@ def _hash_of_structure(structure: jax.tree_util.PyTreeDef) -> int:
     return hash((node_type, static, *map(_hash_of_structure, structure.children())))
 
 
-def _is_array(leaf: object) -> bool:
+def is_array(leaf: object) -> bool:
     return isinstance(leaf, jax.Array | numpy.ndarray)
 
 
@@ -87,7 +87,7 @@ def summary(key: Hashable, values: Any) -> int | None:
     is no pytree.
     """
     leaves, structure = jax.tree.flatten(values)
-    if not all(map(_is_array, leaves)):
+    if not all(map(is_array, leaves)):
         return None
     types = [(type(leaf), jax.typeof(leaf)) for leaf in leaves]
     try:
@@ -98,7 +98,7 @@ def summary(key: Hashable, values: Any) -> int | None:
 
 def _may_be_traced(leaf: Any) -> bool:
     """Eager rules may read an index, to check it or to find a pattern."""
-    return _is_array(leaf) and leaf.dtype not in (jnp.int32, jnp.int64, jnp.uint32, jnp.uint64)
+    return is_array(leaf) and leaf.dtype not in (jnp.int32, jnp.int64, jnp.uint32, jnp.uint64)
 
 
 def sparse_among(values: Any) -> list[SparseArray]:

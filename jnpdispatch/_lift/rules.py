@@ -87,16 +87,24 @@ def _cumulative(function: Callable[..., Any]) -> Rule:
     return accumulate
 
 
+def _in_dtype(factors: list[Any], dtypes: list[Any], dtype: Any) -> list[Any]:
+    """A container that cannot be cast stays as it is, since its dense partner promotes it."""
+    has_dense = not all(map(extend.is_container, factors))
+
+    def cast(x: Any, own: Any) -> Any:
+        is_promoted = has_dense and extend.is_container(x) and not extend.has_rule(x, "astype")
+        return x if own == dtype or is_promoted else np.astype(x, dtype)
+
+    return list(map(cast, factors, dtypes))
+
+
 def _product(
     step: Step, *factors: Any, dimension_numbers: Any, precision: Any, preferred_element_type: Any
 ) -> Any:
     dtypes = [x.dtype for x in step.operand_avals]
     with jax.numpy_dtype_promotion("standard"):
         dtype = jnp.result_type(*dtypes, step.avals[0].dtype)
-    a, b = (
-        x if found == dtype else np.astype(x, dtype)
-        for x, found in zip(map(force, factors), dtypes, strict=True)
-    )
+    a, b = _in_dtype(list(map(force, factors)), dtypes, dtype)
     # Importing SCICO sets this default, and a simple rule takes no keywords.
     is_implied = precision is None or jax.config.jax_default_matmul_precision == "highest"  # type: ignore[attr-defined]
     options = {} if is_implied else {"precision": precision}

@@ -69,6 +69,18 @@ def test_a_low_rank_matrix_stays_factored(name, W):
     assert made_dense == []
 
 
+@pytest.mark.parametrize(
+    ("weights", "inputs"), [("bfloat16", "float32"), ("float32", "complex64"), ("float32", "int32")]
+)
+def test_mixed_dtypes_need_no_rule_for_astype(weights, inputs, W, never_densify):
+    W = type(W)(jnp.ones((5, 2), weights), jnp.ones((2, 4), weights))
+    x, dense = jnp.arange(4).astype(inputs), np.to_dense(W)
+    for name in "dot", "inner", "matvec":
+        assert_same(getattr(np, name)(W, x), getattr(jnp, name)(dense, x))
+    assert_same(np.einsum("ij,j", W, x), jnp.einsum("ij,j", dense, x))
+    assert_same(np.vecmat(x, W.T), jnp.vecmat(x, dense.T))
+
+
 def test_a_huge_one(W):
     huge = type(W)(jnp.ones((10**6, 2)), jnp.ones((2, 10**6)))
     assert np.einsum("ij,j", huge, jnp.ones(10**6))[0] == 2 * 10**6
