@@ -43,9 +43,7 @@ def pytest_configure(config):
     platforms = "cpu" if device == "cpu" else f"{device},cpu"
     os.environ.update(XLA_FLAGS=" ".join(flags), JAX_PLATFORMS=platforms)
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the workers share a GPU
-    if config.getoption(
-        "numprocesses"
-    ):  # the workers fill the cores, and BLAS's threads would spin
+    if config.getoption("numprocesses"):  # the workers fill the cores, so BLAS's threads would spin
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     jax.config.update("jax_platforms", platforms)
     jax.config.update("jax_traceback_in_locations_limit", 0)  # it saves a twentieth of the time

@@ -14,6 +14,7 @@ from jnpdispatch import extend
 from jnpdispatch.scipy import sparse
 from jnpdispatch.testing import check_container
 from tests.helpers import assert_same, worked_example
+from tests.left_out import assert_left_out
 
 pytestmark = pytest.mark.usefixtures("scope")
 DATA, KEEP = numpy.array([1, 3, 8], "float32"), numpy.array([True, True, False])
@@ -111,9 +112,20 @@ def test_a_worked_type_agrees_with_its_reference(name):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["masked", "ragged"])
 def test_a_worked_type_in_every_function(name):
-    report = worked_example(name).check()
+    example, type_name = worked_example(name), name.title()
+    report = example.check()
     report.assert_ok()
-    assert len(report.right) > 90
+    reference = numpy.ma if name == "masked" else example.ListsOfRows()
+    levels = extend.support_matrix([getattr(example, type_name)])
+    comparable = {
+        function
+        for function in (*report.right, *report.refused, *report.untested)
+        if function in levels
+        and levels[function][type_name] != "refuses"
+        and "." not in function
+        and getattr(reference, function, None) is not None
+    }
+    assert_left_out("worked_types", comparable - set(report.right), comparable, name)
 
 
 def with_bad_slope(x):
