@@ -119,7 +119,7 @@ CASES = [
     *_cases("add.at", M, PICKS, 1.0, inplace=False),
     *_cases("matmul dot vdot inner outer tensordot vecdot kron", M, M),
     *_cases("matmul dot matvec", M, V),
-    *_cases("tensordot", M, T, (1, 1)),
+    *_cases("tensordot", M, T, axes=(1, 1)),
     *_cases("matmul vecmat", V, M),
     *_cases("matmul linalg.outer", V, V),
     *_cases("vdot vecdot", COMPLEX, COMPLEX),
