@@ -33,7 +33,7 @@ def draw_chart() -> None:
     bars = axes.barh(list(ratios), [x - 1 for x in ratios.values()], left=1, color=colours)
     axes.bar_label(bars, [f"{ratio:g}" for ratio in ratios.values()], padding=3)
     axes.axvline(1, color="grey", linewidth=0.8)
-    axes.set(xscale="log", xlim=(0.008, 12), xlabel="our time over the peer's: lower is faster")
+    axes.set(xscale="log", xlim=(0.005, 12), xlabel="our time over the peer's: lower is faster")
     axes.set_xticks([0.01, 0.1, 1, 10], ["0.01", "0.1", "1", "10"])
     axes.set_ylim(len(ratios) - 0.4, -0.6)
     axes.spines[["top", "right"]].set_visible(False)
