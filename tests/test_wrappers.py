@@ -115,6 +115,7 @@ def test_a_worked_type_in_every_function(name):
     example, type_name = worked_example(name), name.title()
     report = example.check()
     report.assert_ok()
+    assert len(report.right) > 90
     reference = numpy.ma if name == "masked" else example.ListsOfRows()
     levels = extend.support_matrix([getattr(example, type_name)])
     comparable = {
@@ -122,7 +123,6 @@ def test_a_worked_type_in_every_function(name):
         for function in (*report.right, *report.refused, *report.untested)
         if function in levels
         and levels[function][type_name] != "refuses"
-        and "." not in function
         and getattr(reference, function, None) is not None
     }
     assert_left_out("worked_types", comparable - set(report.right), comparable, name)

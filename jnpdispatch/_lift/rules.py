@@ -89,11 +89,13 @@ def _cumulative(function: Callable[..., Any]) -> Rule:
 
 def _in_dtype(factors: list[Any], dtypes: list[Any], dtype: Any) -> list[Any]:
     """A container that cannot be cast stays as it is, since its dense partner promotes it."""
-    has_dense = not all(map(extend.is_container, factors))
 
     def cast(x: Any, own: Any) -> Any:
+        if own == dtype:
+            return x
+        has_dense = not all(map(extend.is_container, factors))
         is_promoted = has_dense and extend.is_container(x) and not extend.has_rule(x, "astype")
-        return x if own == dtype or is_promoted else np.astype(x, dtype)
+        return x if is_promoted else np.astype(x, dtype)
 
     return list(map(cast, factors, dtypes))
 
