@@ -156,6 +156,8 @@ def test_jitted_functions_keep_their_methods():
     [
         lambda: np.random.randint(0, 5, 3),
         lambda: np.random.normal(size=3),
+        # A type that has not been seen yet takes the slow path, as in a process's first call.
+        lambda: np.random.randint(type("Unseen", (int,), {})(0), 5, 3),
         lambda: np.random.choice(np.arange(5), 3),
     ],
 )

@@ -39,16 +39,20 @@ class Function(Definition):
         super().__init__(original, entry, label, source)
         # Each claim, after its argument's position, name and test. ``public`` holds this list.
         self.claims: list[tuple[int, str, Callable[[Any], bool], table.Claim]] = []
+        self.on_plain_arrays = self._choose_for_plain_arrays()
         self.public = self._make_public()
         _EVERY_FUNCTION.add(self)
         self.refresh_claims()
 
-    def _make_public(self) -> Callable[..., Any]:
-        # A ufunc's bound method is cheaper to call than the object.
-        original = self.original.__call__ if hasattr(self.original, "nin") else self.original  # type: ignore[operator]
+    def _choose_for_plain_arrays(self) -> Callable[..., Any]:
+        """What runs a call that has no container, whichever path finds that out."""
         if self.source == "jax.random":
-            original = self._advising_on_keys
-        dispatch, claims = self.dispatch, self.claims
+            return self._advising_on_keys
+        # A ufunc's bound method is cheaper to call than the object.
+        return self.original.__call__ if hasattr(self.original, "nin") else self.original  # type: ignore[operator]
+
+    def _make_public(self) -> Callable[..., Any]:
+        original, dispatch, claims = self.on_plain_arrays, self.dispatch, self.claims
         plain = table.plain_types
 
         # This is all that a plain call pays, so it is written out, with loops and no helpers.
@@ -126,7 +130,7 @@ class Function(Definition):
                 )
         plan = table.current.plans.get(key) or self._new_plan(key, args, kwargs)
         if plan is None:
-            return self.original(*args, **kwargs)
+            return self.on_plain_arrays(*args, **kwargs)
         for step in plan.steps:
             result = step.handler(Call(self, args, kwargs, plan.slots, step.owner))
             if result is not NotImplemented:

@@ -32,7 +32,7 @@ class _MirroredObject:
     __slots__ = ("__call__", "__dict__", "__weakref__")
 
     def __init__(self, function: Function) -> None:
-        general, original, claims = function.public, function.original, function.claims
+        general, original, claims = function.public, function.on_plain_arrays, function.claims
         plain = table.plain_types
 
         # Calling an object is slower than calling a function. This shortcut for one or two plain
